@@ -1,0 +1,139 @@
+"""Value, Node and Graph: one run of a model, in execution order. Read-only after capture."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Origin = Literal["input", "parameter", "buffer", "constant", "computed"]
+Shape = tuple[int, ...]
+
+_ELEMENT_BYTES = {"64": 8, "32": 4, "16": 2}
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A tensor. Shape and dtype are None in scripted code, where the example does not show them."""
+
+    name: str
+    shape: Shape | None
+    dtype: str | None
+    origin: Origin = "computed"
+    producer: Node | None = None
+    users: list[Node] = field(default_factory=list)
+
+    @property
+    def numel(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * _ELEMENT_BYTES.get((self.dtype or "")[-2:], 1)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype is not None and ("int" in self.dtype or self.dtype == "bool")
+
+    def __repr__(self) -> str:
+        shape = "?" if self.shape is None else "x".join(map(str, self.shape))
+        return f"%{self.name}: {self.dtype or '?'}[{shape}]"
+
+
+class Declaration(NamedTuple):
+    """What the user said of an opaque op."""
+
+    kind: str | None
+    low: float
+    high: float
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One op. `args` has its operands by ATen schema name: Values, plain data, or lists of them."""
+
+    op: str  # "relu" for aten::relu and aten::relu_; other namespaces stay, as in "torchvision::nms"
+    args: dict[str, Any]
+    outputs: tuple[Value, ...]
+    scope: str  # the module whose forward ran it, as in named_modules()
+    call: int  # tells one call of that module from another
+    source: str  # "file.py:line"
+    inputs: tuple[Value, ...] = ()  # every Value in args
+    index: int = 0
+    declared: Declaration | None = None
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def predecessors(self) -> list[Node]:
+        return list(dict.fromkeys(value.producer for value in self.inputs if value.producer))
+
+    @property
+    def successors(self) -> list[Node]:
+        return list(dict.fromkeys(user for value in self.outputs for user in value.users))
+
+    def __repr__(self) -> str:
+        args = ", ".join(f"{key}={_show(arg)}" for key, arg in self.args.items() if arg is not None)
+        place = " ".join(filter(None, (self.scope, self.source)))
+        return f"{', '.join(map(repr, self.outputs))} = {self.op}({args})  # {place}"
+
+
+class Slot(NamedTuple):
+    """One place where a module holds a parameter. A tied parameter has several."""
+
+    name: str  # as in named_parameters()
+    module: str
+    layer: str  # the module's name if the parameter makes up its `weight`, or else `name`
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    nodes: tuple[Node, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    parameters: Mapping[Value, tuple[Slot, ...]]  # all of the model's, used or not
+    modules: Mapping[str, str]  # name -> qualified class name
+    frontend: str
+    notes: tuple[str, ...] = ()  # what the user should know about this capture
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def find(self, *ops: str) -> list[Node]:
+        """The nodes that run any of these ops, with or without the `aten::` prefix."""
+        wanted = {op.removeprefix("aten::") for op in ops}
+        return [node for node in self.nodes if node.op in wanted]
+
+    def module_of(self, node: Node, model: Any) -> Any:
+        """The submodule of `model` whose forward ran this node."""
+        return dict(model.named_modules())[node.scope]
+
+    def lint(self) -> None:
+        """Raise ValueError, naming the node, unless order and edges agree."""
+        for index, node in enumerate(self.nodes):
+            if node.index != index or any(value.producer is not node for value in node.outputs):
+                raise ValueError(f"misplaced node: {node}")
+            for value in node.inputs:
+                if node not in value.users:
+                    raise ValueError(f"{value} does not list its user: {node}")
+                if value.producer and value.producer.index >= index:
+                    raise ValueError(f"{value} is read before it is made: {node}")
+
+    def __str__(self) -> str:
+        body = [*map(repr, self.nodes), f"return {_show(list(self.outputs))}"]
+        return "\n  ".join([f"graph({', '.join(map(repr, self.inputs))}):", *body])
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.nodes)} nodes, captured by {self.frontend}>"
+
+
+def _show(arg: Any) -> str:
+    if isinstance(arg, list):
+        return f"[{', '.join(map(_show, arg))}]"
+    return f"%{arg.name}" if isinstance(arg, Value) else repr(arg)
