@@ -1,0 +1,104 @@
+"""The eager front end: records the ops of one real run as they are dispatched."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..ir import ops
+from ..ir.graph import Graph, Value
+from .builder import Place
+from .inputs import Arguments, tensors_in
+from .run import Run, meta_of
+from .schemas import Signature, signature
+from .sources import source_line
+from .torchscript import unoptimized
+
+_TO_NUMBER = ops.names("item _local_scalar_dense")
+_PLAIN = (int, float, bool, str, type(None))
+
+
+def record(run: Run) -> Graph:
+    recorder = _Recorder(run)
+    # Under inference mode, linear, convolution and attention arrive whole.
+    with torch.inference_mode(), recorder:
+        results = run.execute(recorder)
+    end = Place("", 0, "")
+    outputs, kept = ([recorder.value(tensor, end) for tensor in tensors] for tensors in (results, run.kept))
+    return run.finish("eager", outputs, kept)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self._calls = [0]
+        self._signatures: dict[Any, Signature] = {}
+        # Weak, so that activations are freed as usual. The reference tells a reused id from the old one.
+        self._values = {id(tensor): (weakref.ref(tensor), value) for tensor, value in run.sources}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch wraps every dispatch, and imports its compiler to do so
+
+    def enter(self, call: int) -> None:
+        self._calls.append(call)
+
+    def leave(self) -> None:
+        self._calls.pop()
+
+    def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        with unoptimized():
+            return arguments(forward)
+
+    def value(self, tensor: Tensor, place: Place) -> Value:
+        known = self._values.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        number = tensor.item() if tensor.dim() == 0 and not tensor.is_meta and not tensor.is_complex() else None
+        value = self._run.builder.constant(meta_of(tensor), number, place)
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        run, call = self._run, self._calls[-1]
+        if op not in self._signatures:
+            self._signatures[op] = signature(str(op._schema))
+        known = self._signatures[op]
+        place = Place(run.scopes[call], call, source_line(_frames()))
+        with torch._C.DisableTorchFunction():
+            tensors: list[Tensor] = []
+            operands = known.defaults.copy()
+            for name, arg in (*zip(known.names, args, strict=False), *kwargs.items()):
+                operands[name] = arg if type(arg) in _PLAIN else self._operand(arg, place, tensors)
+            result = run.stand_ins.run(op, args, kwargs, tensors) if run.stand_ins.active else op(*args, **kwargs)
+            if known.op in _TO_NUMBER and not run.hiding:
+                # torch itself reads a tensor that is passed where it wants a number.
+                run.builder.emit(ops.ESCAPE, {"self": operands["self"], "how": "number"}, [((), "float32")], place)
+            results = tensors_in(result)
+            if results or known.written:
+                outputs = run.builder.add(known, operands, [meta_of(tensor) for tensor in results], place)
+                for tensor, value in zip(results, outputs, strict=True):
+                    self._values[id(tensor)] = weakref.ref(tensor), value
+        return result
+
+    def _operand(self, arg: Any, place: Place, tensors: list[Tensor]) -> Any:
+        if isinstance(arg, Tensor):
+            tensors.append(arg)
+            return self.value(arg, place)
+        if isinstance(arg, list | tuple):
+            return [item if type(item) in _PLAIN else self._operand(item, place, tensors) for item in arg]
+        return str(arg)
+
+
+def _frames() -> Iterator[tuple[str, int, str]]:
+    frame: Any = sys._getframe(3)
+    while frame:
+        code = frame.f_code
+        yield code.co_filename, frame.f_lineno, code.co_name
+        frame = frame.f_back

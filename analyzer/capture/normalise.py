@@ -1,0 +1,71 @@
+"""The step that both front ends share, so that they give the same graph."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..ir import ops
+from ..ir.graph import Node, Value
+from .opaque import Opaque
+
+
+def normalise(
+    nodes: list[Node], roots: Sequence[Value], numbers: Mapping[Value, float], opaque: Sequence[Opaque]
+) -> tuple[tuple[Node, ...], list[Value]]:
+    """Drops ops that change nothing or that nothing needs, and links the rest. Returns them and the roots."""
+    same: dict[Value, Any] = dict(numbers)
+    declared = {each.name: each.declaration for each in opaque if each.is_op}
+    kept = []
+    for node in nodes:
+        if node.op == ops.OPAQUE:
+            wrapped = opaque[node.args["tag"]]
+            node.op, node.declared, node.args = wrapped.name, wrapped.declaration, {"inputs": node.args["inputs"]}
+        elif declared:
+            node.declared = declared.get(node.op)
+        source = ops.first_operand(node)
+        if source and not node.declared and _changes_nothing(node, source):
+            same[node.output] = same.get(source, source)
+            continue
+        inputs: dict[Value, None] = {}
+        for name, arg in node.args.items():
+            if type(arg) is Value or type(arg) is list:
+                node.args[name] = _rewired(arg, same, inputs)
+        node.inputs = tuple(inputs)
+        kept.append(node)
+    outputs = [value for root in roots if isinstance(value := same.get(root, root), Value)]
+    return _linked(_needed(kept, outputs)), outputs
+
+
+def _rewired(arg: Any, same: Mapping[Value, Any], inputs: dict[Value, None]) -> Any:
+    if type(arg) is list:
+        return [_rewired(item, same, inputs) for item in arg]
+    if type(arg) is Value and type(arg := same.get(arg, arg)) is Value:
+        inputs[arg] = None
+    return arg
+
+
+def _changes_nothing(node: Node, source: Value) -> bool:
+    if node.op in ops.DROPOUTS:
+        return node.args["train"] is False or node.args["p"] == 0
+    if node.op in ops.COPIES:
+        return node.op != "to" or source.dtype == node.output.dtype is not None
+    return node.op == "slice" and source.shape == node.output.shape is not None
+
+
+def _needed(nodes: list[Node], roots: Iterable[Value]) -> list[Node]:
+    wanted = set(roots)
+    needed = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs) or (node.op == ops.ESCAPE and node.inputs):
+            wanted.update(node.inputs)
+            needed.append(node)
+    return needed[::-1]
+
+
+def _linked(nodes: list[Node]) -> tuple[Node, ...]:
+    for index, node in enumerate(nodes):
+        node.index = index
+        for value in node.inputs:
+            value.users.append(node)
+        for position, value in enumerate(node.outputs):
+            value.name, value.producer = f"{index}.{position}" if position else str(index), node
+    return tuple(nodes)

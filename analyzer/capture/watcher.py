@@ -1,0 +1,81 @@
+"""Sees the torch calls that neither front end can: tensors that leave for Python, and writes to weights."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+if TYPE_CHECKING:
+    from .run import Run
+
+_ESCAPES = {
+    "__bool__": "branch",
+    "is_nonzero": "branch",
+    "__contains__": "branch",
+    "equal": "branch",
+    "allclose": "branch",
+    **dict.fromkeys(("item", "tolist", "__int__", "__float__", "__index__"), "number"),
+    **dict.fromkeys(("numpy", "__array__", "__dlpack__"), "memory"),
+}
+_DATA = Tensor.data
+_RENORMALISING = (functional.embedding, functional.embedding_bag)
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Watcher(TorchFunctionMode):
+    """Being active at all also keeps torch's fused transformer kernels, which hide their linears, from running."""
+
+    def __init__(self, run: "Run", opaque_functions: Mapping[Any, int]) -> None:
+        super().__init__()
+        self._run = run
+        self._opaque = opaque_functions
+        self._handlers: dict[Any, Handler | None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func not in self._handlers:
+            self._handlers[func] = self._handler_for(func)
+        handler = self._handlers[func]
+        if kwargs and ("out" in kwargs or kwargs.get("inplace")):
+            self._run.protect(kwargs.get("out", args[:1]))
+        return handler(func, args, kwargs or {}) if handler else func(*args, **(kwargs or {}))
+
+    def _handler_for(self, func: Any) -> Handler | None:
+        name = getattr(func, "__name__", "")
+        if func in self._opaque:
+            return lambda func, args, kwargs: self._run.whole(self._opaque[func], func, args, kwargs)
+        if getattr(func, "__self__", None) is _DATA:
+            # `.data` hides a view from the tracer. `detach` is the same view, in the open.
+            return (lambda _, args, kwargs: args[0].detach()) if name == "__get__" else self._rebind
+        if name in _ESCAPES:
+            return self._escape
+        writes = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        return self._write if writes or func in _RENORMALISING else None
+
+    def _escape(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        how = _ESCAPES[func.__name__]
+        for tensor in args:
+            if isinstance(tensor, Tensor):
+                self._run.escape(tensor, "branch" if how == "number" and tensor.dtype is torch.bool else how)
+        with self._run.hidden():
+            return func(*args, **kwargs)
+
+    def _write(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func not in _RENORMALISING:
+            self._run.protect(args[:1] or kwargs)
+        elif kwargs.get("max_norm") is not None:
+            self._run.protect(args[1])
+        return func(*args, **kwargs)
+
+    def _rebind(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """`tensor.data = other` is shown as the write that it amounts to."""
+        tensor, other = args
+        self._run.protect(tensor)
+        if torch.Tensor.is_same_size(tensor, other) and tensor.dtype == other.dtype:
+            tensor.copy_(other)
+        else:
+            self._run.escape(tensor, "memory")
+            func(tensor, other)

@@ -1,0 +1,80 @@
+"""Runs a model that is on the meta device.
+
+Meta tensors have no values, and mask code needs some. So each weight gets a stand-in on the CPU that
+takes no memory, an op that reads a stand-in only has its shapes worked out, and the rest runs for real.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+_MAX_REAL_ELEMENTS = 2**16
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self._hollow: dict[int, Tensor] = {}
+        self._results: dict[Any, Any] = {}
+        self.active = False
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._hollow
+
+    def install(self, modules: Iterable[nn.Module]) -> None:
+        """Replaces the meta tensors of modules whose attributes are on loan."""
+        made: dict[int, tuple[Tensor, Tensor]] = {}
+        for module in modules:
+            for holder in (module._parameters, module._buffers, module.__dict__):
+                for key, tensor in holder.items():
+                    if isinstance(tensor, Tensor) and tensor.is_meta:
+                        if id(tensor) not in made:
+                            made[id(tensor)] = tensor, self._make(tensor, isinstance(tensor, nn.Parameter))
+                        holder[key] = made[id(tensor)][1]
+        self.active = bool(made)
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        if not any(id(tensor) in self._hollow for tensor in tensors):
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        # Meta kernels are slow, and a large model repeats a few shapes many times.
+        key = op, _key(args), _key(list(kwargs.items()))
+        if key not in self._results:
+            on_meta = tree_map(_to_meta, (args, kwargs))
+            self._results[key] = _shapes_only(op, *on_meta)
+        result = self._results[key]
+        return self._make(result) if isinstance(result, Tensor) else tree_map(self._make, result)
+
+    def _make(self, like: Any, parameter: bool = False) -> Any:
+        if not isinstance(like, Tensor):
+            return like
+        large = like.numel() > _MAX_REAL_ELEMENTS
+        tensor = (
+            torch.zeros((), dtype=like.dtype).expand(like.shape) if large else torch.zeros(like.shape, dtype=like.dtype)
+        )
+        if parameter:
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        if large:
+            self._hollow[id(tensor)] = tensor
+        return tensor
+
+
+def _shapes_only(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op._schema.name == "aten::_grouped_mm":  # its meta kernel takes only bfloat16
+        return args[0].new_empty(*args[0].shape[:-1], args[1].shape[-1])
+    return op(*args, **kwargs)
+
+
+def _to_meta(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return torch.empty(arg.shape, dtype=arg.dtype, device="meta")
+    return torch.device("meta") if isinstance(arg, torch.device) else arg
+
+
+def _key(arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        return arg.shape, arg.dtype
+    return tuple(map(_key, arg)) if isinstance(arg, list | tuple) else (type(arg), arg)

@@ -1,0 +1,1 @@
+"""Analyses of a Graph, one per file. `facts.analyze` runs them all. Nothing here imports torch."""

@@ -1,0 +1,114 @@
+"""Runs every pass, and holds their results beside the graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir.graph import Graph
+from .blind_spots import find_blind_spots
+from .boundary import boundary_roles
+from .evidence import Step, evidence
+from .flow import Flow, trace_flow
+from .layers import Layer, find_layers, find_ties, structural_roles
+from .outline import outline
+from .products import Product, find_products
+from .pyramid import find_proposal_heads, find_pyramid
+from .ranges.interval import UNIT, Interval, hull
+from .ranges.propagate import Ranges, find_ranges
+from .routers import find_mixtures, with_all_experts
+from .shortcuts import find_shortcuts
+from .siblings import find_shared_inputs
+from .towers import find_towers
+
+ROLES = (
+    "first", "last", "shortcut", "depthwise", "fpn", "rpn", "router", "expert_gate", "expert",
+    "embedding", "tied", "tower", "direct", "unused",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, repr=False)
+class Facts:
+    graph: Graph
+    flow: Flow
+    ranges: Ranges
+    layers: dict[str, Layer]
+    roles: dict[str, list[str]]  # by layer
+    products: dict[str, Product]
+    shared_inputs: list[list[str]]
+    ties: dict[str, list[str]]  # layer -> the others that share its weight
+    towers: dict[str, str]  # layer -> the one input that reaches it
+    inferred: dict[str, str]  # expert layer that never ran -> the sibling that stands in for it
+    warnings: list[str]
+
+    def with_role(self, role: str) -> list[str]:
+        return [name for name, roles in self.roles.items() if role in roles]
+
+    def input_range(self, layer: str) -> Interval:
+        """What a layer can read, over all of its calls."""
+        return hull(self.ranges[call.data] for call in self._seen(layer).calls)
+
+    def operand_ranges(self, product: str) -> tuple[Interval, Interval]:
+        calls = self.products[product].calls
+        # Attention dropout that stays on scales the probabilities up.
+        probabilities = Interval(0.0) if calls[0][0].args.get("dropout_p") else UNIT
+        left = hull(self.ranges[value] if value else probabilities for _, value, _ in calls)
+        return left, hull(self.ranges[value] for _, _, value in calls)
+
+    def evidence(self, layer: str) -> list[Step]:
+        """The ops that lead to a layer's input, for the call whose input can go lowest."""
+        call = min(self._seen(layer).calls, key=lambda call: self.ranges[call.data].low)
+        return evidence(call.data, self.flow, self.ranges)
+
+    def outline(self) -> list[Any]:
+        """The layers' names in order, with each side branch as a nested list."""
+        return outline(self.graph, self.flow, self.layers)
+
+    def _seen(self, layer: str) -> Layer:
+        return self.layers[self.inferred.get(layer, layer)]
+
+    def __repr__(self) -> str:
+        return f"<Facts about {len(self.layers)} layers and {len(self.products)} activation products>"
+
+
+def analyze(graph: Graph) -> Facts:
+    """Find the layers of a captured model, their roles and their input ranges."""
+    flow = trace_flow(graph)
+    ranges = find_ranges(graph)
+    ran = find_layers(graph, flow)
+    mixtures = find_mixtures(graph, flow, ran)
+    layers = with_all_experts(ran, mixtures.counterparts)
+    inferred = mixtures.stand_ins(ran)
+    ties = find_ties(layers)
+    towers = find_towers(graph, flow, ran)
+    towers |= {name: towers[sibling] for name, sibling in inferred.items() if sibling in towers}
+
+    pyramid = find_pyramid(graph, flow)
+    nodes = {
+        "fpn": pyramid,
+        "rpn": find_proposal_heads(graph, flow, pyramid),
+        "shortcut": find_shortcuts(graph, flow) - pyramid,
+    }
+    members = {
+        **{
+            role: {name for name, layer in ran.items() if any(call.node in found for call in layer.calls)}
+            for role, found in nodes.items()
+        },
+        **structural_roles(ran),
+        **boundary_roles(graph, flow, ran),
+        **mixtures.roles,
+        "tied": set(ties),
+        "tower": set(towers),
+    }
+    present = [role for role in ROLES if members.get(role)]
+    return Facts(
+        graph=graph,
+        flow=flow,
+        ranges=ranges,
+        layers=layers,
+        roles={name: [role for role in present if inferred.get(name, name) in members[role]] for name in layers},
+        products=find_products(graph, flow),
+        shared_inputs=mixtures.share_alike(find_shared_inputs(ran), layers),
+        ties=ties,
+        towers=towers,
+        inferred=inferred,
+        warnings=find_blind_spots(graph, flow, layers, ranges),
+    )

@@ -1,0 +1,42 @@
+"""Towers: the layers that only one of a model's inputs reaches."""
+
+from ..ir.graph import Graph, Value
+from .flow import Flow
+from .layers import Layer
+
+Inputs = frozenset[Value]
+
+
+def find_towers(graph: Graph, flow: Flow, layers: dict[str, Layer]) -> dict[str, str]:
+    """Layer name -> input name. An input counts only if some layer reads it, which leaves out masks."""
+    if len(graph.inputs) < 2:
+        return {}
+    reach = _reach(graph)
+    entered = frozenset[Value]().union(
+        *(reach[calls[0].data] for calls in flow.calls.values() if flow.depth.get(calls[0].data) == 0)
+    )
+    towers = {}
+    for name, layer in layers.items():
+        inputs = {value for call in layer.calls for value in reach.get(call.data, ())} & entered
+        if len(inputs) == 1 < len(entered) and layer.kind != "embedding":
+            towers[name] = inputs.pop().name
+    return towers
+
+
+def side_inputs(graph: Graph, flow: Flow) -> set[Value]:
+    """Masks, lengths and the like: integer inputs that only steer, and all that is made from them alone."""
+    reach = _reach(graph)
+    read = {calls[0].data for calls in flow.calls.values() if flow.depth.get(calls[0].data) == 0}
+    side = {value for value in graph.inputs if value.is_integer}.difference(*(reach[data] for data in read))
+    return {value for value, inputs in reach.items() if inputs <= side and flow.depth.get(value) == 0}
+
+
+def _reach(graph: Graph) -> dict[Value, Inputs]:
+    reach = {value: frozenset([value]) for value in graph.inputs}
+    for node in graph.nodes:
+        inputs: Inputs = frozenset()
+        for value in node.inputs:
+            inputs = inputs | reach[value] if value in reach else inputs
+        if inputs:
+            reach.update(dict.fromkeys(node.outputs, inputs))
+    return reach
