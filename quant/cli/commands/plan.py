@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ...files import check_writable
+from ...planner import make_plan
+from ...planning.recipe import load_recipe
+from ..console import note
+from ..options import FrontendOption, ModelOptions, NoWeightsOption, RecipeOption, takes_model
+from ..plans import show_plan
+
+
+@takes_model
+def command(
+    model: ModelOptions,
+    recipe: RecipeOption = "int8",
+    output: Annotated[Path | None, Option("-o", "--output", help="Write the plan here.")] = None,
+    frontend: FrontendOption = "auto",
+    no_weights: NoWeightsOption = False,
+) -> None:
+    """Decide for each layer whether and how to quantize it."""
+    wanted = load_recipe(recipe)
+    if output:
+        check_writable(output)
+    source = model.load(no_weights=no_weights)
+    plan = make_plan(source.model, source.example, wanted, frontend)
+    if output:
+        plan.save(output)
+    show_plan(plan)
+    note(f"Wrote {output}." if output else "Add -o plan.yaml to save the plan.")

@@ -1,0 +1,1 @@
+"""Recipes, plans and the decisions between them. Nothing here imports torch."""

@@ -1,0 +1,77 @@
+"""What differs between two plans."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .plan import LayerPlan, MatmulPlan, Plan
+from .specs import Spec
+
+
+class Change(NamedTuple):
+    subject: str  # a layer, a product or "plan"
+    field: str
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class PlanDiff:
+    """True if the plans differ in a decision or a proved fact. Reasons, sizes and warnings do not count."""
+
+    changes: list[Change]
+
+    def __bool__(self) -> bool:
+        return bool(self.changes)
+
+    def __iter__(self) -> Iterator[Change]:
+        return iter(self.changes)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{c.subject}: {c.field}: {c.old} -> {c.new}" for c in self) or "The plans are the same."
+
+
+def diff_plans(old: Plan, new: Plan) -> PlanDiff:
+    before, after = _summary(old), _summary(new)
+    changes = []
+    for subject in before | after:
+        was, now = before.get(subject, {}), after.get(subject, {})
+        fields = [field for field in was | now if was.get(field) != now.get(field)] if was and now else ["action"]
+        changes += [Change(subject[1], field, _text(was.get(field)), _text(now.get(field))) for field in fields]
+    return PlanDiff(changes)
+
+
+def _summary(plan: Plan) -> dict[tuple[str, str], dict[str, Any]]:
+    whole = {
+        "fingerprint": plan.model.fingerprint,
+        "target": plan.target,
+        **{f"transform {index + 1}": record for index, record in enumerate(plan.transforms)},
+        **{f"input shared with {group[0]}": group[1:] for group in plan.shared_inputs if group},
+        **{f"smoothing from {pair.producer}": pair.consumers for pair in plan.smoothing},
+    }
+    return {
+        ("plan", "plan"): whole,
+        **{("layer", name): _layer(layer) for name, layer in plan.layers.items()},
+        **{("matmul", name): _product(product) for name, product in plan.matmuls.items()},
+    }
+
+
+def _layer(layer: LayerPlan) -> dict[str, Any]:
+    fields = ["kind", "action", "roles", "single_sided", "input_range", *["weight", "input"] * layer.quantized]
+    return {field: getattr(layer, field) for field in fields}
+
+
+def _product(product: MatmulPlan) -> dict[str, Any]:
+    fields = ["single_sided", "input_range", *["input"] * product.quantized]
+    operands = {
+        f"{side} {field}": getattr(getattr(product, side), field) for side in ("left", "right") for field in fields
+    }
+    return {"action": product.action, **operands}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(str, value))}]"
+    if isinstance(value, Spec) and getattr(value, "observer", "minmax") != "minmax":
+        return f"{value}, {value.observer}"  # type: ignore[attr-defined]
+    return "none" if value is None else str(value)

@@ -1,0 +1,184 @@
+"""Facts and a recipe become a plan."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import ceil, floor, inf, isfinite
+
+from analyzer import Facts, QuantplanError
+from analyzer.errors import suggest
+from analyzer.passes.blind_spots import listed
+from analyzer.passes.evidence import Step, cause
+from analyzer.passes.ranges.interval import Interval
+
+from .plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, Size
+from .recipe import Recipe, Rule, combined
+from .specs import ActivationSpec, InputSpec, WeightSpec, input_spec
+
+_REASONS = {
+    "first": "first layer: it reads the model's input",
+    "last": "last layer: no layer comes after it",
+    "shortcut": "shortcut: the only layer on one branch of a residual add",
+    "depthwise": "depthwise: one input channel per group",
+    "fpn": "fpn: part of a feature pyramid",
+    "rpn": "rpn: its predictions select the regions that later layers read",
+    "router": "router: its output chooses among experts",
+    "expert_gate": "expert gate: it scales a shared expert",
+    "expert": "expert: only some tokens meet it",
+    "embedding": "embedding: a table look-up",
+    "tied": "tied: another layer has the same weight",
+    "tower": "tower: only one input reaches it",
+    "direct": "direct: another module reads its weight",
+    "unused": "unused: it runs, but nothing reads its result",
+}
+
+
+def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
+    for rule in recipe.rules:
+        _check_rule(rule, facts)
+    layers, chains = {}, defaultdict(list)
+    ungrouped: dict[str, list[str]] = defaultdict(list)
+    for name in facts.layers:
+        steps = facts.evidence(name)
+        chains[tuple(steps)].append(name)
+        layers[name] = layer = _decide_layer(name, facts, recipe, steps)
+        size = layer.weight.group_size if layer.weight else None
+        if layer.weight and size and (odd := [width for width in facts.layers[name].widths if width % size]):
+            fault = f"group size {size} does not divide width {odd[0]}"
+            layer.weight = combined(layer.weight, WeightSpec(granularity="channel"), name)
+            layer.why += f"; per channel, as {fault}"
+            ungrouped[fault].append(name)
+
+    claimed = {weight for layer in facts.layers.values() for weight in layer.weights.values()}
+    others = [value for value in facts.graph.parameters if value not in claimed]
+    return Plan(
+        model=ModelSummary(
+            name=_class_name(facts, ""),
+            fingerprint=fingerprint,
+            other_params=sum(value.numel for value in others),
+            other_bytes=sum(value.nbytes for value in others),
+        ),
+        recipe=recipe.name,
+        frontend=facts.graph.frontend,
+        target=recipe.target,
+        layers=layers,
+        matmuls={name: _decide_product(name, facts, recipe) for name in facts.products},
+        shared_inputs=facts.shared_inputs,
+        evidence=[
+            Evidence(chain=[" ".join(filter(None, (s.op, s.source, str(s.range)))) for s in steps], layers=names)
+            for steps, names in chains.items()
+        ],
+        warnings=[
+            *facts.warnings,
+            *(
+                f"The {fault}, so these layers have one scale per channel instead: {listed(names)}."
+                for fault, names in ungrouped.items()
+            ),
+            *_broken_ties(layers),
+        ],
+    )
+
+
+def rules_for(name: str, facts: Facts, recipe: Recipe) -> list[Rule]:
+    """The rules that apply to a layer, in order."""
+    kind, roles, tower = facts.layers[name].kind, facts.roles[name], facts.towers.get(name)
+    return [rule for rule in recipe.rules if rule.selects(name, kind, roles, tower)]
+
+
+def _check_rule(rule: Rule, facts: Facts) -> None:
+    """A name that matches nothing is a mistake. A role or kind that this model lacks is not."""
+    if rule.match is not None and not any(map(rule.matches, facts.layers)):
+        word = rule.match.removeprefix("re:")
+        is_parent = any(name.startswith(f"{word}.") for name in facts.layers)
+        cure = f" To take the layers inside it, write '{word}.*'." if is_parent else ""
+        raise QuantplanError(f"{rule.place}: {rule.match!r} matches no layer.{cure}{suggest(word, facts.layers)}")
+    if rule.tower is not None and rule.tower not in facts.towers.values():
+        towers = listed(facts.towers.values()) or "none"
+        raise QuantplanError(f"{rule.place}: no tower reads input {rule.tower!r}. This model's towers: {towers}.")
+
+
+def _decide_layer(name: str, facts: Facts, recipe: Recipe, steps: list[Step]) -> LayerPlan:
+    layer, roles, proved = facts.layers[name], facts.roles[name], facts.input_range(name)
+    reasons = [_REASONS[role] for role in roles if role in recipe.skip]
+    quantize, weights, activations = not reasons, recipe.weights, recipe.activations
+    for rule in rules_for(name, facts, recipe):
+        quantize, reasons = rule.action == "quantize", [f"rule for {rule}"]
+        if rule.weights:
+            weights = combined(weights, rule.weights, rule.place)
+        if "activations" in rule.model_fields_set:
+            activations = rule.activations and combined(activations or ActivationSpec(), rule.activations, rule.place)
+
+    if layer.kind == "embedding":
+        activations, proved = None, Interval()
+    if quantize:
+        reasons.append(_describe_input(proved, steps) if activations else "weights only")
+    if name in facts.inferred:
+        reasons.append("inferred from a sibling expert, as the example never reached it")
+    return LayerPlan(
+        kind=layer.kind,  # type: ignore[arg-type]
+        action="quantize" if quantize else "skip",
+        roles=roles,
+        single_sided=proved.single_sided,
+        input_range=_bounds(proved),
+        weight=weights if quantize else None,
+        input=_spec(activations if quantize else None, proved),
+        why="; ".join(reasons),
+        inferred=name in facts.inferred,
+        tower=facts.towers.get(name),
+        tied_to=facts.ties.get(name, []),
+        module=_class_name(facts, layer.module),
+        size=Size(
+            params=layer.params,
+            channels=layer.channels,
+            bytes=sum(weight.nbytes for weight in layer.weights.values()),
+            macs=layer.macs,
+        ),
+    )
+
+
+def _describe_input(proved: Interval, steps: list[Step]) -> str:
+    if proved.single_sided:
+        return f"input is non-negative after {cause(steps)}"
+    if proved.low > -inf:
+        return f"input is at least {_bounds(proved)[0]:g} after {cause(steps)}"
+    return f"input may be negative after {steps[-1].op}" if steps[-1].source else "input may be negative"
+
+
+def _decide_product(name: str, facts: Facts, recipe: Recipe) -> MatmulPlan:
+    product = facts.products[name]
+    wanted = getattr(recipe.matmuls, product.role)
+    left, right = (
+        Operand(single_sided=proved.single_sided, input_range=_bounds(proved), input=_spec(wanted, proved))
+        for proved in facts.operand_ranges(name)
+    )
+    return MatmulPlan(
+        role=product.role,
+        action="quantize" if wanted else "skip",
+        left=left,
+        right=right,
+        why=f"the recipe {'sets' if wanted else 'does not set'} matmuls.{product.role}",
+        macs=product.macs,
+    )
+
+
+def _spec(wanted: ActivationSpec | None, proved: Interval) -> InputSpec | None:
+    return input_spec(wanted, proved.low, proved.high) if wanted else None
+
+
+def _bounds(proved: Interval) -> Bounds:
+    """Rounded outwards to four decimals, so that they stay true."""
+    low, high = (round(bound * 1e4, 6) for bound in (proved.low, proved.high))
+    low = floor(low) / 1e4 if isfinite(low) else proved.low
+    return min(low, -1e-4) if proved.low < 0 else low, ceil(high) / 1e4 if isfinite(high) else proved.high
+
+
+def _class_name(facts: Facts, module: str) -> str:
+    return facts.graph.modules[module].rpartition(".")[2]
+
+
+def _broken_ties(layers: dict[str, LayerPlan]) -> Iterator[str]:
+    for name, layer in layers.items():
+        if layer.weight and (others := [other for other in layer.tied_to if layers[other].weight != layer.weight]):
+            yield (
+                f"{name} is tied to {listed(others)}, with another setting. It gets a quantized copy of its own, "
+                "so the others do not change and the weight is stored twice."
+            )

@@ -1,0 +1,216 @@
+"""A plan: what was decided for one model, and why."""
+
+import re
+from math import inf
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from analyzer import QuantplanError
+from analyzer.errors import suggest
+
+from ..files import PathLike, write_text
+from .document import Document, Inline, Lines, dump, read_document
+from .edits import Smoothing, TransformRecord
+from .specs import SCALE_BYTES, Action, InputSpec, Kind, Schema, Target, WeightSpec
+
+FORMAT = "quantplan/1"
+_MAX_LAYERS_IN_BLOCK_STYLE = 200
+
+Bounds = tuple[float, float]
+UNBOUNDED = (-inf, inf)
+
+
+class Size(Schema):
+    params: int = 0
+    channels: int = 0  # output channels, over all of the layer's matrices
+    bytes: int = 0  # in float
+    macs: int = 0  # on the example
+
+
+class LayerPlan(Schema):
+    """A skipped layer may keep its `weight` and `input`. They are not used."""
+
+    kind: Kind
+    action: Action
+    roles: list[str] = []
+    single_sided: bool = False
+    input_range: Bounds = UNBOUNDED
+    weight: WeightSpec | None = None
+    input: InputSpec | None = None
+    why: str = ""
+    inferred: bool = False  # an expert that the example never reached
+    tower: str | None = None
+    tied_to: list[str] = []
+    module: str = ""  # the class that holds the weight
+    size: Size = Field(default_factory=Size)
+
+    @model_validator(mode="after")
+    def _says_how(self) -> "LayerPlan":
+        if self.quantized and not (self.weight or self.input):
+            raise ValueError("`action: quantize` needs settings. Add `weight: {bits: 8}` and `input: {bits: 8}`")
+        return self
+
+    @property
+    def quantized(self) -> bool:
+        return self.action == "quantize"
+
+    @property
+    def stored_bytes(self) -> int:
+        if self.quantized and self.weight:
+            return self.weight.stored_bytes(self.size.params, self.size.channels)
+        return self.size.bytes
+
+
+class Operand(Schema):
+    single_sided: bool = False
+    input_range: Bounds = UNBOUNDED
+    input: InputSpec | None = None
+
+
+class MatmulPlan(Schema):
+    role: str = "other"  # scores, context or other
+    action: Action
+    left: Operand = Field(default_factory=Operand)
+    right: Operand = Field(default_factory=Operand)
+    why: str = ""
+    macs: int = 0
+
+    @model_validator(mode="after")
+    def _says_how(self) -> "MatmulPlan":
+        if self.quantized and not (self.left.input or self.right.input):
+            raise ValueError("`action: quantize` needs settings. Add `input: {bits: 8}` to `left` and `right`")
+        return self
+
+    @property
+    def quantized(self) -> bool:
+        return self.action == "quantize"
+
+
+class ModelSummary(Schema):
+    name: str = ""  # its class
+    fingerprint: str = ""
+    other_params: int = 0  # in no layer's weight: biases, norms, and whatever never ran
+    other_bytes: int = 0
+
+
+class Totals(Schema):
+    layers: int
+    quantized: int
+    skipped: int
+    params: int
+    bytes_before: int
+    bytes_after: int
+    macs: int
+    macs_quantized: float  # a share, from 0 to 1
+
+
+class Evidence(Schema):
+    """A chain of ops, and the layers whose inputs come from one like it."""
+
+    chain: list[str]
+    layers: list[str]
+
+
+class Plan(Schema):
+    format: str = FORMAT
+    model: ModelSummary = Field(default_factory=ModelSummary)
+    recipe: str = ""
+    frontend: str = ""
+    target: Target = "any"
+    transforms: list[TransformRecord] = []
+    warnings: list[str] = []
+    layers: dict[str, LayerPlan]
+    matmuls: dict[str, MatmulPlan] = {}
+    shared_inputs: list[list[str]] = []
+    smoothing: list[Smoothing] = []
+    evidence: list[Evidence] = []
+
+    def layer(self, name: str) -> LayerPlan:
+        if name not in self.layers:
+            raise QuantplanError(f"The plan has no layer {name!r}.{suggest(name, self.layers)}")
+        return self.layers[name]
+
+    @property
+    def totals(self) -> Totals:
+        """Worked out from the layers, so it follows edits. A tied weight counts once per setting."""
+        layers = self.layers.values()
+        before, after = {}, {}
+        for name, layer in self.layers.items():
+            weight = frozenset([name, *layer.tied_to])
+            before[weight] = layer.size
+            after[weight, layer.weight if layer.quantized else None] = layer.stored_bytes
+        static = sum(bool(each.quantized and each.input and each.input.mode == "static") for each in layers)
+        work = [(layer.size.macs, layer.quantized) for layer in layers]
+        work += [(product.macs, product.quantized) for product in self.matmuls.values()]
+        macs = sum(count for count, _ in work)
+        quantized = sum(layer.quantized for layer in layers)
+        return Totals(
+            layers=len(layers),
+            quantized=quantized,
+            skipped=len(layers) - quantized,
+            params=sum(size.params for size in before.values()) + self.model.other_params,
+            bytes_before=sum(size.bytes for size in before.values()) + self.model.other_bytes,
+            bytes_after=sum(after.values()) + static * SCALE_BYTES + self.model.other_bytes,
+            macs=macs,
+            macs_quantized=round(sum(count for count, done in work if done) / (macs or 1), 4),
+        )
+
+    def to_yaml(self) -> str:
+        style = dict if len(self.layers) <= _MAX_LAYERS_IN_BLOCK_STYLE else Inline
+        return dump(
+            {
+                "format": self.format,
+                "model": _given(self.model),
+                "recipe": self.recipe,
+                "frontend": self.frontend,
+                "target": self.target,
+                "totals": self.totals.model_dump(),
+                "warnings": Lines(self.warnings),
+                "transforms": [_given(record) for record in self.transforms],
+                "layers": {name: style(_given(layer)) for name, layer in self.layers.items()},
+                "matmuls": {name: style(_given(product)) for name, product in self.matmuls.items()},
+                "shared_inputs": self.shared_inputs,
+                "smoothing": [Inline(_given(pair)) for pair in self.smoothing],
+                "evidence": [{"chain": Lines(item.chain), "layers": item.layers} for item in self.evidence],
+            }
+        )
+
+    def save(self, path: PathLike) -> None:
+        write_text(path, self.to_yaml())
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.model.name}: {self.totals.quantized} of {len(self.layers)} layers quantized>"
+
+    __str__ = __repr__
+
+
+# Readers look for these, so they are written even where they have their default value.
+_ALWAYS = {"bits", "signed", "single_sided", "roles", "role"}
+
+
+def _given(value: Any) -> Any:
+    """Plain data, without the keys that say nothing."""
+    if isinstance(value, Schema):
+        always = _ALWAYS | {"granularity"} if isinstance(value, WeightSpec) else _ALWAYS
+        fields = type(value).model_fields
+        return {key: _given(item) for key, item in value if key in always or item != fields[key].default}
+    return [_given(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def load_plan(path: PathLike) -> Plan:
+    return plan_from(read_document(path))
+
+
+def plan_from(document: Document) -> Plan:
+    found = document.data.get("format")
+    if found != FORMAT:
+        if isinstance(found, str) and re.fullmatch(r"quantplan/\d+", found):
+            raise QuantplanError(
+                f"{document.name} has format {found}, which is newer than this release's {FORMAT}. Upgrade quantplan."
+            )
+        raise QuantplanError(
+            f"{document.name} is not a plan: it lacks `format: {FORMAT}`. Make one with `quantplan plan`."
+        )
+    data = {key: value for key, value in document.data.items() if key != "totals" and value is not None}
+    return Document(document.name, data, document.root).validate(Plan)

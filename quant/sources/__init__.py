@@ -1,0 +1,1 @@
+"""Models, examples and data, by the names that the command line takes."""
