@@ -74,6 +74,8 @@ class ActivationSpec(Spec):
     granularity: Literal["tensor", "token"] = "tensor"
     observer: Literal["minmax", "percentile", "mse"] = "minmax"
     asymmetric: bool | None = None  # None: only for a lopsided proved range, as after SiLU or GELU
+    # For a linear's dynamic input: how much of the spread between channels moves into the weight (SmoothQuant's alpha).
+    balance: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     @model_validator(mode="before")
     @classmethod
@@ -96,6 +98,7 @@ class InputSpec(ActivationSpec):
     def __str__(self) -> str:
         sign = "u" if not self.signed and self.format == "int" else ""
         notes = ["asym"] * self.asymmetric + [f"dynamic / {self.granularity}"] * (self.mode == "dynamic")
+        notes += ["balanced"] * (self.mode == "dynamic" and self.balance > 0)
         return " ".join([sign + self.number_type, *notes])
 
 

@@ -1,0 +1,6 @@
+"""What lives inside a prepared model."""
+
+from .calibration import calibrate
+from .preparation import prepare
+
+__all__ = ["calibrate", "prepare"]

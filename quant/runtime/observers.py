@@ -1,0 +1,86 @@
+"""What calibration keeps of a tensor. Its size is fixed, and it does not depend on the order of the data."""
+
+from collections.abc import Callable
+from math import inf
+
+import torch
+from torch import Tensor, distributed
+
+from analyzer import QuantplanError
+
+from ..planning.plan import Bounds
+
+PERCENTILE = 99.99
+_BINS = 2**16
+_MSE_FRACTIONS = torch.logspace(0, -2.5, 81).tolist()
+
+
+class Observer:
+    """The extremes, and a histogram with one bin for each bfloat16 number.
+
+    Those bins are under 1% wide at any magnitude and never move, so counts simply add up.
+    """
+
+    def __init__(self) -> None:
+        self.low, self.high = inf, -inf
+        self.counts: Tensor | None = None
+        self.channel_peaks: Tensor | None = None  # the largest magnitude in each channel
+
+    @property
+    def has_data(self) -> bool:
+        return self.counts is not None
+
+    def update(self, tensor: Tensor, name: str, channel_axis: int | None = None) -> None:
+        values = tensor.detach().float()
+        if not values.numel():
+            return
+        low, high = map(float, torch.aminmax(values))
+        if not -inf < low <= high < inf:
+            raise QuantplanError(f"NaN or infinity reached {name}. Check the data, and the layers before it.")
+        bins = (values.reshape(-1).view(torch.int32) >> 16).add_(_BINS // 2)
+        peaks = None
+        if channel_axis is not None:
+            peaks = values.movedim(channel_axis, -1).reshape(-1, values.shape[channel_axis]).abs().amax(0).cpu()
+        self._add(low, high, torch.bincount(bins, minlength=_BINS).cpu(), peaks)
+
+    def merge(self, other: "Observer") -> None:
+        if other.counts is not None:
+            self._add(other.low, other.high, other.counts, other.channel_peaks)
+
+    def merge_ranks(self) -> None:
+        """Every rank ends up with what one process would have seen. All ranks must call it."""
+        everyone: list[Observer] = [self] * distributed.get_world_size()
+        distributed.all_gather_object(everyone, self)
+        for rank, other in enumerate(everyone):
+            if rank != distributed.get_rank():
+                self.merge(other)
+
+    def range(self, method: str, bounds: Bounds, quantize: Callable[[Tensor, float, float], Tensor]) -> Bounds:
+        """The range to cover. `quantize(values, low, high)` shows what a candidate would do."""
+        assert self.counts is not None
+        low, high = (min(max(extreme, bounds[0]), bounds[1]) for extreme in (self.low, self.high))
+        if method == "minmax":
+            return low, high
+        bins = self.counts.nonzero()[:, 0]
+        centres = ((bins - _BINS // 2 << 16) + 2**15).int().view(torch.float32)
+        values, order = centres.clamp(low, high).sort()
+        shares = self.counts[bins][order].double() / self.counts.sum()
+        if method == "percentile":
+            tail = 1 - PERCENTILE / 100
+            ends = torch.searchsorted(shares.cumsum(0), torch.tensor([tail, 1 - tail], dtype=torch.float64))
+            first, last = values[ends.clamp(max=len(values) - 1)].tolist()
+            # A sparse tensor's percentiles may all be zero, and that range would erase it.
+            return (first, last) if max(-first, last) > 1e-30 else (low, high)
+
+        def error(ends: Bounds) -> float:
+            return float((quantize(values, *ends) - values).double().square() @ shares)
+
+        both = min(((low * share, high * share) for share in _MSE_FRACTIONS), key=error)
+        return min([both, *((low * share, both[1]) for share in _MSE_FRACTIONS if low < 0)], key=error)
+
+    def _add(self, low: float, high: float, counts: Tensor, peaks: Tensor | None) -> None:
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.counts = counts if self.counts is None else self.counts + counts
+        if peaks is not None:
+            known = self.channel_peaks
+            self.channel_peaks = peaks if known is None or known.shape != peaks.shape else known.maximum(peaks)

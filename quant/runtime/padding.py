@@ -1,0 +1,42 @@
+"""Takes padding out of a batch. What is not there cannot set a range, in any layer of any model."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analyzer.capture.inputs import Arguments
+
+
+def without_padding(batch: Arguments, model: nn.Module) -> list[Arguments]:
+    """The batch's rows in groups of one length. Masks are the inputs `*attention_mask` and `*padding_mask`."""
+    named = batch.named_tensors(model)
+    masks = {}
+    for name, tensor in named:
+        if tensor.dim() == 2 and name.endswith("attention_mask"):
+            masks[name.removesuffix("attention_mask")] = tensor != 0
+        elif tensor.dim() == 2 and name.endswith("padding_mask"):
+            masks[name.removesuffix("padding_mask").removesuffix("key_")] = tensor == 0
+    sizes = {len(mask) for mask in masks.values()}
+    if len(sizes) != 1 or all(mask.all() for mask in masks.values()):
+        return [batch]
+    size = sizes.pop()
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for row, lengths in enumerate(zip(*(mask.sum(1).tolist() for mask in masks.values()), strict=True)):
+        if all(lengths):
+            groups[lengths].append(row)
+    names = {id(tensor): name for name, tensor in named}
+
+    def trimmed(tensor: Tensor, rows: list[int]) -> Tensor:
+        name = names[id(tensor)]
+        is_decoders = name.startswith("decoder_") or (name == "labels" and "decoder_input_ids" in names.values())
+        fitting = [
+            p for p, mask in masks.items() if mask.shape == tensor.shape[:2] and (p == "decoder_") == is_decoders
+        ]
+        if not fitting:
+            return tensor[rows] if tensor.dim() and len(tensor) == size else tensor
+        own = max(fitting, key=lambda prefix: (name.startswith(prefix), len(prefix)))
+        return torch.stack([tensor[row][masks[own][row]] for row in rows])
+
+    return [batch.map(lambda tensor, rows=rows: trimmed(tensor, rows)) for rows in groups.values()]  # type: ignore[misc]

@@ -1,0 +1,115 @@
+"""What happens at each weight and tap: by default, quantizing. Calibration and export do other things there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from analyzer import QuantplanError
+
+from .quantization import PreparedLayer, Quantization, Tap
+
+
+class Runner:
+    """Simulates the plan."""
+
+    def __init__(self, quantization: Quantization) -> None:
+        self.quantization = quantization
+        self.sees_outputs = quantization.plan.target == "onnxruntime"
+
+    def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
+        quantizer = layer.weights.get(name)
+        if quantizer and quantizer.balance is not None:
+            _check_ready(layer.input)
+        return quantizer(weight) if quantizer else weight
+
+    def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
+        if tap.quantizer is None:
+            return tensor
+        _check_ready(tap)
+        return tap.quantizer(tensor, channel_axis)  # type: ignore[no-any-return]
+
+    def output(self, tap: Tap, tensor: Tensor) -> Tensor:
+        """The plan does not ask for these, so one that calibration never reached is left out."""
+        return self.activation(tap, tensor, 1) if tap.quantizer and tap.quantizer.is_ready else tensor
+
+    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a layer's op. `data` is the input among the arguments."""
+        return func(*args, **kwargs)
+
+
+class Observing(Runner):
+    """Runs the model in float, and shows each tensor to its observer."""
+
+    def __init__(self, quantization: Quantization) -> None:
+        super().__init__(quantization)
+        self.sees_outputs = True
+        self.fired: set[str] = set()  # names of layers and taps
+        self._last: tuple[str, Tensor | None] = "", None
+
+    def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
+        return weight
+
+    def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
+        self.fired.add(tap.name)
+        if self._last[0] != tap.point or self._last[1] is not tensor:  # layers that share an input come in a row
+            layer = self.quantization.layers.get(tap.name)
+            by_channel = layer is not None and layer.place.kind == "linear"
+            self.quantization.observers[tap.point].update(tensor, tap.name, channel_axis if by_channel else None)
+            self._last = tap.point, tensor
+        return tensor
+
+    def output(self, tap: Tap, tensor: Tensor) -> Tensor:
+        return self.activation(tap, tensor, 1)
+
+    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
+        self.fired.add(layer.name)
+        return func(*args, **kwargs)
+
+
+class Float(Observing):
+    """Runs the model as if it had no quantizers."""
+
+    def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
+        return tensor
+
+
+_CHOSEN: ContextVar[Runner | None] = ContextVar("runner", default=None)
+
+
+@contextmanager
+def running(runner: Runner) -> Iterator[None]:
+    token = _CHOSEN.set(runner)
+    try:
+        yield
+    finally:
+        _CHOSEN.reset(token)
+
+
+def runner_for(quantization: Quantization) -> Runner:
+    chosen = _CHOSEN.get()
+    return chosen if chosen and chosen.quantization is quantization else Runner(quantization)
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Eval mode without gradients, and each module's own mode back afterwards."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _check_ready(tap: Tap) -> None:
+    if tap.quantizer and not tap.quantizer.is_ready:
+        raise QuantplanError(
+            f"{tap.name} is not calibrated. Call `quant.calibrate(prepared, batches)` with data that reaches it, "
+            "or give it `mode: dynamic` in the plan."
+        )
