@@ -1,6 +1,7 @@
 """From a model to its plan."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from analyzer import Opaque, analyze, capture
@@ -23,7 +24,21 @@ def make_plan(
     to_inputs: Callable[[Any], Any] | None = None,
     opaque: Sequence[Opaque] = (),
 ) -> Plan:
-    """Decide for every weighted layer whether and how to quantize it. The model is left as it was."""
+    """Decide for every weighted layer whether and how to quantize it. The model is left as it was.
+
+    The plan describes the model after the recipe's transforms, and has the fingerprint of the model before them.
+    """
     wanted = load_recipe(recipe)
-    facts = analyze(capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque))
-    return decide(facts, wanted, fingerprint(model))
+    with ExitStack() as stack:
+        records = []
+        if wanted.transforms:
+            from analyzer.capture.inputs import read_example
+
+            from .transforms.pipeline import replayed
+
+            example, to_inputs = read_example(example, to_inputs), None
+            records = stack.enter_context(replayed(model, wanted.transforms, example, opaque))
+        facts = analyze(capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque))
+    plan = decide(facts, wanted, fingerprint(model))
+    plan.transforms = records
+    return plan

@@ -1,0 +1,58 @@
+"""Copies of a model, and the way back to an earlier state of one."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analyzer import QuantplanError
+from analyzer.errors import brief
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """`deepcopy`, also where pruning or the older weight norm keeps a computed tensor."""
+    computed = (item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor))
+    try:
+        return copy.deepcopy(model, {id(item): item.detach().clone() for item in computed if not item.is_leaf})
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise QuantplanError(f"The model cannot be copied ({brief(error)}). Remove what it cannot copy.") from error
+
+
+class Snapshot:
+    """Every module's class and attributes, and with `contents` the numbers in its tensors too."""
+
+    def __init__(self, model: nn.Module, contents: bool) -> None:
+        self._modules = [(module, type(module), _copied(vars(module))) for module in model.modules()]
+        self._tensors = [
+            (tensor, tensor.data, tensor.requires_grad, tensor.detach().clone() if contents else None)
+            for tensor in _tensors(model)
+        ]
+
+    def restore(self) -> None:
+        for module, cls, attributes in self._modules:
+            module.__class__ = cls
+            for key, (item, content) in attributes.items():
+                if content is not None:  # in place, because hook handles point at these very containers
+                    item.clear()
+                    (item.extend if type(item) is list else item.update)(content)
+                vars(module)[key] = item
+            for key in vars(module).keys() - attributes.keys():
+                del vars(module)[key]
+        for tensor, data, requires_grad, numbers in self._tensors:
+            if numbers is not None:
+                with torch.inference_mode(data.is_inference()):
+                    tensor.data = data.copy_(numbers)
+                    tensor.requires_grad_(requires_grad)
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    containers = (dict, OrderedDict, list, set)
+    return {key: (item, item.copy() if type(item) in containers else None) for key, item in attributes.items()}
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    return (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_leaf)
