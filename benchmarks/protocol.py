@@ -97,7 +97,7 @@ def _images(source: Source, data: Path) -> Task:
 
     def read(path: Path) -> Any:
         with Image.open(path) as image:
-            left, top = (round((side - CROP) / 2) for side in image.size)
+            left, top = ((side - CROP) // 2 for side in image.size)
             pixels = np.array(image.convert("RGB").crop((left, top, left + CROP, top + CROP)), np.float32)
         tensor = ((torch.from_numpy(pixels) / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(2, 0, 1)
         batch = tensor[None].contiguous()

@@ -2,5 +2,6 @@
 
 from .calibration import calibrate
 from .preparation import prepare
+from .storage import load, save
 
-__all__ = ["calibrate", "prepare"]
+__all__ = ["calibrate", "load", "prepare", "save"]

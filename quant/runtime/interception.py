@@ -4,7 +4,6 @@ A layer is recognised by its weight, wherever that is read and however it was sl
 So no module is replaced, and a parent that reads a child's weight is quantized like any other.
 """
 
-import inspect
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from analyzer.ir import ops
 
+from ..transforms.sites import Forward
 from .attention import open_attention, open_multi_head_attention
 from .places import CLAMPS, KEEP_GRID
 from .quantization import PreparedLayer, Quantization, Tap
@@ -38,24 +38,12 @@ _READS_CONTENT = ops.names("numpy_T mT data")
 Label = TypeVar("Label")
 
 
-class Scoped:
+class Scoped(Forward):
     """A module's `forward`. The outermost one turns interception on, so nothing outlives a call."""
 
     def __init__(self, module: nn.Module, name: str, quantization: Quantization) -> None:
-        self.module, self.name, self.quantization = module, name, quantization
-        self.replaced = module.__dict__.get("forward")
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.replaced or type(self.module).forward.__get__(self.module)  # type: ignore[no-any-return]
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
-
-    @property
-    def __code__(self) -> Any:
-        return inspect.unwrap(self.__wrapped__).__code__  # torch.export reads it
+        super().__init__(module, vars(module).get("forward"))
+        self.name, self.quantization = name, quantization
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run = _RUN.get()

@@ -1,10 +1,9 @@
 """From a model and its plan to a model that simulates the plan."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from analyzer import Facts, Opaque, QuantplanError, analyze, capture
 from analyzer.capture.inputs import read_example
@@ -15,6 +14,9 @@ from analyzer.errors import suggest
 from ..files import PathLike
 from ..fingerprint import fingerprint
 from ..planning.plan import Plan, load_plan
+from ..transforms import Instrument
+from ..transforms.pipeline import replay
+from ..transforms.snapshot import copy_model
 from .interception import Scoped
 from .quantization import Quantization, find_quantization
 
@@ -26,13 +28,18 @@ def prepare(
     *,
     to_inputs: Callable[[Any], Any] | None = None,
     opaque: Sequence[Opaque] = (),
+    instruments: Sequence[Instrument] = (),
 ) -> nn.Module:
-    """A copy of the model, of the same class, that quantizes as the plan says. Calibrate it before running it."""
+    """A copy of the model, of the same class, that quantizes as the plan says. Calibrate it before running it.
+
+    `instruments` watch the plan's transforms.
+    """
     plan = plan.model_copy(deep=True) if isinstance(plan, Plan) else load_plan(plan)
     model = unwrap(model)
     _check_model(model, plan)
     call = read_example(example, to_inputs)
-    prepared = _copy(model)
+    prepared = copy_model(model)
+    replay(prepared, plan.transforms, call, instruments, opaque=opaque)
     facts = analyze(capture(prepared, call, "eager", opaque=opaque))
     _check_plan(plan, facts)
 
@@ -57,12 +64,6 @@ def _check_model(model: nn.Module, plan: Plan) -> None:
             f"The plan was made for another model ({plan.model.name}, fingerprint {plan.model.fingerprint}), not for "
             f"this {type(model).__name__} ({fingerprint(model)}). Make a new one with `quantplan plan`."
         )
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    """`deepcopy` refuses the computed tensors that pruning and the older weight norms leave on a module."""
-    computed = [t for m in model.modules() for t in vars(m).values() if isinstance(t, Tensor) and not t.is_leaf]
-    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
 def _check_plan(plan: Plan, facts: Facts) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from analyzer import Facts, QuantplanError
 from analyzer.capture.isolation import unwrap
+from analyzer.passes.blind_spots import listed
 
 from ..planning.plan import UNBOUNDED, Bounds, Plan
 from ..planning.specs import InputSpec, WeightSpec
@@ -80,6 +81,13 @@ class Quantization(nn.Module):
 
     def uncalibrated(self) -> list[str]:
         return [tap.name for tap in self.taps() if tap.quantizer and not tap.quantizer.is_ready]
+
+    def check_calibrated(self) -> None:
+        if names := self.uncalibrated():
+            raise QuantplanError(
+                f"These quantizers are not calibrated: {listed(names)}. Call `quant.calibrate(prepared, batches)` "
+                "with data that reaches them (--data), or make them dynamic or skip them in the plan."
+            )
 
     def configure(self, plan: Plan) -> None:
         """Follow another plan for the same model and transforms, with no further pass over the data.

@@ -134,20 +134,20 @@ class Layout:
     blocks: int = 1  # a grouped transposed convolution stacks its groups along a summed axis
 
     def rows(self, weight: Tensor) -> Tensor:
-        moved = weight.reshape(self._blocked).permute(self._order)
+        moved = weight.reshape(self.blocked).permute(self.order)
         return moved.flatten(moved.dim() - len(self.summed_axes)).flatten(0, -2)
 
     def stored(self, rows: Tensor) -> Tensor:
-        order = self._order
-        moved = rows.reshape([self._blocked[axis] for axis in order])
+        order = self.order
+        moved = rows.reshape([self.blocked[axis] for axis in order])
         return moved.permute([order.index(axis) for axis in range(len(order))]).reshape(self.shape)
 
     @property
-    def _blocked(self) -> tuple[int, ...]:
+    def blocked(self) -> tuple[int, ...]:
         return self.blocks, self.shape[0] // self.blocks, *self.shape[1:]
 
     @property
-    def _order(self) -> list[int]:
+    def order(self) -> list[int]:
         summed = [axis + 1 for axis in self.summed_axes]
         return [axis for axis in range(len(self.shape) + 1) if axis not in summed] + summed
 
@@ -181,12 +181,14 @@ class WeightQuantizer(Quantizer):
         super().set_scale(scale)
         self.correction = self._kept = None
 
-    def steps(self) -> Tensor:
-        """What one code is worth, in a shape that broadcasts over the rows."""
+    def spread_scale(self) -> Tensor:
+        """The scales in a shape that broadcasts over the rows."""
         scale = self.scale
-        if scale.shape[1] > 1:
-            scale = scale.repeat_interleave(self.spec.group_size or 1, 1)[:, : self.width]
-        return scale if self.balance is None else scale / self.balance
+        return scale.repeat_interleave(self.spec.group_size or 1, 1)[:, : self.width] if scale.shape[1] > 1 else scale
+
+    def steps(self) -> Tensor:
+        """What one code is worth."""
+        return self.spread_scale() if self.balance is None else self.spread_scale() / self.balance
 
     def codes(self, weight: Tensor) -> Tensor:
         rows = self.layout.rows(weight).float()

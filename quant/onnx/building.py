@@ -1,0 +1,78 @@
+"""Adds nodes and constants to an ONNX graph."""
+
+import hashlib
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+class Builder:
+    """Nodes go in before `self.before`. An operand may be an array or a number, which becomes a constant."""
+
+    before: ir.Node
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self._numbers = count()
+        self._constants: dict[Any, ir.Value] = {}
+
+    def __call__(self, op: str, *operands: Any, **attributes: Any) -> ir.Value:
+        return self.several(op, 1, *operands, **attributes)[0]
+
+    def several(self, op: str, outputs: int, *operands: Any, **attributes: Any) -> list[ir.Value]:
+        inputs = [each if isinstance(each, ir.Value) else self.constant(each) for each in operands]
+        node = ir.node(op, inputs, attributes, num_outputs=outputs, name=self._name(op))
+        for value in node.outputs:
+            value.name = self._name(op)
+        self.graph.insert_before(self.before, node)
+        return list(node.outputs)
+
+    def constant(self, data: Any, name: str = "constant") -> ir.Value:
+        array = np.asarray(data, np.float32 if isinstance(data, float) else None, order="C")
+        value = ir.Value(name=self._name(name), shape=ir.Shape(array.shape), const_value=ir.tensor(array))
+        value.dtype = ir.DataType.from_numpy(array.dtype)
+        self.graph.register_initializer(value)
+        return value
+
+    def codes(self, array: np.ndarray, bits: int, name: str) -> ir.Value:
+        """Integer weights. A matrix that is already in the file, as it is or transposed, is not stored again."""
+        if (key := _key(array, bits)) not in self._constants:
+            if bits == 8 and array.ndim == 2 and (other := self._constants.get(_key(array.T, bits))):
+                turned = self("Transpose", other)
+                turned.name = self._name(name)
+                return turned
+            self._constants[key] = self.constant(array.astype(ir.DataType.INT4.numpy() if bits == 4 else np.int8), name)
+        return self._constants[key]
+
+    def _name(self, stem: str) -> str:
+        return f"{stem}#{next(self._numbers)}#"  # closed, so that no name is part of another
+
+
+def _key(array: np.ndarray, bits: int) -> Any:
+    return array.shape, bits, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    return None if tensor is None else tensor.numpy()
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Every reader of `old` reads `new`. An output of the graph keeps its name."""
+    ir.convenience.replace_all_uses_with(old, new) if not old.is_graph_output() else _replace_output(old, new)
+    new.type, new.shape = old.type, old.shape
+
+
+def _replace_output(old: ir.Value, new: ir.Value) -> None:
+    for node, index in list(old.uses()):
+        node.replace_input_with(index, new)
+    producer = old.producer()
+    assert producer and producer.graph
+    named = ir.node("Identity", [new], outputs=[ir.Value(name=old.name, type=old.type, shape=old.shape)])
+    old.name = f"{old.name}#replaced"
+    producer.graph.insert_after(producer, named)
+    for position, output in enumerate(producer.graph.outputs):
+        if output is old:
+            producer.graph.outputs[position] = named.outputs[0]

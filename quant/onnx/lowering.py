@@ -1,0 +1,254 @@
+"""Turns the marks in an exported graph into integer arithmetic.
+
+A product, convolution or look-up whose operands are marked is rewritten into the form that ONNX Runtime has an
+integer kernel for. Any other reader gets the dequantized tensor, so the file is right even where it is not fast.
+"""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx.reference import ReferenceEvaluator
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from analyzer import QuantplanError
+
+from . import building
+from .activations import Quantized, balance_of, dequantize, quantize, static_grid
+from .building import Builder, constant_of
+from .tracing import OPSET, ActivationMark, Mark, WeightMark, mark_index
+
+WEIGHTS_KEY = "quantplan.weights"  # in the file's metadata: for each layer, the names of its integer weights
+
+_MOVES = {"Transpose", "Slice", "Split", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
+_MAX_BIAS_CODE = 2**30
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """Each element is `codes * scales`, divided by the balance if there is one."""
+
+    mark: WeightMark
+    codes: np.ndarray
+    scales: np.ndarray  # of the same shape
+
+    @property
+    def bits(self) -> int:
+        return self.mark.quantizer.spec.bits
+
+    def scales_along(self, axis: int) -> np.ndarray | None:
+        """One for each index of this axis, if there are no more than that."""
+        rows = np.moveaxis(self.scales, axis, 0)
+        first = rows[(slice(None), *[slice(1)] * (rows.ndim - 1))]
+        return first.flatten() if (rows == first).all() else None
+
+
+def lower(model: ir.Model, marks: list[Mark]) -> None:
+    lowering = _Lowering(model.graph, marks)
+    lowering.rewrite_kernels()
+    RemoveUnusedNodesPass()(model)
+    lowering.rewrite_other_marks()
+    RemoveUnusedNodesPass()(model)
+    if any(mark_index(node) is not None for node in model.graph.all_nodes()):
+        raise QuantplanError("A quantized layer lies inside a branch or loop of the ONNX graph. Skip it in the plan.")
+    model.graph.sort()
+    model.metadata_props[WEIGHTS_KEY] = json.dumps(lowering.names)
+
+
+class _Lowering:
+    def __init__(self, graph: ir.Graph, marks: list[Mark]) -> None:
+        self.graph, self.marks, self.op = graph, marks, Builder(graph)
+        self.names: dict[str, list[str]] = defaultdict(list)
+        self._weights: dict[ir.Value | None, _Weight] = {}
+        self._quantized: dict[Any, Quantized] = {}
+
+    def rewrite_kernels(self) -> None:
+        rewrites = {"MatMul": self._product, "Gemm": self._product, "Conv": self._convolution, "Gather": self._look_up}
+        for node in list(self.graph):
+            self.op.before = node
+            if isinstance(mark := self._mark(node.outputs[0]), WeightMark):
+                self._weights[node.outputs[0]] = _as_stored(mark)
+            elif node.op_type in _MOVES and node.inputs[0] in self._weights:
+                self._follow(node)
+            elif node.op_type in rewrites:
+                rewrites[node.op_type](node)
+
+    def rewrite_other_marks(self) -> None:
+        grids: dict[ir.Value | None, Any] = {}  # tensors that are already dequantized codes
+        for node in list(self.graph):
+            self.op.before, source, result = node, node.inputs[0] if node.inputs else None, node.outputs[0]
+            mark = self._mark(result)
+            if isinstance(mark, WeightMark):
+                building.replace(result, self._dequantized(mark))
+            elif mark and source:
+                grid = static_grid(mark.quantizer) if mark.quantizer.spec.mode == "static" else None
+                if grid is None or grids.get(source) != grid:
+                    given = self._quantize(source, mark)
+                    source = dequantize(self.op, given, balance_of(mark.quantizer, mark.channel_axis))
+                    grids[source] = grid
+                building.replace(result, source)
+            elif source and (grid := grids.get(source)) and _changes_nothing(node, *grid):
+                building.replace(result, source)
+
+    def _mark(self, value: ir.Value | None) -> Mark | None:
+        index = mark_index(node) if value is not None and (node := value.producer()) else None
+        return None if index is None else self.marks[index]
+
+    def _input(self, value: ir.Value | None) -> tuple[ir.Value, ActivationMark] | None:
+        mark = self._mark(value)
+        return (value.producer().inputs[0], mark) if isinstance(mark, ActivationMark) else None  # type: ignore
+
+    def _quantize(self, source: ir.Value, mark: ActivationMark) -> Quantized:
+        if (source, mark) not in self._quantized:
+            self._quantized[source, mark] = quantize(self.op, source, *mark)
+        return self._quantized[source, mark]
+
+    def _codes(self, weight: _Weight, as_bytes: bool = True) -> ir.Value:
+        layer = weight.mark.layer
+        value = self.op.codes(weight.codes, weight.bits, f"{layer}.codes")
+        if as_bytes and weight.bits != 8:
+            value = self.op("Cast", value, to=ir.DataType.INT8)  # done once, when the file is loaded
+        self.names[layer].append(str(value.name))
+        return value
+
+    def _follow(self, node: ir.Node) -> None:
+        """Codes and scales go through a transpose or a slice as the weight would."""
+        weight = self._weights[node.inputs[0]]
+        others = {value.name: constant_of(value) for value in node.inputs[1:] if value is not None}
+        if all(each is not None for each in others.values()):
+            run = ReferenceEvaluator(ir.to_proto(node), opsets={"": OPSET}).run
+            moved = (run(None, {node.inputs[0].name: each, **others}) for each in (weight.codes, weight.scales))  # type: ignore
+            for value, codes, scales in zip(node.outputs, *moved, strict=True):
+                self._weights[value] = _Weight(weight.mark, codes, scales)
+
+    def _product(self, node: ir.Node) -> None:
+        op, weight, given = self.op, self._weights.get(node.inputs[1]), self._input(node.inputs[0])
+        settings = {name: attribute.value for name, attribute in node.attributes.items()}
+        is_plain = not settings.get("transA") and settings.get("alpha", 1) == settings.get("beta", 1) == 1
+        if weight is None or weight.codes.ndim != 2 or not is_plain:
+            return
+        if settings.get("transB"):
+            weight = _Weight(weight.mark, weight.codes.T, weight.scales.T)
+        scales, balance = weight.scales_along(1), weight.mark.quantizer.balance
+        if given and scales is not None and (balance is None) == (given[1].quantizer.balance is None):
+            result = self._integer_product(self._quantize(*given), weight, scales)
+        elif balance is None and (matrix := self._dequantized_matrix(weight, scales)):
+            result = op("MatMul", node.inputs[0], matrix)
+        else:
+            return
+        bias = node.inputs[2] if len(node.inputs) > 2 else None
+        building.replace(node.outputs[0], result if bias is None else op("Add", result, bias))
+
+    def _integer_product(self, given: Quantized, weight: _Weight, scales: np.ndarray) -> ir.Value:
+        op = self.op
+        shifted = given.per_token and isinstance(given.zero, ir.Value)
+        sums = op("MatMulInteger", given.codes, self._codes(weight), np.uint8(0) if shifted else given.zero)
+        sums = op("Cast", sums, to=ir.DataType.FLOAT)
+        if not given.per_token:
+            return op("Mul", sums, op("Mul", given.scale, scales))
+        # ONNX Runtime fuses the cast and the weight's scales into the kernel only beside a scalar that it must compute.
+        common = op("ReduceMax", given.scale, keepdims=0)
+        result = op("Mul", sums, op("Mul", common, scales))
+        if shifted:  # the kernel takes only one zero point
+            totals = (weight.codes.sum(0, dtype=np.float32) * scales)[None]
+            result = op("Sub", result, op("MatMul", op("Mul", given.zero, common), totals))
+        return op("Mul", result, op("Div", given.scale, common))
+
+    def _dequantized_matrix(self, weight: _Weight, scales: np.ndarray | None) -> ir.Value | None:
+        """In the layout for which ONNX Runtime has a kernel that reads packed weights."""
+        if scales is not None:
+            return self.op("DequantizeLinear", self._codes(weight, as_bytes=False), scales, axis=1)
+        size = weight.mark.quantizer.spec.group_size or 1
+        blocks = weight.scales[::size]
+        if size == 1 or not np.array_equal(blocks.repeat(size, 0)[: len(weight.scales)], weight.scales):
+            return None
+        return self.op("DequantizeLinear", self._codes(weight, as_bytes=False), blocks, axis=0, block_size=size)
+
+    def _convolution(self, node: ir.Node) -> None:
+        op, weight, given = self.op, self._weights.get(node.inputs[1]), self._input(node.inputs[0])
+        if weight is None or not given or given[1].quantizer.spec.mode != "static":
+            return
+        scales, has_bias = weight.scales_along(0), len(node.inputs) > 2 and node.inputs[2] is not None
+        bias = constant_of(node.inputs[2]) if has_bias else np.zeros(len(weight.codes), np.float32)
+        if scales is None or bias is None:
+            return
+        result = node.outputs[0]
+        if norm := _norm_after(result):
+            result, gain, shift = norm
+            scales, bias = scales * gain, bias * gain + shift
+        # A channel that is nearly all bias needs coarser weights, or the bias would overflow its 32 bits.
+        input_scale = static_grid(given[1].quantizer)[0]
+        least = np.maximum(np.abs(bias) / input_scale / _MAX_BIAS_CODE, 1e-20).astype(np.float32)
+        coarser = np.where(np.abs(scales) < least, least, scales)
+        shrunk = (weight.codes.T * (scales / coarser)).T.round().astype(np.int8)
+        codes = self._codes(replace(weight, codes=shrunk))
+        kernel = op("DequantizeLinear", codes, coarser, np.zeros(len(scales), np.int8), axis=0)
+        unit = coarser * input_scale
+        offset = op("DequantizeLinear", (bias / unit).round().astype(np.int32), unit, axis=0)
+        building.replace(result, op("Conv", node.inputs[0], kernel, offset, **node.attributes))
+
+    def _look_up(self, node: ir.Node) -> None:
+        op, weight, indices = self.op, self._weights.get(node.inputs[0]), node.inputs[1]
+        if weight is None or weight.codes.ndim != 2 or node.attributes.get_int("axis", 0):
+            return
+        scales, quantizer = weight.scales_along(0), weight.mark.quantizer
+        is_table = quantizer.layout.summed_axes == (1,) and weight.codes.shape == quantizer.layout.shape
+        if quantizer.balance is not None or (scales is None and not is_table):
+            return
+        rows = op("Gather", self._codes(weight), indices)
+        if scales is not None:
+            result = op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), op("Gather", scales[:, None], indices))
+        else:
+            blocks = op("Gather", quantizer.scale.detach().numpy(), indices)
+            result = op("DequantizeLinear", rows, blocks, axis=-1, block_size=quantizer.spec.group_size)
+        building.replace(node.outputs[0], result)
+
+    @torch.no_grad()
+    def _dequantized(self, mark: WeightMark) -> ir.Value:
+        op, quantizer, layout = self.op, mark.quantizer, mark.quantizer.layout
+        codes, scale = quantizer.codes(mark.weight).to(torch.int8).numpy(), quantizer.scale.numpy()
+        stored = self._codes(_Weight(mark, codes, scale), as_bytes=False)
+        if scale.shape[1] > 1:
+            rows = op("DequantizeLinear", stored, scale, axis=1, block_size=quantizer.spec.group_size)
+        else:
+            rows = op("DequantizeLinear", stored, scale.squeeze(), axis=0)
+        if quantizer.balance is not None:
+            rows = op("Div", rows, quantizer.balance.numpy())
+        moved = op("Reshape", rows, [layout.blocked[axis] for axis in layout.order])
+        return op("Reshape", op("Transpose", moved, perm=np.argsort(layout.order).tolist()), list(layout.shape))
+
+
+@torch.no_grad()
+def _as_stored(mark: WeightMark) -> _Weight:
+    quantizer = mark.quantizer
+    codes = quantizer.codes(mark.weight).to(torch.int8)
+    scales = quantizer.spread_scale().expand(codes.shape)
+    return _Weight(mark, quantizer.layout.stored(codes).numpy(), quantizer.layout.stored(scales).numpy())
+
+
+def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | None:
+    """The result, gain and shift of a BatchNorm that alone reads this. Scales per channel take it in exactly."""
+    readers = value.consumers()
+    if len(readers) != 1 or readers[0].op_type != "BatchNormalization" or value.is_graph_output():
+        return None
+    weight, bias, mean, variance = map(constant_of, readers[0].inputs[1:])
+    if weight is None or bias is None or mean is None or variance is None:
+        return None
+    gain = weight / np.sqrt(variance + np.float32(readers[0].attributes.get_float("epsilon", 1e-5)))
+    return readers[0].outputs[0], gain, bias - mean * gain
+
+
+def _changes_nothing(node: ir.Node, scale: np.float32, zero: np.uint8) -> bool:
+    """Whether this is a clamp that the quantizer before it has already done."""
+    low, high = -float(zero) * scale, (255 - float(zero)) * scale
+    if node.op_type == "Clip":
+        ends = [*node.inputs[1:], None, None][:2]
+        floor, ceiling = (
+            bound if end is None else constant_of(end) for end, bound in zip(ends, (low, high), strict=True)
+        )
+        return floor is not None and ceiling is not None and bool(floor <= low and high - scale / 100 <= ceiling)
+    return node.op_type == "Relu" and low >= 0
