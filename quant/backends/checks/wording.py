@@ -1,0 +1,11 @@
+"""Findings name layers briefly."""
+
+from collections.abc import Iterable
+
+from analyzer.passes.blind_spots import listed
+
+from ...planning.folding import fold
+
+
+def named(names: Iterable[str], most: int = 6) -> str:
+    return listed(fold(dict.fromkeys(names)), most)

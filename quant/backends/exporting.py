@@ -1,0 +1,70 @@
+"""A plan as another toolkit's file, with an account of what was lost on the way."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from analyzer.passes.blind_spots import listed
+
+from ..files import PathLike, write_text
+from ..planning.document import dump
+from ..planning.plan import LayerPlan, Plan, load_plan
+from .adapting import quantized
+from .toolkits import toolkit_named
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A layer that the toolkit will not quantize as planned."""
+
+    layer: str
+    in_float: bool  # or else it is quantized another way
+    planned: str
+    exported: str
+    why: str
+    bytes: int  # in float
+    share: float  # of the model's bytes, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Export:
+    text: str = field(repr=False)
+    layers: list[str]  # those that the toolkit will quantize
+    gaps: list[Gap]
+    notes: list[str]  # what is left out, other than layers
+
+
+def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) -> Export:
+    """The plan as a file for `llm-compressor`, `torchao`, `bitsandbytes` or `fms-mo`, written at `path` if given."""
+    toolkit = toolkit_named(to)
+    plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    wanted = quantized(plan)
+    possible = toolkit.adapt({name: layer.model_copy(update={"why": ""}) for name, layer in wanted.items()}, plan)
+    adapted = plan.model_copy(update={"layers": plan.layers | possible})
+    notes = list(_left_out(plan))
+    data = toolkit.write(adapted, notes)
+    as_json = toolkit.FORMATS[0] == "json" or Path(path or "").suffix.lower() == ".json"
+    text = json.dumps(data, indent=2) + "\n" if as_json else dump(data)
+    if path is not None:
+        write_text(path, text)
+
+    total = plan.totals.bytes_before or 1
+    gaps = [
+        Gap(name, not got.quantized, _how(wanted[name]), _how(got), got.why, got.size.bytes, got.size.bytes / total)
+        for name, got in possible.items()
+        if got.why
+    ]
+    return Export(text, list(quantized(adapted)), gaps, notes)
+
+
+def _how(layer: LayerPlan) -> str:
+    return f"{layer.weight or 'float'}, input {layer.input or 'float'}" if layer.quantized else "float"
+
+
+def _left_out(plan: Plan) -> Iterator[str]:
+    if products := [name for name, product in plan.matmuls.items() if product.quantized]:
+        yield f"Products of two activations stay in float: {listed(products)}."
+    if plan.transforms:
+        names = listed(record.name for record in plan.transforms)
+        yield f"The file holds no transforms ({names}), other than llm-compressor's own smoothing. See quant.transform."

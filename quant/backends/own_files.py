@@ -1,0 +1,79 @@
+"""What one of our own plans or recipes would do to a model."""
+
+from ..planning.decide import decide, rules_for
+from ..planning.document import Document
+from ..planning.plan import Plan, plan_from
+from ..planning.recipe import Recipe, combined
+from .patterns import Matcher, exact, glob, in_full
+from .replay import Mapping, Replay, Scheme, Subject
+
+
+def replay_plan(document: Document, subject: Subject) -> Replay:
+    plan = plan_from(document)
+    found = _start(document, subject, None, "Set its action to skip")
+    for name, layer in plan.layers.items():
+        found.match(name, ("layers", name), exact, layer.quantized or None)
+    _adopt(found, plan)
+    for index, pair in enumerate(plan.smoothing):
+        at = ("smoothing", index)
+        if missing := [name for name in (pair.producer, *pair.consumers) if name not in subject.parts]:
+            found.report("no-match", at, f"The model has no {missing[0]}.", "Make the plan again for this model.")
+        else:
+            found.mappings.append(Mapping(at, pair.producer, pair.consumers))
+    for name, product in plan.matmuls.items():
+        at = ("matmuls", name)
+        if name not in subject.facts.products:
+            if product.quantized:
+                found.report("no-match", at, f"The model has no product {name}.", "Make the plan again for this model.")
+            continue
+        for side, proved in zip(("left", "right"), subject.facts.operand_ranges(name), strict=True):
+            spec = getattr(product, side).input
+            if product.quantized and spec and not (spec.signed or spec.asymmetric or proved.single_sided):
+                message = f"The {side} operand of {name} is unsigned, but is not proved non-negative."
+                found.report("unsigned", (*at, side), message, "Set `signed: true`.")
+    return found
+
+
+def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in: bool) -> Replay:
+    """A built-in recipe is made for any model, so the planner's fall-back from groups to channels is part of it."""
+    facts = subject.facts
+    found = _start(document, subject, "re:", "Put its role in `skip`, or add a rule with `action: skip`")
+    inherited = len(recipe.rules) - len(document.data.get("rules") or [])
+    rules = []
+    for index, rule in enumerate(recipe.rules):
+        at = ("rules", index - inherited) if index >= inherited else ("extends",)
+        effect = (rule.weights, rule.activations) if rule.action == "quantize" else None
+        if rule.match is not None:
+            found.match(rule.match, at, exact if rule.match in facts.layers else _syntax, effect)
+        if rule.tower is not None and rule.tower not in facts.towers.values():
+            found.report("no-match", at, f"No tower reads input {rule.tower!r}.", "Remove the rule, or name an input.")
+        elif any(map(rule.matches, facts.layers)):
+            rules.append(rule)
+    sound = recipe.model_copy(update={"rules": rules})
+    plan = decide(facts, sound)
+    _adopt(found, plan)
+    found.spared = plan.layers.keys() - found.schemes.keys()
+    for name in () if built_in else found.schemes:
+        weights = sound.weights
+        for rule in rules_for(name, facts, sound):
+            weights = combined(weights, rule.weights, rule.place) if rule.weights else weights
+        found.schemes[name] = found.schemes[name]._replace(group_size=weights.group_size)
+    return found
+
+
+def _start(document: Document, subject: Subject, regex_prefix: str | None, how_to_skip: str) -> Replay:
+    return Replay(document, subject.parts, set(subject.facts.layers), regex_prefix, how_to_skip=how_to_skip)
+
+
+def _adopt(found: Replay, plan: Plan) -> None:
+    for name, layer in plan.layers.items():
+        if layer.quantized and name in found.reachable:
+            weight = layer.weight and layer.weight.model_copy(update={"rounding": "nearest"})
+            label = f"{weight or 'float'}, input {layer.input or 'float'}"
+            found.schemes[name] = Scheme(label, weight.group_size if weight else None)
+            if layer.input and not (layer.input.signed or layer.input.asymmetric):
+                found.unsigned[name] = ("layers", name, "input")
+
+
+def _syntax(text: str) -> Matcher:
+    return in_full(text[3:]) if text.startswith("re:") else glob(text)

@@ -1,0 +1,74 @@
+"""Name matchers. Each also has a reading that respects whole names and numbers, which is what a person sees in it."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import translate
+from typing import NamedTuple
+
+import regex
+
+from analyzer import QuantplanError
+
+MAX_SECONDS = 2.0  # for one pattern on one name
+
+_OUTSIDE_NUMBER = r"(?!(?<=\d)\d)"
+_NAME_ENDS = r"(?:(?![^.])|(?<=[._]))"
+# `.*proj` plainly means any such ending, but `.*v_proj` reads as a whole name.
+_NAME_STARTS = r"(?:(?<![^.])|(?=[._])|(?![^.]*_))"
+_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|(?P<wildcard>\.[*+][?+]?)|(?P<dot>\.(?![?{]))", re.DOTALL)
+
+
+class Matcher(NamedTuple):
+    """Regular expressions, matched from the start of a name. With none, the entry is an exact name."""
+
+    takes: str | None = None
+    seems: str | None = None
+    by_class: bool = False
+
+
+def exact(text: str) -> Matcher:
+    return Matcher()
+
+
+def from_start(pattern: str) -> Matcher:
+    """As `re.match`, which leaves the end open."""
+    return Matcher(pattern, _then(tamed(pattern), _NAME_ENDS))
+
+
+def in_full(pattern: str) -> Matcher:
+    return Matcher(_then(pattern, r"\Z"), _then(tamed(pattern), r"\Z"))
+
+
+def glob(pattern: str) -> Matcher:
+    pieces = (re.sub(r"^\(\?s:|\)\\[Zz]$", "", translate(piece)) for piece in pattern.split("*"))
+    return in_full(".*".join(pieces))
+
+
+def tamed(pattern: str) -> str:
+    """The pattern, with wildcards that cut no number, and no name in front of a literal ending."""
+    last = max((token.start() for token in _TOKEN.finditer(pattern) if token["wildcard"]), default=-1)
+
+    def tame(token: re.Match[str]) -> str:
+        if token["wildcard"]:
+            return _OUTSIDE_NUMBER + token[0] + _OUTSIDE_NUMBER + _NAME_STARTS * (token.start() == last)
+        return _OUTSIDE_NUMBER * bool(token["dot"]) + token[0]
+
+    return _TOKEN.sub(tame, pattern)
+
+
+def _then(pattern: str, ending: str) -> str:
+    flags = re.match(r"(?:\(\?[aimsu]+\))*", pattern)
+    split = flags.end() if flags else 0
+    return f"{pattern[:split]}(?:{pattern[split:]}){ending}"
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    try:
+        re.compile(pattern)  # the toolkits use `re`, but only `regex` can be stopped
+        match = regex.compile(pattern).match
+        return [name for name in names if match(name, timeout=MAX_SECONDS)]
+    except (re.error, regex.error, OverflowError, RecursionError) as error:
+        problem = getattr(error, "msg", "too large")
+        raise QuantplanError(f"is not a regular expression ({problem}). Write `.*` for any text.") from None
+    except TimeoutError:
+        raise QuantplanError(f"runs past the limit of {MAX_SECONDS:g} s on one name. Drop nested repeats.") from None

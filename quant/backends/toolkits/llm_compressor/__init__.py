@@ -1,0 +1,8 @@
+"""llm-compressor's recipes, and the `quantization_config` of the compressed-tensors checkpoints that it saves."""
+
+from .reading import recognises, replay
+from .writing import adapt, write
+
+FORMATS = ("yaml", "json")
+
+__all__ = ["FORMATS", "adapt", "recognises", "replay", "write"]

@@ -1,0 +1,42 @@
+"""How llm-compressor names things. It first splits each stack of experts into one Linear per expert and projection."""
+
+import re
+
+from ....planning.plan import LayerPlan
+from ...patterns import Matcher, from_start
+from ...replay import Part, Subject
+
+_PROJECTIONS = {"gate_up_proj": ("up_proj", "gate_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+
+
+def syntax(text: str) -> Matcher:
+    return from_start(text[3:]) if text.startswith("re:") else Matcher(by_class=True)
+
+
+def expert_projections(name: str, kind: str) -> tuple[str, ...]:
+    """The Linears that each expert of this layer becomes. None, if it is no stack that llm-compressor can split."""
+    return _PROJECTIONS.get(name.rpartition(".")[2], ()) if kind == "experts" else ()
+
+
+def spelled(name: str, layer: LayerPlan) -> str:
+    """The entry that takes this layer and no other."""
+    if projections := expert_projections(name, layer.kind):
+        return rf"re:{re.escape(name.rpartition('.')[0])}\.\d+\.({'|'.join(projections)})$"
+    return name
+
+
+def parts_as_loaded(subject: Subject) -> dict[str, Part]:
+    pieces: dict[str, dict[str, Part]] = {}
+    split = set()
+    for name, layer in subject.facts.layers.items():
+        if projections := expert_projections(name, layer.kind):
+            split.add(name)
+            count = (next(iter(layer.weights.values())).shape or (1,))[0]
+            piece = Part(("Linear", "Module"), name, subject.parts[name].bytes // (count * len(projections)))
+            names = (f"{layer.module}.{expert}.{each}" for expert in range(count) for each in projections)
+            pieces.setdefault(layer.module, {}).update(dict.fromkeys(names, piece))
+    parts = {}
+    for name, part in subject.parts.items():
+        if name not in split:
+            parts |= {name: part, **pieces.get(name, {})}
+    return parts

@@ -1,0 +1,40 @@
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from analyzer import QuantplanError, capture
+from analyzer.errors import suggest
+
+from ...backends.checking import judge, read
+from ...backends.replay import KINDS
+from ...backends.toolkits import NAMES
+from ..console import say, warn
+from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
+
+
+@takes_model
+def command(
+    model: ModelOptions,
+    file: Annotated[str, Argument(metavar="FILE", help="A plan, a recipe, a toolkit's file or a config.json.")],
+    toolkit: Annotated[
+        str | None, Option("--as", metavar="|".join(NAMES), help="Whose file it is. Usually its keys tell.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, Option(metavar="KIND", help="Pass over findings of this kind, such as head. Repeatable.")
+    ] = None,
+    frontend: FrontendOption = "auto",
+    no_weights: NoWeightsOption = False,
+) -> None:
+    """Find the mistakes in a plan or a toolkit's recipe. The exit status is 1 if there are any."""
+    for kind in allow or ():
+        if kind not in KINDS:
+            raise QuantplanError(f"--allow: no finding is of kind {kind!r}.{suggest(kind, KINDS)}")
+    replay = read(file, toolkit)
+    source = model.load(no_weights=no_weights)
+    findings = judge(replay, source.model, capture(source.model, source.example, frontend))
+    findings = [finding for finding in findings if finding.kind not in (allow or ())]
+    for finding in findings:
+        say(f"{finding}\n")
+    say(f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)} in {file}.", "bold")
+    if findings:
+        raise Exit(1)
