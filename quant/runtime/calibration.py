@@ -1,6 +1,7 @@
 """Sets a prepared model's scales from data."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -13,33 +14,63 @@ from analyzer.errors import brief
 from analyzer.passes.blind_spots import listed
 
 from ..progress import track
+from .observers import Observer
 from .padding import without_padding
 from .quantization import Quantization, quantization_of
+from .rounding import Rounding
 from .runners import Observing, Runner, evaluating, running
+from .sharding import gathered, share
 
 
 def calibrate(
     prepared: nn.Module, batches: Iterable[Any], *, to_inputs: Callable[[Any], Any] | None = None
 ) -> list[str]:
-    """Set every scale anew from these batches. Returns, and warns of, the planned quantizers that never fired."""
+    """Set every scale anew from these batches. Returns, and warns of, the planned quantizers that never fired.
+
+    In a process group the ranks share the work, so all must call this, with the same batches.
+    """
     quantization = quantization_of(prepared)
-    before = quantization.observers.copy()
-    quantization.observers.clear()
-    runner = Observing(quantization)
-    try:
-        if not run_batches(runner, track(examples(batches, to_inputs), "Calibrating", _length(batches))):
-            raise QuantplanError("There are no batches to calibrate on. Give at least one.")
-    except BaseException:
-        quantization.observers = before
-        raise
-    quantization.fit()
-    if silent := _never_fired(quantization, runner.fired):
+    rounded = any(
+        each.spec.rounding == "gptq" for layer in quantization.layers.values() for each in layer.weights.values()
+    )
+    if rounded and isinstance(batches, Iterator):
+        batches = list(batches)  # they are read more than once
+
+    def data(description: str) -> Iterator[Arguments]:
+        return track(examples(batches, to_inputs), description, _length(batches))
+
+    fired = observe(quantization, data)
+    Rounding(quantization, lambda runner: run_batches(runner, data("Gathering statistics"))).round()
+    if silent := _never_fired(quantization, fired):
         warnings.warn(
             f"These quantizers never fired in calibration: {listed(silent)}. "
             "Give data that reaches them, or make them dynamic or skip them in the plan.",
             stacklevel=2,
         )
     return silent
+
+
+def observe(quantization: Quantization, data: Callable[[str], Iterable[Arguments]]) -> set[str]:
+    """Sets the scales, each rank seeing its share of the batches. Returns the layers and taps that fired."""
+    before = quantization.observers
+    runner = Observing(quantization)
+
+    def work() -> tuple[int, set[str], dict[str, Observer]]:
+        quantization.observers = defaultdict(Observer)
+        return run_batches(runner, share(data("Calibrating"))), runner.fired, quantization.observers
+
+    try:
+        counts, fired, observers = zip(*gathered(work), strict=True)
+    finally:
+        quantization.observers = before
+    if not any(counts):
+        raise QuantplanError("There are no batches to calibrate on. Give at least one.")
+    quantization.observers = defaultdict(Observer)
+    for seen in observers:
+        for point, observer in seen.items():
+            quantization.observers[point].merge(observer)
+    quantization.fit()
+    return set().union(*fired)
 
 
 def examples(batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> Iterator[Arguments]:
@@ -54,18 +85,22 @@ def run_batches(runner: Runner, batches: Iterable[Arguments]) -> int:
     """Runs the model on each batch, without its padding. Returns how many there were."""
     model, count = runner.quantization.model, 0
     with evaluating(model), running(runner):
-        for count, batch in enumerate(batches, 1):
+        for batch in batches:
+            count += 1
             for part in without_padding(batch.for_model(model), model):
-                try:
-                    part(model)
-                except QuantplanError:
-                    raise
-                except Exception as error:
-                    raise QuantplanError(
-                        f"The model failed on batch {count} ({part.describe()}) with {brief(error)}. "
-                        "Give batches like the example."
-                    ) from error
+                run_batch(model, part)
     return count
+
+
+def run_batch(model: nn.Module, batch: Arguments) -> Any:
+    try:
+        return batch(model)
+    except QuantplanError:
+        raise
+    except Exception as error:
+        raise QuantplanError(
+            f"The model failed on a batch ({batch.describe()}) with {brief(error)}. Give batches like the example."
+        ) from error
 
 
 def _length(batches: Iterable[Any]) -> int | None:

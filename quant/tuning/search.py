@@ -1,0 +1,98 @@
+"""From a model, a little data and one goal to a measured plan."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from analyzer import Opaque, QuantplanError, analyze, capture
+from analyzer.capture.inputs import map_tensors, tensors_in
+from analyzer.capture.isolation import unwrap
+from analyzer.errors import brief
+
+from ..files import PathLike
+from ..planner import make_plan
+from ..planning.plan import Plan
+from ..planning.recipe import RecipeLike, load_recipe
+from ..runtime.calibration import examples
+from ..runtime.preparation import prepare
+from .choosing import Chooser
+from .explaining import explained
+from .goals import read_goal
+from .metrics import Distance, Metric, choose_metric
+from .options import menu_for
+from .samples import divide
+from .scores import Scores, default_folder, digest
+from .sensitivity import Measurer
+from .trials import Trials
+from .units import find_units, opened
+
+
+def tune(
+    model: nn.Module,
+    batches: Iterable[Any],
+    recipe: RecipeLike = "int8",
+    *,
+    weight_bits: float | None = None,
+    float_macs: float | None = None,
+    max_kl: float | None = None,
+    metric: Literal["auto", "kl", "error"] | Distance = "auto",
+    cache: PathLike | bool = True,
+    device: str | torch.device | None = None,
+    to_inputs: Callable[[Any], Any] | None = None,
+    opaque: Sequence[Opaque] = (),
+) -> Plan:
+    """The best plan that measurement finds for one goal. The model is left as it was.
+
+    `metric(output, float_output)` gives a damage, lower being better. `cache` is the folder that keeps the scores.
+    In a process group the ranks share the work, so all must call this, with the same batches.
+    """
+    goal = read_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl)
+    wanted, place = load_recipe(recipe), _usable(device)
+    model, calls = unwrap(model), list(examples(batches, to_inputs))
+    if not calls:
+        raise QuantplanError("There are no batches to tune on. Give at least two samples.")
+    structural, widest = (make_plan(model, calls[0], each, opaque=opaque) for each in (wanted, opened(wanted)))
+    if not widest.layers:
+        raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
+    menus = [menu_for(unit, goal.frees_widths) for unit in find_units(structural, widest, wanted)]
+    unmeasured = ((menu.unit, menu.options(dict.fromkeys(menu.trials, 0.0))) for menu in menus)
+    goal.check(sum(min(goal.cost(unit, each.setting) for each in options) for unit, options in unmeasured), widest)
+
+    samples = divide(calls, model, widest.totals.macs)
+    prepared = prepare(model, widest, calls[0], opaque=opaque)
+    trials = Trials(prepared if place is None else prepared.to(place), samples)
+    output = trials.reference(samples.search[0])
+    judge = choose_metric(metric, output, lambda: analyze(capture(model, calls[0], "eager", opaque=opaque)))
+    folder = default_folder() if cache is True else cache or None
+    scores = Scores(folder, _subject(model, widest, trials, output, judge) if folder else "")
+    measurer = Measurer(widest, trials, judge, scores)
+
+    sensitivity = measurer.sensitivity(menus)
+    options = {menu.unit: menu.options(damage) for menu, damage in zip(menus, sensitivity.damage, strict=True)}
+    return explained(Chooser(options, goal, measurer), structural, menus, sensitivity)
+
+
+def _usable(device: str | torch.device | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        return torch.zeros(1, device=device).add(1).cpu().to(device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise QuantplanError(f"Cannot use the device {str(device)!r} ({brief(error)}). Choose another.") from error
+
+
+def _subject(model: nn.Module, plan: Plan, trials: Trials, output: Any, metric: Metric) -> str:
+    """All that scores depend on. Code cannot be hashed, so the model and the metric each show what they do."""
+    generator = torch.Generator().manual_seed(0)
+
+    def shaken(tensor: torch.Tensor) -> torch.Tensor:
+        noise = 2 * torch.rand(tensor.shape, generator=generator)
+        return tensor * noise.to(tensor) if tensor.is_floating_point() else tensor
+
+    samples = trials.samples
+    calls = [(piece.args, piece.kwargs) for piece in (*samples.search, *samples.aside)]
+    behaviour = metric.name, metric(map_tensors(output, shaken), output), len(samples.trial)
+    settings = repr((plan.target, plan.transforms, plan.matmuls, behaviour))
+    return digest([settings, *tensors_in((list(model.state_dict().values()), calls, output))])

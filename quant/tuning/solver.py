@@ -1,0 +1,61 @@
+"""Picks one option per unit by integer programming: a multiple-choice knapsack."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import csr_array
+
+Table = Sequence[Sequence[float]]  # by unit, then by option
+
+_GAP = 1e-3
+_MAX_NODES = 2000  # a limit on time would make the plan depend on the machine
+_SCALE = 1e4  # the solver's tolerances are absolute
+
+
+def solve(values: Table, costs: Table, budget: float) -> list[int] | None:
+    """The options with the least total value whose costs add up to at most `budget`. None if there are none."""
+    spare = budget - sum(map(min, costs))
+    if spare < 0:
+        return None
+    fronts = [_front(*each, spare) for each in zip(values, costs, strict=True)]
+    cheapest = [front[0] for front in fronts]
+    entries = [(unit, option) for unit, front in enumerate(fronts) for option in front]
+    # Measured from each unit's best, totals are small, and so the solver's relative gap is too.
+    value = np.array([values[unit][option] - values[unit][fronts[unit][-1]] for unit, option in entries], float)
+    cost = np.array([costs[unit][option] - costs[unit][cheapest[unit]] for unit, option in entries], float)
+    owner = np.array([unit for unit, _ in entries])
+    if cost[value == 0].sum() <= spare:
+        return [front[-1] for front in fronts]
+
+    best = cost == 0
+    one_each = LinearConstraint(csr_array((np.ones(len(owner)), (owner, np.arange(len(owner))))), 1, 1)
+    room = _SCALE
+    for _ in range(8):  # values span many powers of ten, so each answer sets the scale for a finer one
+        known = value[best].sum()
+        result = milp(
+            np.minimum(value / known, 2) * _SCALE,
+            integrality=np.ones(len(owner)),
+            bounds=Bounds(0, 1),
+            constraints=[one_each, LinearConstraint(cost / spare * _SCALE, ub=room)],
+            options={"mip_rel_gap": _GAP, "node_limit": _MAX_NODES},
+        )
+        if result.x is None:
+            break
+        found = result.x > 0.5
+        if cost[found].sum() > spare:  # within the solver's tolerance, but not within the budget
+            room *= 1 - 1e-5
+            continue
+        best = found if value[found].sum() < known else best
+        if value[best].sum() > known / _SCALE:
+            break
+    return [option for (_, option), taken in zip(entries, best, strict=True) if taken]
+
+
+def _front(values: Sequence[float], costs: Sequence[float], spare: float) -> list[int]:
+    """The options that can be afforded and that no other beats, cheapest first."""
+    front: list[int] = []
+    for option in sorted(range(len(values)), key=lambda option: (costs[option], values[option])):
+        if not front or (values[option] < values[front[-1]] and costs[option] - costs[front[0]] <= spare):
+            front.append(option)
+    return front
