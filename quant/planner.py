@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from analyzer import Opaque, analyze, capture
+from analyzer import Facts, Opaque, analyze, capture
+from analyzer.passes.scaling import find_scalings
 
 from .fingerprint import fingerprint
 from .planning.decide import decide
+from .planning.edits import Smoothing
 from .planning.plan import Plan
 from .planning.recipe import RecipeLike, load_recipe
 
@@ -40,5 +42,18 @@ def make_plan(
             records = stack.enter_context(replayed(model, wanted.transforms, example, opaque))
         facts = analyze(capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque))
     plan = decide(facts, wanted, fingerprint(model))
-    plan.transforms = records
+    plan.transforms, plan.smoothing = records, smoothing_of(facts)
     return plan
+
+
+def smoothing_of(facts: Facts) -> list[Smoothing]:
+    return [
+        Smoothing(
+            producer=scaling.producer,
+            consumers=list(scaling.consumers),
+            offset=scaling.offset,
+            module=facts.graph.modules[scaling.module].rpartition(".")[2] if scaling.offset else "",
+            aligned=scaling.aligned,
+        )
+        for scaling in find_scalings(facts)
+    ]

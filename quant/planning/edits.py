@@ -22,6 +22,7 @@ class TransformRecord(Schema):
 
     name: Annotated[str, AfterValidator(_built_in)]
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None  # how much of the range `smooth` moves into weights
+    cache: bool | None = None  # whether `smooth` may rescale a cache that the model returns
     only: list[str] | None = None  # globs: just the edits that touch such a module or layer
     edits: list[list[str]] | None = None  # for each edit, what it touches; None means every edit that applies
 
@@ -39,9 +40,14 @@ class TransformRecord(Schema):
 
     @model_validator(mode="after")
     def _options_fit(self) -> "TransformRecord":
-        if self.alpha is not None and self.name != "smooth":
-            raise ValueError(f"`alpha` is an option of smooth. Remove it from {self.name}")
+        if self.options and self.name != "smooth":
+            raise ValueError(f"`{next(iter(self.options))}` is an option of smooth. Remove it from {self.name}")
         return self
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options = self.model_dump(include={"alpha", "cache"}, exclude_none=True)
+        return {"cache": True, **options} if self.name == "smooth" and self.edits else options  # they were chosen
 
 
 TransformRequest = TransformRecord
@@ -52,4 +58,7 @@ class Smoothing(Schema):
 
     producer: str
     consumers: list[str]
-    aligned: bool = True  # False where channels are sliced or repeated on the way, as from a fused q/k/v
+    offset: float = 0.0  # the producer multiplies by `offset + weight`
+    module: str = ""  # the producer's class, where it has an offset
+    # False unless the producer's `weight` and `bias` meet the consumers' columns one to one.
+    aligned: bool = True

@@ -2,11 +2,22 @@
 
 from .catalogue import compose
 from .core import Declined, Edit, define
+from .diffs import ConstantDiffer, GraphDiffer
 from .instruments import Instrument, Timing, instrument
 from .pipeline import transform
 from .verifier import VerificationError, Verifier
 
 __all__ = [
-    "Declined", "Edit", "Instrument", "Timing", "VerificationError", "Verifier",
-    "compose", "define", "instrument", "transform",
-]  # fmt: skip
+    "ConstantDiffer",
+    "Declined",
+    "Edit",
+    "GraphDiffer",
+    "Instrument",
+    "Timing",
+    "VerificationError",
+    "Verifier",
+    "compose",
+    "define",
+    "instrument",
+    "transform",
+]

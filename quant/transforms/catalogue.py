@@ -31,8 +31,7 @@ def resolve(wanted: TransformLike) -> Transform:
         wanted = Document("transforms", data).validate(TransformRecord)
     if isinstance(wanted, TransformRecord):
         propose = import_module(f".{wanted.name}", __package__).propose
-        options = wanted.model_dump(exclude={"name", "only", "edits"}, exclude_none=True)
-        return Transform(wanted.name, True, partial(_selected, partial(propose, **options), wanted))
+        return Transform(wanted.name, True, partial(_selected, partial(propose, **wanted.options), wanted))
     if not isinstance(wanted, Iterable):
         raise QuantplanError(f"{wanted!r} is not a transform. Give a name, or a function decorated with `define`.")
     return compose(*wanted)

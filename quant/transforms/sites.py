@@ -20,7 +20,7 @@ Handler = Callable[..., Any]
 
 _SPELLINGS = {**ops.SPELLINGS, **dict.fromkeys(("truediv", "itruediv", "idiv"), "div"), "grouped_mm": "_grouped_mm"}
 # Python functions that a mode meets whole, while the graph shows the ops inside them.
-_COMPOSITES = ("multi_head_attention_forward", "normalize", "local_response_norm", "interpolate")
+_COMPOSITES = ("multi_head_attention_forward", "normalize", "local_response_norm", "interpolate", "instance_norm")
 
 
 class Site(NamedTuple):

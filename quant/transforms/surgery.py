@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 
 from torch import Tensor, nn
 
 from analyzer import Graph, Node, Value
 from analyzer.ir import ops
+from analyzer.ir.search import upstream
+from analyzer.passes.flow import Call
 from analyzer.passes.layers import Layer
 
 from .core import Subject
@@ -47,16 +50,24 @@ def linear_obstacle(subject: Subject, layer: Layer, scopes: dict[str, list[Node]
     """Why the layer's module is more than a matrix product with a bias, if it is."""
     if obstacle := weight_obstacle(subject, layer):
         return obstacle
-    products = {call.node for call in layer.calls}
     module = subject.model.get_submodule(layer.module)
-    is_plain = (
-        all(is_affine(node) if node in products else node.op == "reshape" for node in scopes[layer.module])
-        and len({node.call for node in products}) == len(products)
-        and not module._modules
-    )
     if "forward" in vars(module):
         return "its forward has been replaced already"
-    return None if is_plain else "its module does more than one product"
+    products = {call.node for call in layer.calls}
+    runs = [list(nodes) for _, nodes in groupby(scopes[layer.module], key=lambda node: node.call)]
+    is_plain = len(runs) == len(products) and all(
+        all(is_affine(node) if node in products else node.op == "reshape" for node in nodes)
+        and (module_input(call).shape or ())[-1:] == tuple(layer.widths)
+        and nodes[-1].output.shape == (*(module_input(call).shape or ())[:-1], layer.channels)
+        for nodes, call in zip(runs, layer.calls, strict=True)
+    )
+    return None if is_plain and not module._modules else "its module does more than one product"
+
+
+def module_input(call: Call) -> Value:
+    """What a plain linear's module was handed, before any reshape of its own."""
+    *_, value = upstream(call.data, lambda node: ops.first_operand(node) if node.call == call.node.call else None)
+    return value
 
 
 def is_affine(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Holds each transform to its promise, by running the real model."""
 
 import math
+import sys
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +63,13 @@ class Verifier(Instrument):
 
 
 def outputs_of(model: nn.Module, example: Arguments) -> list[Tensor]:
-    """Of one eval-mode run that leaves no trace."""
+    """Of one eval-mode run that leaves no trace. A transformers cache is state, and is left out."""
     with quiet_and_seeded(model), torch.no_grad(), scratch(model) as lent:
-        return [tensor.clone() for tensor in tensors_in(example.for_model(lent)(lent))]
+        result = example.for_model(lent)(lent)
+    if caches := sys.modules.get("transformers.cache_utils"):
+        parts = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
+        result = [part for part in parts if not isinstance(part, caches.Cache)]
+    return [tensor.detach().clone() for tensor in tensors_in(result)]
 
 
 def check(name: str, model: nn.Module, expected: list[Tensor], found: list[Tensor], limit: float | None) -> float:

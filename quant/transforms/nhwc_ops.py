@@ -1,0 +1,79 @@
+"""Ops on NHWC tensors, under `torch.ops.quantplan`. Importing this registers them.
+
+Each kernel is its NCHW original between two permutes. An accelerator registers its own for its dispatch key.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+TO_OHWI, TO_1HWO = TO_NHWC, (1, 2, 3, 0)
+FROM_OHWI, FROM_1HWO = TO_NCHW, (3, 0, 1, 2)
+
+_LIBRARY = torch.library.Library("quantplan", "FRAGMENT")
+
+
+def _register(name: str, operands: str, original: Callable[..., Tensor]) -> None:
+    def kernel(x: Tensor, *args: Any) -> Tensor:
+        return original(x.permute(TO_NCHW), *args).permute(TO_NHWC).contiguous()
+
+    def fresh(*args: Any) -> Tensor:
+        return kernel(*args).detach()  # or autograd takes it for a view, and refuses an in-place ReLU
+
+    _LIBRARY.define(f"{name}(Tensor input, {operands}) -> Tensor")
+    _LIBRARY.impl(name, fresh, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"quantplan::{name}", fresh, lib=_LIBRARY)
+    torch.library.register_autograd(f"quantplan::{name}", partial(_backward, kernel), setup_context=_keep, lib=_LIBRARY)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*(item if isinstance(item, Tensor) else None for item in inputs))
+    ctx.settings = [None if isinstance(item, Tensor) else item for item in inputs]
+
+
+def _backward(kernel: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Runs the original again and differentiates that, so the two cannot disagree."""
+    is_higher_order = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [s if t is None else t.view_as(t) for t, s in zip(ctx.saved_tensors, ctx.settings, strict=True)]
+        wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
+        found = iter(torch.autograd.grad(kernel(*inputs), wanted, gradient, create_graph=is_higher_order))
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _convolution(order: tuple[int, ...], x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    return functional.conv2d(x, weight.permute(order), *settings)
+
+
+def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, eps: float) -> Tensor:
+    return functional.instance_norm(x.contiguous(), mean, var, weight, bias, mean is None, 0.0, eps)
+
+
+for _name, _order in (("conv2d_nhwc", FROM_OHWI), ("depthwise_conv2d_nhwc", FROM_1HWO)):
+    for _overload, _padding in (("", "int[2]"), (".padding", "str")):
+        _register(
+            _name + _overload,
+            f"Tensor weight, Tensor? bias, int[2] stride, {_padding} padding, int[2] dilation, int groups",
+            partial(_convolution, _order),
+        )
+_WINDOW = "int[2] kernel_size, int[2] stride, int[2] padding"
+_register("max_pool2d_nhwc", f"{_WINDOW}, int[2] dilation, bool ceil_mode", torch.max_pool2d)
+_register(
+    "avg_pool2d_nhwc",
+    f"{_WINDOW}, bool ceil_mode, bool count_include_pad, int? divisor_override",
+    functional.avg_pool2d,
+)
+_register("adaptive_avg_pool2d_nhwc", "SymInt[2] output_size", functional.adaptive_avg_pool2d)
+_register(
+    "instance_norm_nhwc",
+    "Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, float eps",
+    _instance_norm,
+)
+_register(
+    "upsample_nearest2d_nhwc", "SymInt[]? output_size, float[]? scale_factors", torch.ops.aten.upsample_nearest2d.vec
+)
