@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, Opaque, analyze, capture
+from analyzer.collector import no_collection
 from analyzer.passes.scaling import find_scalings
 
 from .fingerprint import fingerprint
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+@no_collection()
 def make_plan(
     model: "nn.Module",
     example: Any,
@@ -30,12 +32,13 @@ def make_plan(
 
     The plan describes the model after the recipe's transforms, and has the fingerprint of the model before them.
     """
+    from analyzer.capture.inputs import read_example
+    from analyzer.capture.isolation import unwrap
+
     wanted = load_recipe(recipe)
     with ExitStack() as stack:
         records = []
         if wanted.transforms:
-            from analyzer.capture.inputs import read_example
-
             from .transforms.pipeline import replayed
 
             example, to_inputs = read_example(example, to_inputs), None
@@ -43,6 +46,7 @@ def make_plan(
         facts = analyze(capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque))
     plan = decide(facts, wanted, fingerprint(model))
     plan.transforms, plan.smoothing = records, smoothing_of(facts)
+    plan.model.kept_in_float = sorted(getattr(unwrap(model), "_keep_in_fp32_modules", None) or [])
     return plan
 
 

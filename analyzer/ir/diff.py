@@ -47,6 +47,13 @@ class GraphDiff:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        from ..draw.notebook import table_html
+
+        kinds = {"removed": self.removed, "added": self.added, "changed": [new for _, new in self.changed]}
+        rows = [(kind, node.op, node.scope) for kind, nodes in kinds.items() for node in nodes]
+        return table_html([str(self).partition("\n")[0]], ("change", "op", "module"), rows)
+
 
 def diff_graphs(before: Graph, after: Graph) -> GraphDiff:
     """Pairs nodes by module and op, in order. Those that are alike in all else are paired first."""

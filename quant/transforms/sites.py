@@ -105,7 +105,7 @@ class _Mode(TorchFunctionMode):
         op = op_name(func)
         if op in _COMPOSITES and func is getattr(functional, op) and self._is_own_call():
             with self:
-                return _opened(func)(*args, **kwargs)
+                return opened(func)(*args, **kwargs)
         if op in self._owner.ops and not _only_scalars(args) and self._is_own_call():
             handlers = self._owner.handlers.get((op, self._counts[op]), ())
             self._counts[op] += 1
@@ -156,10 +156,10 @@ def _through(handler: Handler, func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _opened(func: FunctionType) -> FunctionType:
+def opened(func: FunctionType) -> FunctionType:
     """A private copy of the function that runs its body, instead of handing itself to the mode again."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
-    opened = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
-    opened.__kwdefaults__ = func.__kwdefaults__
-    return opened
+    twin = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin

@@ -20,7 +20,7 @@ from analyzer.passes.scaling import Scaling, find_scalings
 from .core import Declined, Edit, Subject
 from .pipeline import Batches
 from .sites import Site, intercept, sites_of
-from .verifier import check, outputs_of
+from .verifier import Baseline
 
 _WAITING = "_quantplan_smoothing"  # the model's attribute for pairs whose scales come later
 _FLOOR = 1e-5  # a channel that is quieter than this share of the loudest is not boosted further
@@ -77,11 +77,11 @@ def update_smoothing(model: nn.Module, batches: Iterable[Any]) -> bool:
     if not (pairs := vars(model).get(_WAITING)):
         return False
     ranges, first = _observe(model, pairs, Batches(batches))
-    expected = outputs_of(model, first)
+    baseline = Baseline(model, first, ranks=True)
     with torch.no_grad():
         for pair in pairs:
             _rescale(model, pair, ranges)
-    check("smooth", model, expected, outputs_of(model, first), None)
+    baseline.check("smooth")
     return True
 
 

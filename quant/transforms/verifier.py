@@ -2,14 +2,19 @@
 
 import math
 import sys
+from collections import Counter
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments, tensors_in
+from analyzer.capture.inputs import Arguments, map_tensors, tensors_in
 from analyzer.capture.isolation import lacks_weights, quiet_and_seeded, scratch
 from analyzer.errors import brief
+from analyzer.ir import ops
 
 from .core import Step, Subject
 from .instruments import Instrument
@@ -17,6 +22,8 @@ from .instruments import Instrument
 # For the coarsest type among the model's weights.
 _TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2}
 _DEFAULT_TOLERANCE = 1e-4
+_RANKINGS = (*ops.CHOICES, "argmin", "torchvision::nms")
+_CHOICES = ops.names("topk sort argsort max argmax argmin nms gt ge lt le floor round")
 
 
 class VerificationError(QuantplanError):
@@ -29,30 +36,20 @@ class Verifier(Instrument):
     def __init__(self, tolerance: float | None = None) -> None:
         self.tolerance = tolerance
         self.errors: list[tuple[str, float | None]] = []  # None where there were no weights to run
-        self._expected: list[Tensor] | None = None
+        self._baseline: Baseline | None = None
 
     def teardown(self, subject: Subject) -> None:
-        self._expected = None
+        self._baseline = None
 
     def before(self, step: Step, subject: Subject) -> None:
-        if not step.preserves:
-            self._expected = None
-        elif self._expected is None and not lacks_weights(subject.model):
-            subject.graph  # noqa: B018  # an example that does not fit is reported by capture
-            self._expected = outputs_of(subject.model, subject.example)
+        self._baseline = None
+        if step.preserves and not lacks_weights(subject.model):
+            ranks = bool(subject.graph.find(*_RANKINGS))
+            self._baseline = Baseline(subject.model, subject.example, ranks, self.tolerance)
 
     def after(self, step: Step, subject: Subject) -> None:
-        if not step.preserves:
-            return
-        if self._expected is None:
-            self.errors.append((step.name, None))
-            return
-        try:
-            found = outputs_of(subject.model, subject.example)
-        except Exception as error:
-            raise VerificationError(f"After {step.name} the model fails with {brief(error)}. Leave it out.") from error
-        self.errors.append((step.name, check(step.name, subject.model, self._expected, found, self.tolerance)))
-        self._expected = found
+        if step.preserves:
+            self.errors.append((step.name, self._baseline.check(step.name) if self._baseline else None))
 
     def __str__(self) -> str:
         return "\n".join(
@@ -62,29 +59,67 @@ class Verifier(Instrument):
         )
 
 
-def outputs_of(model: nn.Module, example: Arguments) -> list[Tensor]:
-    """Of one eval-mode run that leaves no trace. A transformers cache is state, and is left out."""
-    with quiet_and_seeded(model), torch.no_grad(), scratch(model) as lent:
-        result = example.for_model(lent)(lent)
-    if caches := sys.modules.get("transformers.cache_utils"):
-        parts = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
-        result = [part for part in parts if not isinstance(part, caches.Cache)]
-    return [tensor.detach().clone() for tensor in tensors_in(result)]
+class Baseline:
+    """A model's outputs now, to hold it to later."""
+
+    def __init__(self, model: nn.Module, example: Arguments, ranks: bool, tolerance: float | None = None) -> None:
+        limits = (_TOLERANCES.get(parameter.dtype, _DEFAULT_TOLERANCE) for parameter in model.parameters())
+        self._limit = max(limits, default=_DEFAULT_TOLERANCE) if tolerance is None else tolerance
+        self._model, self._example = model, example
+        # Without need there is no mode, since one would keep torch's fused kernels from being tested.
+        self._ties = _Ties(self._limit) if ranks else nullcontext()
+        self._expected = self._outputs()
+
+    def check(self, name: str) -> float:
+        try:
+            error = relative_error(self._expected, self._outputs())
+        except Exception as fault:
+            raise VerificationError(f"After {name} the model fails with {brief(fault)}. Leave it out.") from fault
+        if error > self._limit:
+            how = f"by {error:.1e} (limit {self._limit:g})" if error < math.inf else "in shape, or to NaN or infinity"
+            raise VerificationError(
+                f"{name} promised the same outputs, but they changed {how}. "
+                "Leave it out, narrow it with `only`, or give a Verifier with a wider tolerance."
+            )
+        return error
+
+    def _outputs(self) -> list[Tensor]:
+        """Of one eval-mode run that leaves no trace. A transformers cache is state, and is left out."""
+        with quiet_and_seeded(self._model), torch.no_grad(), scratch(self._model) as lent:
+            call = self._example.for_model(lent)
+            with self._ties:
+                result = call(lent)
+        if caches := sys.modules.get("transformers.cache_utils"):
+            parts = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
+            result = [part for part in parts if not isinstance(part, caches.Cache)]
+        return [tensor.detach().clone() for tensor in tensors_in(result)]
 
 
-def check(name: str, model: nn.Module, expected: list[Tensor], found: list[Tensor], limit: float | None) -> float:
-    if limit is None:
-        limit = max(
-            (_TOLERANCES.get(p.dtype, _DEFAULT_TOLERANCE) for p in model.parameters()), default=_DEFAULT_TOLERANCE
-        )
-    error = relative_error(expected, found)
-    if error > limit:
-        how = "in shape or in which values are finite" if math.isinf(error) else f"by {error:.1e} (limit {limit:g})"
-        raise VerificationError(
-            f"{name} promised the same outputs, but they changed {how}. "
-            "Leave it out, narrow it with `only`, or give a Verifier with a wider tolerance."
-        )
-    return error
+class _Ties(TorchFunctionMode):
+    """Rounding may break a near tie the other way, as among a router's experts or a detector's boxes.
+
+    So where the operands of a choice agree with those of the first run, it is made on those.
+    """
+
+    def __init__(self, tolerance: float) -> None:
+        super().__init__()
+        self._tolerance = tolerance
+        self._first_run: dict[tuple[str, int], list[Tensor]] = {}
+        self._counts: Counter[str] = Counter()
+
+    def __enter__(self) -> "_Ties":
+        self._counts.clear()
+        return super().__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").removeprefix("__").removesuffix("__")
+        if name in _CHOICES and (operands := tensors_in(args)):
+            self._counts[name] += 1
+            earlier = self._first_run.setdefault((name, self._counts[name]), [each.clone() for each in operands])
+            if relative_error(earlier, operands) <= self._tolerance:
+                same = iter(earlier)
+                args = map_tensors(args, lambda _: next(same))
+        return func(*args, **(kwargs or {}))
 
 
 def relative_error(expected: list[Tensor], found: list[Tensor]) -> float:
