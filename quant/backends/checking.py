@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from analyzer import Graph, Opaque, QuantplanError, analyze, capture
+from analyzer import Opaque, QuantplanError, analyze, capture
 from analyzer.errors import brief
 
 from ..files import PathLike, read_text
 from ..planning.document import MAX_BYTES, Document, parse_document
-from ..planning.plan import Plan
+from ..planning.edits import TransformRecord
+from ..planning.plan import Plan, plan_from
 from ..planning.recipe import Recipe, built_in_recipes, load_recipe
 from .checks import findings_of
 from .own_files import replay_plan, replay_recipe
@@ -22,7 +24,27 @@ if TYPE_CHECKING:
     from torch import nn
 
 Checked = PathLike | Mapping[str, Any] | Plan
-Replayer = Callable[[Subject], Replay]
+
+
+class Reading(NamedTuple):
+    """A file that has been read, and waits for its model."""
+
+    replay: Callable[[Subject], Replay]
+    transforms: Sequence[TransformRecord] = ()  # our own files describe the model after these
+
+    def judge(
+        self, model: "nn.Module", example: Any, frontend: str, to_inputs: Any = None, opaque: Sequence[Opaque] = ()
+    ) -> list[Finding]:
+        from analyzer.capture.inputs import read_example
+        from analyzer.capture.isolation import unwrap
+
+        from ..transforms.pipeline import replayed
+
+        example = read_example(example, to_inputs)
+        with replayed(model, self.transforms, example, opaque) if self.transforms else nullcontext():
+            facts = analyze(capture(model, example, frontend, opaque=opaque))
+        subject = Subject(unwrap(model), facts)
+        return findings_of(self.replay(subject), subject)
 
 
 def check(
@@ -39,18 +61,10 @@ def check(
 
     `file` is a plan, a recipe or a toolkit's file, by path or as loaded data. Its keys tell which, or `toolkit` does.
     """
-    replay = read(file, toolkit)
-    return judge(replay, model, capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque))
+    return read(file, toolkit).judge(model, example, frontend, to_inputs, opaque)
 
 
-def judge(replay: Replayer, model: "nn.Module", graph: Graph) -> list[Finding]:
-    from analyzer.capture.isolation import unwrap
-
-    subject = Subject(unwrap(model), analyze(graph))
-    return findings_of(replay(subject), subject)
-
-
-def read(file: Checked, toolkit: str | None) -> Replayer:
+def read(file: Checked, toolkit: str | None) -> Reading:
     """Reads the file and works out its kind, so that a bad one is refused before a model is loaded."""
     chosen = toolkit_named(toolkit) if toolkit else None
     document = _document(file)
@@ -60,16 +74,17 @@ def read(file: Checked, toolkit: str | None) -> Replayer:
     if chosen:
         if not chosen.recognises(data):
             raise QuantplanError(f"{document.name} has none of {toolkit}'s keys. Check the file, or name no toolkit.")
-        return partial(chosen.replay, document)
+        return Reading(partial(chosen.replay, document))
     if str(data.get("format")).startswith("quantplan/"):
-        return partial(replay_plan, document)
+        plan = plan_from(document)
+        return Reading(partial(replay_plan, document, plan), plan.transforms)
     if "quant_method" not in data and not data.keys().isdisjoint(Recipe.model_fields):
         built_in = Path(document.name).resolve() in built_in_recipes().values()
         recipe = load_recipe(data if isinstance(file, Mapping) else document.name)
-        return partial(replay_recipe, document, recipe, built_in=built_in)
+        return Reading(partial(replay_recipe, document, recipe, built_in=built_in), recipe.transforms)
     for name in NAMES:
         if toolkit_named(name).recognises(data):
-            return partial(toolkit_named(name).replay, document)
+            return Reading(partial(toolkit_named(name).replay, document))
     what = f"is for {data['quant_method']!r:.40}" if "quant_method" in data else "is of no kind that is known"
     raise QuantplanError(f"{document.name} {what}. Give a plan, a recipe, or a file for one of: {', '.join(NAMES)}.")
 

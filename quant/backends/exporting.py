@@ -10,7 +10,7 @@ from analyzer.passes.blind_spots import listed
 from ..files import PathLike, write_text
 from ..planning.document import dump
 from ..planning.plan import LayerPlan, Plan, load_plan
-from .adapting import quantized
+from .adapting import changed, quantized
 from .toolkits import toolkit_named
 
 
@@ -40,7 +40,7 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
     toolkit = toolkit_named(to)
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     wanted = quantized(plan)
-    possible = toolkit.adapt({name: layer.model_copy(update={"why": ""}) for name, layer in wanted.items()}, plan)
+    possible = toolkit.adapt({name: _portable(layer) for name, layer in wanted.items()}, plan)
     adapted = plan.model_copy(update={"layers": plan.layers | possible})
     notes = list(_left_out(plan))
     data = toolkit.write(adapted, notes)
@@ -56,6 +56,11 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
         if got.why
     ]
     return Export(text, list(quantized(adapted)), gaps, notes)
+
+
+def _portable(layer: LayerPlan) -> LayerPlan:
+    inputs = layer.input and layer.input.model_copy(update={"balance": 0.0})
+    return changed(layer.model_copy(update={"why": ""}), "only quantplan balances an input's channels", input=inputs)
 
 
 def _how(layer: LayerPlan) -> str:

@@ -2,17 +2,18 @@
 
 from ..planning.decide import decide, rules_for
 from ..planning.document import Document
-from ..planning.plan import Plan, plan_from
+from ..planning.plan import Plan
 from ..planning.recipe import Recipe, combined
-from .patterns import Matcher, exact, glob, in_full
+from .patterns import EXACT, Syntax, glob, in_full
 from .replay import Mapping, Replay, Scheme, Subject
 
+_SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else glob(text), "re:")
 
-def replay_plan(document: Document, subject: Subject) -> Replay:
-    plan = plan_from(document)
-    found = _start(document, subject, None, "Set its action to skip")
+
+def replay_plan(document: Document, plan: Plan, subject: Subject) -> Replay:
+    found = Replay(document, subject.parts, set(subject.facts.layers), how_to_skip="Set its action to skip")
     for name, layer in plan.layers.items():
-        found.match(name, ("layers", name), exact, layer.quantized or None)
+        found.match(name, ("layers", name), EXACT, layer.quantized or None)
     _adopt(found, plan)
     for index, pair in enumerate(plan.smoothing):
         at = ("smoothing", index)
@@ -37,14 +38,14 @@ def replay_plan(document: Document, subject: Subject) -> Replay:
 def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in: bool) -> Replay:
     """A built-in recipe is made for any model, so the planner's fall-back from groups to channels is part of it."""
     facts = subject.facts
-    found = _start(document, subject, "re:", "Put its role in `skip`, or add a rule with `action: skip`")
+    found = Replay(document, subject.parts, set(facts.layers), how_to_skip="Skip it by its role, or with a rule")
     inherited = len(recipe.rules) - len(document.data.get("rules") or [])
     rules = []
     for index, rule in enumerate(recipe.rules):
         at = ("rules", index - inherited) if index >= inherited else ("extends",)
         effect = (rule.weights, rule.activations) if rule.action == "quantize" else None
         if rule.match is not None:
-            found.match(rule.match, at, exact if rule.match in facts.layers else _syntax, effect)
+            found.match(rule.match, at, EXACT if rule.match in facts.layers else _SYNTAX, effect)
         if rule.tower is not None and rule.tower not in facts.towers.values():
             found.report("no-match", at, f"No tower reads input {rule.tower!r}.", "Remove the rule, or name an input.")
         elif any(map(rule.matches, facts.layers)):
@@ -52,7 +53,8 @@ def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in
     sound = recipe.model_copy(update={"rules": rules})
     plan = decide(facts, sound)
     _adopt(found, plan)
-    found.spared = plan.layers.keys() - found.schemes.keys()
+    by_name = {name for entry in found.entries if entry.effect is None for name in entry.takes}
+    found.spared = plan.layers.keys() - found.schemes.keys() - by_name
     for name in () if built_in else found.schemes:
         weights = sound.weights
         for rule in rules_for(name, facts, sound):
@@ -61,11 +63,9 @@ def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in
     return found
 
 
-def _start(document: Document, subject: Subject, regex_prefix: str | None, how_to_skip: str) -> Replay:
-    return Replay(document, subject.parts, set(subject.facts.layers), regex_prefix, how_to_skip=how_to_skip)
-
-
 def _adopt(found: Replay, plan: Plan) -> None:
+    if plan.target == "onnxruntime":  # such a plan quantizes from end to end by design
+        found.allowed = ("head", "tied")
     for name, layer in plan.layers.items():
         if layer.quantized and name in found.reachable:
             weight = layer.weight and layer.weight.model_copy(update={"rounding": "nearest"})
@@ -73,7 +73,3 @@ def _adopt(found: Replay, plan: Plan) -> None:
             found.schemes[name] = Scheme(label, weight.group_size if weight else None)
             if layer.input and not (layer.input.signed or layer.input.asymmetric):
                 found.unsigned[name] = ("layers", name, "input")
-
-
-def _syntax(text: str) -> Matcher:
-    return in_full(text[3:]) if text.startswith("re:") else glob(text)

@@ -1,7 +1,7 @@
 """Name matchers. Each also has a reading that respects whole names and numbers, which is what a person sees in it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import translate
 from typing import NamedTuple
 
@@ -15,7 +15,9 @@ _OUTSIDE_NUMBER = r"(?!(?<=\d)\d)"
 _NAME_ENDS = r"(?:(?![^.])|(?<=[._]))"
 # `.*proj` plainly means any such ending, but `.*v_proj` reads as a whole name.
 _NAME_STARTS = r"(?:(?<![^.])|(?=[._])|(?![^.]*_))"
-_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|(?P<wildcard>\.[*+][?+]?)|(?P<dot>\.(?![?{]))", re.DOTALL)
+_TOKEN = re.compile(
+    r"\\.\*?|(?P<glob>\w\*)|\[\^?\]?(?:\\.|[^\]])*\]|(?P<wildcard>\.[*+][?+]?)|(?P<dot>\.(?![?{]))", re.DOTALL
+)
 
 
 class Matcher(NamedTuple):
@@ -26,8 +28,15 @@ class Matcher(NamedTuple):
     by_class: bool = False
 
 
-def exact(text: str) -> Matcher:
-    return Matcher()
+class Syntax(NamedTuple):
+    """How the entries of one list are read."""
+
+    matcher: Callable[[str], Matcher]
+    regex_prefix: str | None = None  # how an entry spells a regular expression, if it can
+    ending: str = ""  # what is put after a name before it is matched
+
+
+EXACT = Syntax(lambda text: Matcher())
 
 
 def from_start(pattern: str) -> Matcher:
@@ -49,6 +58,8 @@ def tamed(pattern: str) -> str:
     last = max((token.start() for token in _TOKEN.finditer(pattern) if token["wildcard"]), default=-1)
 
     def tame(token: re.Match[str]) -> str:
+        if token["glob"]:  # `1*` is written for "1, and then anything"
+            return f"{token[0][0]}{_OUTSIDE_NUMBER}.*"
         if token["wildcard"]:
             return _OUTSIDE_NUMBER + token[0] + _OUTSIDE_NUMBER + _NAME_STARTS * (token.start() == last)
         return _OUTSIDE_NUMBER * bool(token["dot"]) + token[0]
@@ -62,11 +73,11 @@ def _then(pattern: str, ending: str) -> str:
     return f"{pattern[:split]}(?:{pattern[split:]}){ending}"
 
 
-def matching(pattern: str, names: Iterable[str]) -> list[str]:
+def matching(pattern: str, names: Iterable[str], ending: str = "") -> list[str]:
     try:
         re.compile(pattern)  # the toolkits use `re`, but only `regex` can be stopped
         match = regex.compile(pattern).match
-        return [name for name in names if match(name, timeout=MAX_SECONDS)]
+        return [name for name in names if match(name + ending, timeout=MAX_SECONDS)]
     except (re.error, regex.error, OverflowError, RecursionError) as error:
         problem = getattr(error, "msg", "too large")
         raise QuantplanError(f"is not a regular expression ({problem}). Write `.*` for any text.") from None

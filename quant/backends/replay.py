@@ -1,6 +1,6 @@
 """A model as toolkits see it, and the record of what one file would do to it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,13 +13,12 @@ from analyzer import Facts, QuantplanError
 from ..planner import smoothing_of
 from ..planning.document import Document
 from ..planning.edits import Smoothing
-from .patterns import Matcher, matching
+from .patterns import Syntax, matching
 
 if TYPE_CHECKING:
     from torch import nn
 
 Location = Sequence[str | int]
-Syntax = Callable[[str], Matcher]
 
 KINDS = (
     "no-match", "parent", "overreach", "router", "head", "tied", "float", "split", "group-size", "smoothing",
@@ -103,13 +102,13 @@ class Replay:
     document: Document
     parts: dict[str, Part]
     reachable: set[str]  # the parts that the toolkit can quantize
-    regex_prefix: str | None = None  # how an entry spells a regular expression, if it can
     entries: list[Entry] = field(default_factory=list)
     schemes: dict[str, Scheme] = field(default_factory=dict)  # by part; the rest stay in float
     spared: set[str] = field(default_factory=set)  # in float on purpose, though no entry says so
     mappings: list[Mapping] = field(default_factory=list)
     unsigned: dict[str, Location] = field(default_factory=dict)  # by layer
     findings: list[Finding] = field(default_factory=list)  # that only this kind of file can have
+    allowed: tuple[str, ...] = ()  # kinds of finding that are this file's purpose
     how_to_skip: str = "Skip it"
 
     def match(self, text: str, at: Location, syntax: Syntax, effect: Hashable = None, judged: bool = True) -> list[str]:
@@ -126,10 +125,10 @@ class Replay:
         return {name for index, text in enumerate(texts) for name in self.match(text, (*at, index), syntax, effect)}
 
     def resolve(self, text: str, syntax: Syntax) -> tuple[list[str], list[str]]:
-        matcher = syntax(text)
+        matcher = syntax.matcher(text)
         if matcher.takes is not None:
-            takes = matching(matcher.takes, self.parts)
-            return takes, matching(matcher.seems or matcher.takes, takes)
+            takes = matching(matcher.takes, self.parts, syntax.ending)
+            return takes, matching(matcher.seems or matcher.takes, takes, syntax.ending)
         takes = [text] * (text in self.parts) + (self._by_class.get(text, []) if matcher.by_class else [])
         return takes, takes
 

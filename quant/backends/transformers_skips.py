@@ -3,31 +3,31 @@
 import re
 from collections.abc import Iterable
 
-from .patterns import Matcher, matching, tamed
+from .patterns import Matcher, Syntax, matching, tamed
 from .replay import Replay, Subject
 
 _BOUNDARY = r"(?:(?<=\.)|(?=\.|$))"
 
 
-def _syntax(text: str) -> Matcher:
+def _matcher(text: str) -> Matcher:
     """A regular expression from the start up to a dot, or any raw suffix."""
     suffix = re.escape(text)
     before = ".*" if text.startswith((".", "_")) else r".*\."
     return Matcher(f"(?:{text}){_BOUNDARY}|.*{suffix}$", f"(?:{tamed(text)}){_BOUNDARY}|{before}{suffix}$")
 
 
-def skipped_by(text: str, names: Iterable[str]) -> list[str]:
-    return matching(str(_syntax(text).takes), names)
+def skipped_by(text: str, names: Iterable[str], ending: str = "") -> list[str]:
+    return matching(str(_matcher(text).takes), names, ending)
 
 
-def skips(found: Replay, subject: Subject, key: str, entries: list[str] | None) -> set[str]:
+def skips(found: Replay, subject: Subject, key: str, entries: list[str] | None, ending: str = "") -> set[str]:
     """The parts that transformers leaves alone, given the list under `key`."""
     implied = list(getattr(subject.model, "_keep_in_fp32_modules", None) or [])
     if entries is None:
         implied += _default_list(subject)
-    found.spared = {name for text in implied for name in skipped_by(text, found.parts)}
+    found.spared = {name for text in implied for name in skipped_by(text, found.parts, ending)}
     found.how_to_skip = f"A list of your own replaces the default one, so name it in {key}"
-    return found.spared | found.match_all(entries or [], (key,), _syntax)
+    return found.spared | found.match_all(entries or [], (key,), Syntax(_matcher, "", ending))
 
 
 def _default_list(subject: Subject) -> list[str]:

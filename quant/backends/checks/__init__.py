@@ -11,4 +11,5 @@ _CHECKS = (judge_entries, fragile_layers, silent_floats, split_groups, odd_width
 def findings_of(found: Replay, subject: Subject) -> list[Finding]:
     findings = found.findings + [finding for judge in _CHECKS for finding in judge(found, subject.facts)]
     findings += judge_mappings(found, subject)
-    return sorted(dict.fromkeys(findings), key=lambda finding: KINDS.index(finding.kind))
+    findings = [finding for finding in dict.fromkeys(findings) if finding.kind not in found.allowed]
+    return sorted(findings, key=lambda finding: KINDS.index(finding.kind))

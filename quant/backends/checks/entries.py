@@ -42,12 +42,14 @@ def _children(found: Replay) -> dict[str, list[str]]:
 def _respelled(entry: Entry, found: Replay) -> str:
     word = re.sub(r"^re:|\\|\.\*|[*^$]", "", entry.text).strip(".")
     names = [name for name, part in found.parts.items() if part.layer or name in found.reachable]
+    prefix = entry.syntax.regex_prefix
     if ends := [name for name in names if name.endswith(f".{word}")]:
-        if found.regex_prefix is None or len(ends) == 1:
+        if prefix is None or len(ends) == 1:
             return f"Write the full name: {named(ends)}."
-        return rf"Names are matched from their start. Write '{found.regex_prefix}.*\.{re.escape(word)}$'."
-    if found.regex_prefix and re.search(r"[*$|\\]", entry.text) and not entry.text.startswith(found.regex_prefix):
-        return f"A pattern is a regular expression, and starts with `{found.regex_prefix}`."
+        end = "$" * (not entry.syntax.ending)
+        return rf"Names are matched from their start. Write '{prefix}.*\.{re.escape(word)}{end}'."
+    if prefix and re.search(r"[*$|\\]", entry.text) and not entry.text.startswith(prefix):
+        return f"Correct or remove it. A regular expression starts with `{prefix}`."
     depth = word.count(".") + 1
     endings = dict.fromkeys(".".join(name.split(".")[-depth:]) for name in names)
     return f"Correct or remove it.{suggest(word[:200], endings)}"
@@ -57,12 +59,12 @@ def _parent(entry: Entry, found: Replay, children: list[str]) -> Iterator[Findin
     skips = entry.effect is None
     if missed := [name for name in children if (name in found.schemes) == skips or entry.effect == "unsigned"]:
         fix = f"Name each layer: {named(missed)}."
-        if found.regex_prefix is not None:
+        if entry.syntax.regex_prefix is not None:
             parents = "|".join(dict.fromkeys(re.escape(name) for name in islice(entry.takes, 2)))
             if entry.text.startswith("re:") and len(entry.takes) > 1:
                 parents = entry.text[3:].removesuffix("$")
             if "|" not in parents:
-                fix = rf"Write '{found.regex_prefix}{parents}\..*'."
+                fix = rf"Write '{entry.syntax.regex_prefix}{parents}\..*'."
         outcome = "would be quantized" if skips else "it does not reach"
         message = f"names a parent, which does not cover its children. Inside it are layers that {outcome}: "
         yield _finding("parent", entry, found, f"{message}{named(missed)}.", fix, missed)

@@ -70,7 +70,7 @@ def replay(document: Document, subject: Subject) -> Replay:
     config = document.validate(_Config)
     parts = subject.parts
     reachable = {name for name, part in parts.items() if part.classes[:1] == ("Linear",) or "Conv1D" in part.classes}
-    found = Replay(document, parts, reachable, regex_prefix="")
+    found = Replay(document, parts, reachable)
     if config.load_in_4bit == config.load_in_8bit:
         found.report("refused", (), "It needs exactly one of load_in_4bit and load_in_8bit.", "Set one to true.")
     skipped = skips(found, subject, "llm_int8_skip_modules", config.llm_int8_skip_modules)

@@ -7,7 +7,7 @@ from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, Spec
 from ..adapting import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
-from ..patterns import exact, from_start
+from ..patterns import EXACT, Syntax, from_start
 from ..replay import Foreign, Replay, Scheme, Subject
 
 FORMATS = ("json",)
@@ -117,18 +117,18 @@ def replay(document: Document, subject: Subject) -> Replay:
 
     if patterns := config.qlayer_name_pattern:
         patterns = [patterns] if isinstance(patterns, str) else patterns
-        skipped = reachable - found.match_all(patterns, ("qlayer_name_pattern",), from_start, "quantize")
+        skipped = reachable - found.match_all(patterns, ("qlayer_name_pattern",), Syntax(from_start, ""), "quantize")
     else:  # it traces the model, and looks for these itself
         roles = ["first", "last", "rpn"] * (not config.q1stlastconv) + ["shortcut"] * (not config.qshortcutconv)
         found.spared = {name for role in roles + ["fpn"] * config.qskipfpn for name in facts.with_role(role)}
         skipped = set(found.spared)
-    skipped |= found.match_all(config.qskip_layer_name, ("qskip_layer_name",), exact)
+    skipped |= found.match_all(config.qskip_layer_name, ("qskip_layer_name",), EXACT)
     depthwise = set() if config.qdw else set(facts.with_role("depthwise"))
     for name in config.qspecial_layers:
-        found.match(name, ("qspecial_layers", name), exact, "special")
+        found.match(name, ("qspecial_layers", name), EXACT, "special")
     for index, text in enumerate(config.qsinglesided_name):
         at = ("qsinglesided_name", index)
-        found.unsigned |= dict.fromkeys(found.match(text, at, exact, "unsigned"), at)
+        found.unsigned |= dict.fromkeys(found.match(text, at, EXACT, "unsigned"), at)
 
     spare = {"nbits_w": config.nbits_w_alt, "nbits_a": config.nbits_a_alt}
     for name in reachable:

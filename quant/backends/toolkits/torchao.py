@@ -10,11 +10,13 @@ from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, WeightSpec
 from ..adapting import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
-from ..patterns import Matcher, in_full
+from ..patterns import Matcher, Syntax, in_full
 from ..replay import Foreign, Part, Replay, Scheme, Subject, inside
 from ..transformers_skips import skips
 
 FORMATS = ("json",)
+
+_SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else Matcher(), "re:")
 
 
 def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
@@ -94,20 +96,19 @@ def recognises(data: dict[str, Any]) -> bool:
 
 
 def replay(document: Document, subject: Subject) -> Replay:
-    # An entry may also name a parameter.
-    parameters = {slot.name: Part(()) for slots in subject.facts.graph.parameters.values() for slot in slots}
-    parts = parameters | subject.parts
+    parts = dict(subject.parts)
     usual = {
         name
         for name, part in parts.items()
         if "Linear" in part.classes and "NonDynamicallyQuantizableLinear" not in part.classes
     }
-    found = Replay(document, parts, usual, "re:", how_to_skip="Map its name to null in an FqnToConfig")
+    found = Replay(document, parts, usual, how_to_skip="Map its name to null in an FqnToConfig")
     skipped: set[str] = set()
     at: tuple[str, ...] = ()
     if "_type" not in document.data:
         outer, at = document.validate(_TransformersConfig), ("quant_type", "default")
-        skipped = skips(found, subject, "modules_to_not_convert", outer.modules_to_not_convert)
+        # It tests parameters' names, so the end of a module's name matches nothing.
+        skipped = skips(found, subject, "modules_to_not_convert", outer.modules_to_not_convert, ".weight")
         if outer.include_input_output_embeddings:
             usual |= {name for name, part in parts.items() if "Embedding" in part.classes}
             skipped -= {name for name in found.spared if {"embedding", "last"} & {*subject.facts.roles.get(name, ())}}
@@ -118,18 +119,16 @@ def replay(document: Document, subject: Subject) -> Replay:
         table = inside(document, *at, "_data").validate(_Table)
         key = "fqn_to_config" if table.fqn_to_config else "module_fqn_to_config"
         configs = dict(getattr(table, key))
+        for slots in subject.facts.graph.parameters.values():  # an entry may name a parameter too
+            parts |= {slot.name: Part(()) for slot in slots if slot.name not in parts}
         chosen = dict.fromkeys(usual, _scheme(configs.pop("_default", None)))
         # Exact names win, and then the first pattern.
         for text in sorted(configs, key=lambda text: text.startswith("re:"))[::-1]:
             scheme = _scheme(configs[text])
-            takes = found.match(text, (*at, "_data", key, text), _syntax, scheme)
+            takes = found.match(text, (*at, "_data", key, text), _SYNTAX, scheme)
             chosen |= dict.fromkeys((name.removesuffix(".weight") for name in takes), scheme)
     found.schemes = {name: scheme for name, scheme in chosen.items() if scheme and name not in skipped}
     return found
-
-
-def _syntax(text: str) -> Matcher:
-    return in_full(text[3:]) if text.startswith("re:") else Matcher()
 
 
 def _scheme(config: _Object | None) -> Scheme | None:

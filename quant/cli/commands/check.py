@@ -2,13 +2,13 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from analyzer import QuantplanError, capture
+from analyzer import QuantplanError
 from analyzer.errors import suggest
 
-from ...backends.checking import judge, read
+from ...backends.checking import read
 from ...backends.replay import KINDS
 from ...backends.toolkits import NAMES
-from ..console import say, warn
+from ..console import say
 from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
 
 
@@ -29,9 +29,9 @@ def command(
     for kind in allow or ():
         if kind not in KINDS:
             raise QuantplanError(f"--allow: no finding is of kind {kind!r}.{suggest(kind, KINDS)}")
-    replay = read(file, toolkit)
+    reading = read(file, toolkit)
     source = model.load(no_weights=no_weights)
-    findings = judge(replay, source.model, capture(source.model, source.example, frontend))
+    findings = reading.judge(source.model, source.example, frontend)
     findings = [finding for finding in findings if finding.kind not in (allow or ())]
     for finding in findings:
         say(f"{finding}\n")

@@ -14,7 +14,7 @@ from ....planning.plan import Plan
 from ...adapting import class_of
 from ...patterns import matching
 from ...replay import Foreign, Location, Mapping, Replay, Subject, inside
-from .names import expert_projections, spelled, syntax
+from .names import expert_projections, spelled, SYNTAX
 
 SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModifier")
 
@@ -86,13 +86,13 @@ def replay_mappings(found: Replay, subject: Subject, at: tuple[str, ...]) -> Non
     ignored = {
         name
         for index, text in enumerate([] if is_awq else smoother.ignore or [])
-        for name in found.match(text, (*at, "ignore", index), syntax, judged=False)
+        for name in found.match(text, (*at, "ignore", index), SYNTAX, judged=False)
     }
     resolved: list[Mapping] = []
     for index, mapping in enumerate(smoother.mappings or []):
         place = (*at, "mappings", index)
         texts = [mapping.smooth_layer, *mapping.balance_layers]
-        takes = [found.match(text, place, syntax, judged=False) for text in texts]
+        takes = [found.match(text, place, SYNTAX, judged=False) for text in texts]
         if all(takes):
             resolved += _resolve(found, place, takes)
     if smoother.mappings is None and not is_awq and not subject.facts.with_role("router"):
@@ -104,6 +104,8 @@ def replay_mappings(found: Replay, subject: Subject, at: tuple[str, ...]) -> Non
         names = {each.producer, *each.consumers}
         if names <= ignored or (is_awq and names.isdisjoint(found.schemes)):
             continue
+        if each.producer not in subject.parts and each.consumers == [each.producer.replace(".up_proj", ".down_proj")]:
+            continue  # inside one of its own experts, which multiplies the gate by up_proj
         found.mappings.append(each)
         cls = (*found.parts[each.producer].classes, "")[0]
         if (pair := subject.smoothing.get(each.producer)) and pair.offset and cls not in _OFFSET_NORMS:

@@ -3,14 +3,13 @@
 import re
 
 from ....planning.plan import LayerPlan
-from ...patterns import Matcher, from_start
+from ...patterns import Matcher, Syntax, from_start
 from ...replay import Part, Subject
 
 _PROJECTIONS = {"gate_up_proj": ("up_proj", "gate_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
-def syntax(text: str) -> Matcher:
-    return from_start(text[3:]) if text.startswith("re:") else Matcher(by_class=True)
+SYNTAX = Syntax(lambda text: from_start(text[3:]) if text.startswith("re:") else Matcher(by_class=True), "re:")
 
 
 def expert_projections(name: str, kind: str) -> tuple[str, ...]:
@@ -38,5 +37,6 @@ def parts_as_loaded(subject: Subject) -> dict[str, Part]:
     parts = {}
     for name, part in subject.parts.items():
         if name not in split:
-            parts |= {name: part, **pieces.get(name, {})}
+            parts[name] = part
+            parts.update(sorted(pieces.get(name, {}).items(), key=lambda piece: int(piece[0].split(".")[-2])))
     return parts

@@ -10,7 +10,7 @@ from analyzer import QuantplanError
 from ....planning.document import Document
 from ...replay import Foreign, Location, Replay, Scheme, Subject, inside
 from .mappings import SMOOTHERS, replay_mappings
-from .names import parts_as_loaded, syntax
+from .names import parts_as_loaded, SYNTAX
 
 _STAGE = re.compile(r".*_stage(_\d+)?")
 _Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
@@ -54,7 +54,7 @@ def recognises(data: dict[str, Any]) -> bool:
 def replay(document: Document, subject: Subject) -> Replay:
     parts = parts_as_loaded(subject)
     reachable = {name for name, part in parts.items() if {"Linear", "Embedding"} & {*part.classes}}
-    found = Replay(document, parts, reachable, "re:", how_to_skip="Add it to ignore")
+    found = Replay(document, parts, reachable, how_to_skip="Add it to ignore")
     modifiers: list[tuple[str, ...]] = [
         (stage, group, name)
         for stage in filter(_STAGE.fullmatch, document.data)
@@ -71,7 +71,7 @@ def replay(document: Document, subject: Subject) -> Replay:
         if modifier.scheme or modifier.config_groups:
             _replay_modifier(found, modifier, at)
         elif modifier.kv_cache_scheme or (at and at[-1].endswith("QuantizationModifier")):
-            found.match_all(modifier.ignore, (*at, "ignore"), syntax)
+            found.match_all(modifier.ignore, (*at, "ignore"), SYNTAX)
         if modifier.kv_cache_scheme and not (modifier.scheme or modifier.config_groups):
             found.spared |= parts.keys()  # it is about the cache alone
     for at in modifiers:
@@ -97,7 +97,7 @@ def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
             )
 
     targets = {
-        text: (scheme, found.match(text, (*place, index), syntax, scheme))
+        text: (scheme, found.match(text, (*place, index), SYNTAX, scheme))
         for scheme, texts, place in groups
         for index, text in enumerate(texts)
     }
@@ -107,7 +107,7 @@ def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
         scheme, takes = targets[text]
         for name in takes:
             chosen.setdefault(name, scheme)
-    ignored = found.match_all(modifier.ignore, (*at, "ignore"), syntax)
+    ignored = found.match_all(modifier.ignore, (*at, "ignore"), SYNTAX)
     found.schemes |= {n: scheme for n, scheme in chosen.items() if scheme and n in found.reachable and n not in ignored}
 
 
