@@ -1,11 +1,10 @@
 """`capture`: picks a front end and runs the model once, in isolation."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..collector import no_collection
 from ..errors import QuantplanError, brief
 from ..ir.graph import Graph
 from .opaque import Opaque
@@ -47,7 +46,7 @@ def capture(
         raise QuantplanError("torch.jit cannot trace a model without weights. Use the front end auto or eager.")
 
     def attempt(front_end: Callable[[Run], Graph]) -> Graph:
-        with _no_collection(), Run(model, call, opaque).isolated() as run:
+        with no_collection(), Run(model, call, opaque).isolated() as run:
             return front_end(run)
 
     def recorded() -> Graph:
@@ -78,15 +77,3 @@ def capture(
     if jit.lacks_shapes(graph):
         jit.borrow_shapes(graph, recorded())
     return graph
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A graph is many small objects that all stay alive. Collecting meanwhile makes time grow faster than size."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

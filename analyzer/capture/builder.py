@@ -47,8 +47,8 @@ class Builder:
         outputs = self.emit(signature.op, args, metas, place)
         if viewed:
             self.share(outputs, viewed)
-        if signature.op == ops.ESCAPE and args["how"] == "memory":
-            self._last_export = self.nodes[-1]
+        if signature.op == ops.ESCAPE and args["how"] in ("memory", "unseen"):
+            self._last_export = self.nodes[-1] if args["how"] == "memory" else self._last_export
             self.forget(args["self"], place)
         for position, target in enumerate(targets):
             if len(outputs) == len(targets):

@@ -39,10 +39,16 @@ def class_name(module: nn.Module) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
+def base_names(module: nn.Module) -> tuple[str, ...]:
+    own = class_name(module).rpartition(".")[2]
+    bases = [cls.__name__ for cls in type(module).__mro__ if issubclass(cls, nn.Module)]
+    return tuple(bases[bases.index(own) :]) if own in bases else (own,)
+
+
 def lacks_weights(model: nn.Module) -> bool:
     """Whether any of the model is on the meta device."""
     tensors = [t for m in model.modules() for t in chain(m._parameters.values(), m._buffers.values()) if t is not None]
-    if any(isinstance(tensor, nn.parameter.UninitializedTensorMixin) for tensor in tensors):
+    if any(map(nn.parameter.is_lazy, tensors)):
         raise QuantplanError("The model has lazy modules with no weights yet. Run it once first.")
     return any(tensor.is_meta for tensor in tensors)
 

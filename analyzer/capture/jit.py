@@ -18,20 +18,21 @@ from .translate import ScriptedCall, Translator
 
 def trace(run: Run) -> Graph:
     tracer = _Tracer()
-    counts = []
+    ends = []
 
     def traced(*_: Tensor) -> tuple[Tensor, ...]:
         tracer.enter(0)
         results = run.execute(tracer)
         tracer.leave()
-        counts.append(len(results))
-        return (*results, *run.kept, torch.empty(()))
+        ends.extend([len(results), len(results) + len(run.kept)])
+        # The tracer drops what nothing reads, and that includes writes through views that it does not know of.
+        return (*results, *run.kept, *run.written, torch.empty(()))
 
     # Parameters and buffers go in as inputs, so the graph shows which is which.
     graph = torchscript.trace(traced, [tensor for tensor, _ in run.sources])
     (results,) = Translator(run, tracer.scripted_calls).graph(graph, [value for _, value in run.sources])
     outputs, kept = (
-        [v for v in part if isinstance(v, Value)] for part in (results[: counts[0]], results[counts[0] : -1])
+        [v for v in part if isinstance(v, Value)] for part in (results[: ends[0]], results[ends[0] : ends[1]])
     )
     return run.finish("jit", outputs, kept)
 
@@ -68,7 +69,7 @@ def borrow_shapes(graph: Graph, recorded: Graph) -> None:
     for node in graph:
         if (use := _weight_use(node)) and runs[use]:
             twin = runs[use].pop()
-            pairs = [*zip(node.outputs, twin.outputs, strict=False)]
+            pairs: list[tuple[Any, Any]] = [*zip(node.outputs, twin.outputs, strict=False)]
             pairs += [(arg, twin.args.get(name)) for name, arg in node.args.items()]
             for value, known in pairs:
                 if isinstance(value, Value) and isinstance(known, Value) and value.shape is None:
@@ -77,7 +78,7 @@ def borrow_shapes(graph: Graph, recorded: Graph) -> None:
 
 def _weight_use(node: Node) -> tuple[str, str] | None:
     for operand in node.inputs:
-        *_, source = upstream(operand, lambda step: ops.first_operand(step) if step.op in ops.MOVES else None)
+        *_, source = upstream(operand, ops.moved_from)
         if source.origin == "parameter":
             return node.op, source.name
     return None

@@ -5,17 +5,18 @@ from typing import Any
 
 from ..ir import ops
 from ..ir.graph import Node, Value
+from .builder import Builder
 from .opaque import Opaque
 
 
 def normalise(
-    nodes: list[Node], roots: Sequence[Value], numbers: Mapping[Value, float], opaque: Sequence[Opaque]
-) -> tuple[tuple[Node, ...], list[Value]]:
-    """Drops ops that change nothing or that nothing needs, and links the rest. Returns them and the roots."""
-    same: dict[Value, Any] = dict(numbers)
+    builder: Builder, outputs: list[Value], layer_results: list[Value], opaque: Sequence[Opaque]
+) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
+    """Drops ops that change nothing or that nothing needs, and links the rest. Returns them and the outputs."""
+    same: dict[Value, Any] = dict(builder.numbers)
     declared = {each.name: each.declaration for each in opaque if each.is_op}
     kept = []
-    for node in nodes:
+    for node in builder.nodes:
         if node.op == ops.OPAQUE:
             wrapped = opaque[node.args["tag"]]
             node.op, node.declared, node.args = wrapped.name, wrapped.declaration, {"inputs": node.args["inputs"]}
@@ -31,8 +32,8 @@ def normalise(
                 node.args[name] = _rewired(arg, same, inputs)
         node.inputs = tuple(inputs)
         kept.append(node)
-    outputs = [value for root in roots if isinstance(value := same.get(root, root), Value)]
-    return _linked(_needed(kept, outputs)), outputs
+    results = tuple(value for output in outputs if isinstance(value := same.get(output, output), Value))
+    return _linked(_needed(kept, results, {same.get(value, value) for value in layer_results})), results
 
 
 def _rewired(arg: Any, same: Mapping[Value, Any], inputs: dict[Value, None]) -> Any:
@@ -51,14 +52,26 @@ def _changes_nothing(node: Node, source: Value) -> bool:
     return node.op == "slice" and source.shape == node.output.shape is not None
 
 
-def _needed(nodes: list[Node], roots: Iterable[Value]) -> list[Node]:
-    wanted = set(roots)
+def _needed(nodes: list[Node], outputs: Iterable[Value], layer_results: set[Value]) -> list[Node]:
+    """A layer stays even if the model drops its result, so that the plan can say so."""
+    wanted = set(outputs)
     needed = []
     for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs) or (node.op == ops.ESCAPE and node.inputs):
+        is_result = not layer_results.isdisjoint(node.outputs)
+        if (
+            not wanted.isdisjoint(node.outputs)
+            or (is_result and node.op not in ops.MOVES and node.op != ops.ESCAPE)
+            or _is_escape(node)
+        ):
             wanted.update(node.inputs)
             needed.append(node)
+        elif is_result:
+            layer_results.update(node.inputs)
     return needed[::-1]
+
+
+def _is_escape(node: Node) -> bool:
+    return node.op == ops.ESCAPE and bool(node.inputs)
 
 
 def _linked(nodes: list[Node]) -> tuple[Node, ...]:

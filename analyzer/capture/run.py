@@ -11,7 +11,7 @@ from ..errors import QuantplanError, brief
 from ..ir.graph import Graph, Slot, Value
 from .builder import Builder, Meta, Place
 from .inputs import Arguments, map_tensors, tensors_in
-from .isolation import class_name, quiet_and_seeded, scratch
+from .isolation import base_names, class_name, quiet_and_seeded, scratch
 from .normalise import normalise
 from .opaque import Opaque
 from .torchscript import is_scripted
@@ -48,6 +48,7 @@ class Run:
         self.builder = Builder()
         self.scopes = [""]  # the module of each call, by the call's number
         self.kept: list[Tensor] = []  # results that must stay in the graph, though the model may drop them
+        self.written: list[Tensor] = []
         self.hiding = 0  # above zero inside something opaque
         self.stand_ins = StandIns()
         self.sources: list[tuple[Tensor, Value]] = []  # inputs, then parameters and buffers
@@ -61,7 +62,8 @@ class Run:
         with quiet_and_seeded(self.model), torch.no_grad(), scratch(self.model) as self.model:
             self.arguments = self.arguments.for_model(self.model)
             self.modules = dict(self.model.named_modules())
-            self.stand_ins.install(self.modules.values())
+            with torch.inference_mode():  # as the results that stand in for their views will be
+                self.stand_ins.install(self.modules.values())
             self._name_sources()
             try:
                 yield self
@@ -85,16 +87,17 @@ class Run:
             raise ModelError(brief(error)) from error
 
     def finish(self, frontend: str, outputs: list[Value], kept: list[Value]) -> Graph:
-        end = Place("", 0, "")
-        outputs = [value for value in self.builder.read(outputs, end) if value not in self.builder.numbers]
-        nodes, roots = normalise(self.builder.nodes, outputs + kept, self.builder.numbers, self.opaque)
+        nodes, results = normalise(self.builder, self.builder.read(outputs, Place("", 0, "")), kept, self.opaque)
+        classes = {name: class_name(module) for name, module in self.modules.items()}
+        examples = {cls: self.modules[name] for name, cls in classes.items()}
         met = {node.op for node in nodes if node.declared}
         return Graph(
             nodes=nodes,
             inputs=tuple(value for _, value in self.sources if value.origin == "input"),
-            outputs=tuple(roots[: len(outputs)]),
+            outputs=results,
             parameters=self._slots,
-            modules={name: class_name(module) for name, module in self.modules.items()},
+            modules=classes,
+            bases={cls: base_names(module) for cls, module in examples.items()},
             frontend=frontend,
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
         )
@@ -106,8 +109,9 @@ class Run:
             self.kept.append(torch.ops.quantplan.escape(tensor, how))
 
     def protect(self, target: Any) -> None:
-        """Backs up any parameter that a write to these tensors would reach."""
+        """Notes a write to these tensors, and backs up any parameter that it would reach."""
         for tensor in tensors_in(target):
+            self.written.append(tensor)
             for parameter in self._by_storage.get(_storage(tensor), ()):
                 if id(parameter) not in self._backups:
                     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -154,8 +158,8 @@ class Run:
         return announce
 
     def _name_sources(self) -> None:
-        for name, tensor in self.arguments.named_tensors(self.model):
-            self.sources.append((tensor, Value(name, *meta_of(tensor), "input")))
+        named = self.arguments.named_tensors(self.model)
+        self.sources += [(tensor, Value(name, *meta_of(tensor), "input")) for name, tensor in named]
         values: dict[int, Value] = {}
         for path, module in self.modules.items():
             for origin, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
@@ -174,7 +178,7 @@ class Run:
 
 
 def _storage(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def _slot(name: str, path: str, key: str, module: nn.Module) -> Slot:

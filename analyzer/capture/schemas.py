@@ -40,7 +40,7 @@ def signature(schema: str) -> Signature:
     outs = tuple(a.name for a in arguments if a.name in written and a.kwarg_only)
     unread = (*(n for n in names if n in _STORAGE_OPTIONS or n == ops.SHAPE_ONLY.get(name)), *outs)
     return Signature(
-        op=ops.SPELLINGS.get(name, name),
+        op=ops.SPELLINGS.get(f"{name}.{parsed.overload_name}") or ops.SPELLINGS.get(name, name),
         names=names,
         defaults={a.name: a.default_value if a.has_default_value() else None for a in arguments},
         unread=unread,

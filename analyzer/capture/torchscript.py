@@ -35,6 +35,10 @@ def trace(function: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Tensor])
     return _trace.trace(function, tuple(inputs), check_trace=False, strict=False).inlined_graph
 
 
+def is_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
 def push_scope(name: str) -> None:
     if state := torch._C._get_tracing_state():
         state.push_scope(name)

@@ -23,7 +23,6 @@ from .sources import source_line
 
 _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): (.*)$", re.MULTILINE)
 _SCRIPTED_FRAME = re.compile(r'File "(.+)", line (\d+)()')
-_TO_NUMBER = ops.names("Int Float ScalarImplicit IntImplicit FloatImplicit")
 _NO_EFFECT = ops.names("prim::RaiseException prim::Print prim::SetAttr prim::Enter prim::Exit aten::warn")
 
 
@@ -89,8 +88,8 @@ class Translator:
         return [env[value.unique()] for value in block.outputs()]
 
     def _locate(self, node: Any) -> Place:
-        """Inlined code has no scope of its own, and keeps that of the node before it."""
-        scope, call, _ = self._place
+        """A node without a scope or a line keeps that of the node before it."""
+        scope, call, line = self._place
         if self._scripted is not None:
             # Inlining leaves a trail such as ".layer1(Sequential).0(Block)".
             names = re.findall(r"\.?([^.()]+)\([^()]*\)", node.getModuleHierarchy())
@@ -103,7 +102,7 @@ class Translator:
         if text not in self._lines:
             pattern = _SCRIPTED_FRAME if text.lstrip().startswith("File ") else _TRACED_FRAME
             self._lines[text] = source_line((m[1], int(m[2]), m[3]) for m in pattern.finditer(text))
-        self._place = Place(scope, call, self._lines[text])
+        self._place = Place(scope, call, self._lines[text] or line)
         return self._place
 
     def _constant(self, node: Any) -> Any:
@@ -140,7 +139,7 @@ class Translator:
         metas = list(_metas(node))
         if schema == "(no schema)" or len((known := signature(schema)).names) != len(operands):
             return self._builder.emit(node.kind(), {"inputs": operands}, metas, place)
-        if known.op in _TO_NUMBER and self._scripted is None and isinstance(operands[0], Value):
+        if known.op in ops.NUMBERS and isinstance(operands[0], Value) and operands[0].shape is not None:
             # In an eager run this number passes through Python.
             self._builder.emit(ops.ESCAPE, {"self": operands[0], "how": "number"}, [((), "float32")], place)
         if known.written and (changed := [o for o in originals[:1] if isinstance(o, list | dict)]):

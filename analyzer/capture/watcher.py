@@ -1,5 +1,6 @@
 """Sees the torch calls that neither front end can: tensors that leave for Python, and writes to weights."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from .torchscript import is_tracing
+
 if TYPE_CHECKING:
     from .run import Run
 
 _ESCAPES = {
-    "__bool__": "branch",
-    "is_nonzero": "branch",
-    "__contains__": "branch",
-    "equal": "branch",
-    "allclose": "branch",
+    **dict.fromkeys(("__bool__", "is_nonzero", "__contains__", "equal", "allclose", "__format__"), "branch"),
     **dict.fromkeys(("item", "tolist", "__int__", "__float__", "__index__"), "number"),
     **dict.fromkeys(("numpy", "__array__", "__dlpack__"), "memory"),
 }
@@ -41,7 +40,23 @@ class Watcher(TorchFunctionMode):
         handler = self._handlers[func]
         if kwargs and ("out" in kwargs or kwargs.get("inplace")):
             self._run.protect(kwargs.get("out", args[:1]))
-        return handler(func, args, kwargs or {}) if handler else func(*args, **(kwargs or {}))
+        return (handler or self._call)(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch reads a tensor that is passed where it wants a number. The tracer only warns of that."""
+        operands = (*args[1:], *kwargs.values()) if is_tracing() else ()
+        scalars = [arg for arg in operands if isinstance(arg, Tensor) and not arg.dim() and arg.is_floating_point()]
+        if not scalars:
+            return func(*args, **kwargs)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = func(*args, **kwargs)
+        if any("Converting a tensor" in str(warning.message) for warning in caught):
+            for scalar in scalars:
+                self._run.escape(scalar, "number")
+            if isinstance(result, Tensor):  # it was recorded before the escape, but is made from it
+                self._run.escape(result, "unseen")
+        return result
 
     def _handler_for(self, func: Any) -> Handler | None:
         name = getattr(func, "__name__", "")
@@ -68,7 +83,7 @@ class Watcher(TorchFunctionMode):
             self._run.protect(args[:1] or kwargs)
         elif kwargs.get("max_norm") is not None:
             self._run.protect(args[1])
-        return func(*args, **kwargs)
+        return self._call(func, args, kwargs)
 
     def _rebind(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`tensor.data = other` is shown as the write that it amounts to."""

@@ -27,7 +27,8 @@ class StandIns:
         """Replaces the meta tensors of modules whose attributes are on loan."""
         made: dict[int, tuple[Tensor, Tensor]] = {}
         for module in modules:
-            for holder in (module._parameters, module._buffers, module.__dict__):
+            holders: list[dict[str, Any]] = [module._parameters, module._buffers, module.__dict__]
+            for holder in holders:
                 for key, tensor in holder.items():
                     if isinstance(tensor, Tensor) and tensor.is_meta:
                         if id(tensor) not in made:

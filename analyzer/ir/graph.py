@@ -96,6 +96,7 @@ class Graph:
     outputs: tuple[Value, ...]
     parameters: Mapping[Value, tuple[Slot, ...]]  # all of the model's, used or not
     modules: Mapping[str, str]  # name -> qualified class name
+    bases: Mapping[str, tuple[str, ...]]  # qualified class name -> its own and its base classes' short names
     frontend: str
     notes: tuple[str, ...] = ()  # what the user should know about this capture
 
@@ -114,6 +115,10 @@ class Graph:
         """The submodule of `model` whose forward ran this node."""
         return dict(model.named_modules())[node.scope]
 
+    def is_scripted(self, module: str) -> bool:
+        """A scripted module has lost its Python class, and a run does not show which part of it did what."""
+        return "Module" not in self.bases[self.modules[module]]
+
     def lint(self) -> None:
         """Raise ValueError, naming the node, unless order and edges agree."""
         for index, node in enumerate(self.nodes):
@@ -131,6 +136,11 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, captured by {self.frontend}>"
+
+    def _repr_html_(self) -> str:
+        from ..draw.notebook import graph_html
+
+        return graph_html(self)
 
 
 def _show(arg: Any) -> str:

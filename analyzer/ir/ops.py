@@ -10,7 +10,7 @@ def names(text: str) -> frozenset[str]:
 
 
 # Ops that capture adds.
-ESCAPE = "quantplan::escape"  # a tensor left for Python; `how` is "branch", "number" or "memory"
+ESCAPE = "quantplan::escape"  # Python had a hand in a tensor; `how` is "branch", "number", "memory" or "unseen"
 FROM_PYTHON = "quantplan::from_python"  # a tensor that Python made after a "memory" escape
 OVERWRITTEN = "quantplan::overwritten"  # `self`, after `written` went into memory that it may share
 EITHER = "quantplan::either"  # one of `options`, after a scripted branch or loop
@@ -36,6 +36,7 @@ SPELLINGS = {
     "negative": "neg",
     "special_expit": "sigmoid",
     "subtract": "sub",
+    "view.dtype": "reinterpret",
 }
 
 # Operands of which only the shape, dtype or device is read, or whose content is replaced.
@@ -43,7 +44,7 @@ SHAPE_ONLY = {
     **dict.fromkeys(names("type_as expand_as view_as reshape_as to"), "other"),
     **dict.fromkeys(names("zeros_like ones_like full_like empty_like rand_like randn_like"), "self"),
     **dict.fromkeys(names("new_zeros new_ones new_full new_empty new_empty_strided"), "self"),
-    **dict.fromkeys(names("size sym_size numel dim len copy fill zero"), "self"),
+    **dict.fromkeys(names("size sym_size _shape_as_tensor numel dim len copy fill zero"), "self"),
     **dict.fromkeys(names("prim::dtype prim::device prim::layout is_floating_point"), "self"),
 }
 
@@ -65,6 +66,9 @@ REARRANGES = names(
     "diagonal pixel_shuffle pixel_unshuffle channel_shuffle"
 )
 MOVES = COPIES | RESHAPES | PERMUTES | SPLITS | INDEXING | REARRANGES
+
+# TorchScript's conversions between a tensor of one element and a number.
+NUMBERS = names("Int Float ScalarImplicit IntImplicit FloatImplicit prim::NumToTensor")
 
 RESIZES = names(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
@@ -173,3 +177,8 @@ def weighted(node: Node) -> Weighted | None:
 def first_operand(node: Node) -> Value | None:
     operand = next(iter(node.args.values()), None)
     return operand if isinstance(operand, Value) else None
+
+
+def moved_from(node: Node) -> Value | None:
+    """For `upstream`: steps back over ops that only move elements."""
+    return first_operand(node) if node.op in MOVES else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ..ir import ops
-from ..ir.graph import Graph, Node, Value
+from ..ir.graph import Graph, Node, Slot, Value
 from ..ir.search import search
 from .flow import Flow
 from .layers import Layer
@@ -32,18 +32,33 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
-def _left_out(graph: Graph, layers: dict[str, Layer]) -> Iterator[str]:
+def left_alone(graph: Graph, layers: dict[str, Layer]) -> dict[Value, Slot]:
+    """The parameters that are no layer's weight."""
     claimed = {weight for layer in layers.values() for weight in layer.weights.values()}
+    return {value: slots[0] for value, slots in graph.parameters.items() if value not in claimed}
+
+
+def idle_weights(graph: Graph, layers: dict[str, Layer]) -> list[Slot]:
+    """The matrices that nothing read, and that no sibling expert speaks for."""
+    return [
+        slot
+        for value, slot in left_alone(graph, layers).items()
+        if not value.users and len(value.shape or ()) > 1 and (_is_matrix(value) or slot.layer == slot.module)
+    ]
+
+
+def _is_matrix(value: Value) -> bool:
+    return sum(size > 1 for size in value.shape or ()) > 1
+
+
+def _left_out(graph: Graph, layers: dict[str, Layer]) -> Iterator[str]:
     total = sum(value.numel for value in graph.parameters)
-    left = {value: slots[0] for value, slots in graph.parameters.items() if value not in claimed}
-    if idle := [slot.layer for value, slot in left.items() if not value.users and len(value.shape or ()) > 1]:
+    if idle := [slot.layer for slot in idle_weights(graph, layers)]:
         yield f"These layers never ran on the example, so they stay in float: {listed(idle, 24)}."
     large = [
         f"{slot.name} (read by {value.users[0].op})"
-        for value, slot in left.items()
-        if value.users
-        and sum(size > 1 for size in value.shape or ()) > 1
-        and value.numel >= min(_LARGE, max(_SMALL, total / 100))
+        for value, slot in left_alone(graph, layers).items()
+        if value.users and _is_matrix(value) and value.numel >= min(_LARGE, max(_SMALL, total / 100))
     ]
     if large:
         yield f"These large matrices are no layer's weight, so they stay in float: {listed(large)}."
@@ -57,10 +72,14 @@ def _without_rule(graph: Graph, flow: Flow) -> Iterator[str]:
         and not node.declared
         and any(value in flow.depth and not value.is_integer for value in node.outputs)
     ]
+
+    def ends(node: Node) -> bool:
+        return flow.is_layer(node) or all(value.is_integer for value in node.outputs)
+
     blocking = {
         node.op: node.source
         for node in reversed(suspects)
-        if any(flow.is_layer(after) for after in search(node, stop=flow.is_layer))
+        if any(flow.is_layer(after) for after in search(node, stop=ends))
     }
     if blocking:
         places = (f"{op} ({source})" for op, source in sorted(blocking.items()))

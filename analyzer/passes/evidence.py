@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 def evidence(value: Value, flow: Flow, ranges: Ranges) -> list[Step]:
     """In execution order, from the last point where nothing was known to `value`."""
-    steps = []
+    steps: list[Step] = []
     while len(steps) < _MAX_STEPS:
         node = value.producer
         if node is None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..collector import no_collection
 from ..ir.graph import Graph
 from .blind_spots import find_blind_spots
 from .boundary import boundary_roles
@@ -68,7 +69,14 @@ class Facts:
     def __repr__(self) -> str:
         return f"<Facts about {len(self.layers)} layers and {len(self.products)} activation products>"
 
+    def _repr_html_(self) -> str:
+        from ..draw.notebook import layers_html
 
+        calls = {name: [call.node for call in layer.calls] for name, layer in self.layers.items()}
+        return layers_html(self.graph, calls, self.roles, lambda value: self.ranges[value].single_sided)
+
+
+@no_collection()
 def analyze(graph: Graph) -> Facts:
     """Find the layers of a captured model, their roles and their input ranges."""
     flow = trace_flow(graph)
@@ -92,12 +100,14 @@ def analyze(graph: Graph) -> Facts:
             role: {name for name, layer in ran.items() if any(call.node in found for call in layer.calls)}
             for role, found in nodes.items()
         },
-        **structural_roles(ran),
+        **structural_roles(graph, ran),
         **boundary_roles(graph, flow, ran),
         **mixtures.roles,
         "tied": set(ties),
         "tower": set(towers),
     }
+    # A choice that is acted on in Python leaves no edge to the experts that follow it.
+    members["last"] -= mixtures.roles["router"]
     present = [role for role in ROLES if members.get(role)]
     return Facts(
         graph=graph,

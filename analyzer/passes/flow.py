@@ -51,7 +51,7 @@ def trace_flow(graph: Graph) -> Flow:
             if calls := _calls(node, weights, depth):
                 flow.calls[node] = calls
                 deepest = max(deepest, 0) + 1
-            elif deepest < 0 or (node.op in ops.MOVES and ops.first_operand(node) in weights):
+            elif deepest < 0 or ops.moved_from(node) in weights:
                 # A weight stays one when data picks from it, as a router picks experts.
                 weights.update(dict.fromkeys(node.outputs, derived(node, weights) if node.outputs else []))
         if deepest >= 0:
@@ -109,17 +109,19 @@ def _fixed_calls(
         matrices = tuple(part.parameter for part in parts)
         steps = data.numel // data.shape[-1] if data.shape else 0
         return [Call(node, "rnn", data, -1, matrices, (1,), steps * sum(m.numel for m in matrices))]
+    unbatched = data.shape and operands[0].shape and len(data.shape) < len(operands[0].shape)
+    axis = 0 if unbatched and form.channel_axis == 1 else form.channel_axis
     calls = []
     for part in parts:
         kept = part.axes[form.output_axis] if part.axes else None
         rank = len(part.parameter.shape or ())
-        summed = tuple(axis for axis in range(rank) if axis != (form.output_axis if kept is None else kept))
+        summed = tuple(each for each in range(rank) if each != (form.output_axis if kept is None else kept))
         # Each weight is used once per position: of the output, or for a transposed convolution of the input.
         swept = data if form.kind == "conv_transpose" else node.output
-        uses = swept.numel // (swept.shape[form.channel_axis] or 1) if swept.shape else 0
+        uses = swept.numel // (swept.shape[axis] or 1) if swept.shape else 0
         size = part.parameter.numel if len(parts) > 1 else operands[0].numel or part.parameter.numel
         macs = 0 if form.kind == "embedding" else uses * size
-        calls.append(Call(node, form.kind, data, form.channel_axis, (part.parameter,), summed, macs))
+        calls.append(Call(node, form.kind, data, axis, (part.parameter,), summed, macs))
     return calls
 
 

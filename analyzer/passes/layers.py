@@ -48,7 +48,7 @@ def find_layers(graph: Graph, flow: Flow) -> dict[str, Layer]:
     return {name: _layer(graph, name, calls) for name, calls in uses.items()}
 
 
-def structural_roles(layers: dict[str, Layer]) -> dict[str, set[str]]:
+def structural_roles(graph: Graph, layers: dict[str, Layer]) -> dict[str, set[str]]:
     """The roles that a layer's own call shows."""
     roles: dict[str, set[str]] = {"depthwise": set(), "embedding": set(), "direct": set()}
     for name, layer in layers.items():
@@ -56,7 +56,7 @@ def structural_roles(layers: dict[str, Layer]) -> dict[str, set[str]]:
             roles["embedding"].add(name)
         if layer.groups > 1 and any(_input_channels(layer, call) == layer.groups for call in layer.calls):
             roles["depthwise"].add(name)
-        if any(call.node.scope != layer.module for call in layer.calls):
+        if any(call.node.scope != layer.module for call in layer.calls) and not graph.is_scripted(layer.module):
             roles["direct"].add(name)
     return roles
 

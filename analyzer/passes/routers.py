@@ -104,7 +104,7 @@ def with_all_experts(layers: dict[str, Layer], counterparts: list[Member]) -> di
 
 def _choices(graph: Graph, flow: Flow) -> Iterator[tuple[Node, list[Value]]]:
     """Each linear whose output channels are ranked, with the indices that the rankings give."""
-    indices = defaultdict(list)
+    indices: dict[Node, list[Value]] = defaultdict(list)
     for node in graph.find(*ops.CHOICES):
         scores, position = ops.first_operand(node), ops.CHOICES[node.op]
         if not scores or not scores.shape or len(node.outputs) <= position or not flow.depth.get(scores):

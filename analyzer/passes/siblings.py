@@ -1,6 +1,7 @@
 """Layers that read one tensor, and so can share an input quantizer."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
 from ..ir import ops
 from ..ir.graph import Node, Value
@@ -13,8 +14,16 @@ def find_shared_inputs(layers: dict[str, Layer]) -> list[list[str]]:
     readers = defaultdict(list)
     for name, layer in layers.items():
         if layer.calls and layer.kind != "embedding":
-            readers[frozenset((original(call.data), call.channel_axis) for call in layer.calls)].append(name)
+            readers[frozenset((_identity(call.data), call.channel_axis) for call in layer.calls)].append(name)
     return [names for names in readers.values() if len(names) > 1]
+
+
+def _identity(value: Value) -> Hashable:
+    """Two layers that each change one tensor's layout in the same way still read one tensor."""
+    node = original(value).producer
+    if node and node.op == "permute":
+        return original(node.inputs[0]), tuple(node.args["dims"])
+    return original(value)
 
 
 def original(value: Value) -> Value:

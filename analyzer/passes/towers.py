@@ -1,6 +1,8 @@
 """Towers: the layers that only one of a model's inputs reaches."""
 
+from ..ir import ops
 from ..ir.graph import Graph, Value
+from ..ir.search import upstream
 from .flow import Flow
 from .layers import Layer
 
@@ -24,11 +26,10 @@ def find_towers(graph: Graph, flow: Flow, layers: dict[str, Layer]) -> dict[str,
 
 
 def side_inputs(graph: Graph, flow: Flow) -> set[Value]:
-    """Masks, lengths and the like: integer inputs that only steer, and all that is made from them alone."""
-    reach = _reach(graph)
-    read = {calls[0].data for calls in flow.calls.values() if flow.depth.get(calls[0].data) == 0}
-    side = {value for value in graph.inputs if value.is_integer}.difference(*(reach[data] for data in read))
-    return {value for value, inputs in reach.items() if inputs <= side and flow.depth.get(value) == 0}
+    """Masks, lengths and the like: integer inputs that no layer reads, and all that is made from them alone."""
+    read = {value for calls in flow.calls.values() for value in upstream(calls[0].data, ops.moved_from)}
+    side = {value for value in graph.inputs if value.is_integer} - read
+    return {value for value, inputs in _reach(graph).items() if inputs <= side and flow.depth.get(value) == 0}
 
 
 def _reach(graph: Graph) -> dict[Value, Inputs]:

@@ -7,9 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+from analyzer.draw.text import printable
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -31,7 +29,7 @@ def error(text: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """One line per row and nothing cut short, so that names can be copied and searched for."""
-    lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     padded = [
         "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True)).rstrip() for line in lines
@@ -42,5 +40,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def _print(text: str, style: str, stderr: bool) -> None:
     encoding = getattr(sys.stderr if stderr else sys.stdout, "encoding", None) or "utf-8"
-    shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    shown = "\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding)
     Console(stderr=stderr, soft_wrap=True).print(Text(shown, style))

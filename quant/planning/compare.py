@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .folding import fold
 from .plan import LayerPlan, MatmulPlan, Plan
 from .specs import Spec
 
@@ -26,6 +27,18 @@ class PlanDiff:
 
     def __iter__(self) -> Iterator[Change]:
         return iter(self.changes)
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """The changes, with repeated layers that changed alike folded into one."""
+        by_subject: dict[str, tuple[tuple[str, ...], ...]] = {}
+        for subject, *change in self:
+            by_subject[subject] = (*by_subject.get(subject, ()), tuple(change))
+        return [(label, *change) for label, names in fold(by_subject).items() for change in by_subject[names[0]]]
+
+    def _repr_html_(self) -> str:
+        from ..report.notebook import diff_html
+
+        return diff_html(self)
 
     def __str__(self) -> str:
         return "\n".join(f"{c.subject}: {c.field}: {c.old} -> {c.new}" for c in self) or "The plans are the same."

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from math import ceil, floor, inf, isfinite
 
 from analyzer import Facts, QuantplanError
+from analyzer.collector import no_collection
 from analyzer.errors import suggest
-from analyzer.passes.blind_spots import listed
+from analyzer.ir.graph import Slot
+from analyzer.ir.ops import names
+from analyzer.passes.blind_spots import idle_weights, left_alone, listed
 from analyzer.passes.evidence import Step, cause
 from analyzer.passes.ranges.interval import Interval
 
@@ -30,8 +33,12 @@ _REASONS = {
     "direct": "direct: another module reads its weight",
     "unused": "unused: it runs, but nothing reads its result",
 }
+_TORCH_LAYERS = names(
+    "Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding EmbeddingBag RNN LSTM GRU"
+)
 
 
+@no_collection()
 def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
     for rule in recipe.rules:
         _check_rule(rule, facts)
@@ -48,14 +55,15 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
             layer.why += f"; per channel, as {fault}"
             ungrouped[fault].append(name)
 
-    claimed = {weight for layer in facts.layers.values() for weight in layer.weights.values()}
-    others = [value for value in facts.graph.parameters if value not in claimed]
+    others = left_alone(facts.graph, facts.layers)
+    idle = [slot.module for slot in idle_weights(facts.graph, facts.layers) if _is_whole_module(slot, facts)]
     return Plan(
         model=ModelSummary(
             name=_class_name(facts, ""),
             fingerprint=fingerprint,
             other_params=sum(value.numel for value in others),
             other_bytes=sum(value.nbytes for value in others),
+            never_ran=list(dict.fromkeys(idle)),
         ),
         recipe=recipe.name,
         frontend=facts.graph.frontend,
@@ -64,14 +72,14 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
         matmuls={name: _decide_product(name, facts, recipe) for name in facts.products},
         shared_inputs=facts.shared_inputs,
         evidence=[
-            Evidence(chain=[" ".join(filter(None, (s.op, s.source, str(s.range)))) for s in steps], layers=names)
-            for steps, names in chains.items()
+            Evidence(chain=[" ".join(filter(None, (s.op, s.source, str(s.range)))) for s in steps], layers=members)
+            for steps, members in chains.items()
         ],
         warnings=[
             *facts.warnings,
             *(
-                f"The {fault}, so these layers have one scale per channel instead: {listed(names)}."
-                for fault, names in ungrouped.items()
+                f"The {fault}, so these layers have one scale per channel instead: {listed(members)}."
+                for fault, members in ungrouped.items()
             ),
             *_broken_ties(layers),
         ],
@@ -126,6 +134,7 @@ def _decide_layer(name: str, facts: Facts, recipe: Recipe, steps: list[Step]) ->
         tower=facts.towers.get(name),
         tied_to=facts.ties.get(name, []),
         module=_class_name(facts, layer.module),
+        base=_base(name, facts),
         size=Size(
             params=layer.params,
             channels=layer.channels,
@@ -140,7 +149,7 @@ def _describe_input(proved: Interval, steps: list[Step]) -> str:
         return f"input is non-negative after {cause(steps)}"
     if proved.low > -inf:
         return f"input is at least {_bounds(proved)[0]:g} after {cause(steps)}"
-    return f"input may be negative after {steps[-1].op}" if steps[-1].source else "input may be negative"
+    return "input may be negative"
 
 
 def _decide_product(name: str, facts: Facts, recipe: Recipe) -> MatmulPlan:
@@ -173,6 +182,18 @@ def _bounds(proved: Interval) -> Bounds:
 
 def _class_name(facts: Facts, module: str) -> str:
     return facts.graph.modules[module].rpartition(".")[2]
+
+
+def _base(name: str, facts: Facts) -> str:
+    module = facts.layers[name].module
+    if name != module:
+        return "Parameter"
+    own, *bases = facts.graph.bases[facts.graph.modules[module]]
+    return "" if own in _TORCH_LAYERS else next((base for base in bases if base in _TORCH_LAYERS), "")
+
+
+def _is_whole_module(slot: Slot, facts: Facts) -> bool:
+    return slot.layer == slot.module or "RNNBase" in facts.graph.bases[facts.graph.modules[slot.module]]
 
 
 def _broken_ties(layers: dict[str, LayerPlan]) -> Iterator[str]:

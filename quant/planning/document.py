@@ -83,8 +83,14 @@ def parse_document(text: str, name: str) -> Document:
     except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         where = f"{name}, line {mark.line + 1}" if mark else name
+        if "nesting depth" in str(problem):  # libyaml's scanner may get there before we do
+            raise _too_deep(name) from None
         cure = "Put patterns in quotes, and indent with spaces."
         raise QuantplanError(f"{where}: not valid YAML ({str(problem).splitlines()[0]}). {cure}") from None
+
+
+def _too_deep(name: str) -> QuantplanError:
+    return QuantplanError(f"{name} is nested past the depth limit of {MAX_DEPTH}. Flatten it.")
 
 
 def _check_limits(text: str, name: str) -> None:
@@ -102,7 +108,7 @@ def _check_limits(text: str, name: str) -> None:
         elif isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, count))
             if len(unclosed) > MAX_DEPTH:
-                raise QuantplanError(f"{name} is nested past the depth limit of {MAX_DEPTH}. Flatten it.")
+                raise _too_deep(name)
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             if anchor:

@@ -12,6 +12,7 @@ from analyzer.errors import suggest
 from ..files import PathLike, write_text
 from .document import Document, Inline, Lines, dump, read_document
 from .edits import Smoothing, TransformRecord
+from .measured import Measured
 from .specs import SCALE_BYTES, Action, InputSpec, Kind, Schema, Target, WeightSpec
 
 FORMAT = "quantplan/1"
@@ -43,6 +44,7 @@ class LayerPlan(Schema):
     tower: str | None = None
     tied_to: list[str] = []
     module: str = ""  # the class that holds the weight
+    base: str = ""  # the torch.nn class that `module` derives from, or "Parameter" if the layer is no module
     size: Size = Field(default_factory=Size)
 
     @model_validator(mode="after")
@@ -92,6 +94,8 @@ class ModelSummary(Schema):
     fingerprint: str = ""
     other_params: int = 0  # in no layer's weight: biases, norms, and whatever never ran
     other_bytes: int = 0
+    never_ran: list[str] = []  # weighted modules that are in no layer
+    kept_in_float: list[str] = []  # names that the model's own class tells transformers not to quantize
 
 
 class Totals(Schema):
@@ -125,6 +129,7 @@ class Plan(Schema):
     shared_inputs: list[list[str]] = []
     smoothing: list[Smoothing] = []
     evidence: list[Evidence] = []
+    measured: Measured | None = None
 
     def layer(self, name: str) -> LayerPlan:
         if name not in self.layers:
@@ -173,6 +178,7 @@ class Plan(Schema):
                 "shared_inputs": self.shared_inputs,
                 "smoothing": [Inline(_given(pair)) for pair in self.smoothing],
                 "evidence": [{"chain": Lines(item.chain), "layers": item.layers} for item in self.evidence],
+                **({"measured": _given(self.measured)} if self.measured else {}),
             }
         )
 
@@ -183,6 +189,11 @@ class Plan(Schema):
         return f"<Plan for {self.model.name}: {self.totals.quantized} of {len(self.layers)} layers quantized>"
 
     __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from ..report.notebook import plan_html
+
+        return plan_html(self)
 
 
 # Readers look for these, so they are written even where they have their default value.
@@ -195,6 +206,8 @@ def _given(value: Any) -> Any:
         always = _ALWAYS | {"granularity"} if isinstance(value, WeightSpec) else _ALWAYS
         fields = type(value).model_fields
         return {key: _given(item) for key, item in value if key in always or item != fields[key].default}
+    if isinstance(value, dict):
+        return {key: _given(item) for key, item in value.items()}
     return [_given(item) for item in value] if isinstance(value, list | tuple) else value
 
 

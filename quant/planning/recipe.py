@@ -14,7 +14,7 @@ from analyzer.passes.facts import ROLES
 
 from ..files import PathLike
 from .document import Document, read_document
-from .edits import TransformRequest
+from .edits import TransformRecord
 from .specs import Action, ActivationSpec, AnySpec, Kind, Schema, Target, WeightSpec
 
 MAX_BYTES = 2**20
@@ -98,7 +98,7 @@ class Matmuls(Schema):
 class Recipe(Schema):
     extends: str | None = None
     target: Target = "any"
-    transforms: list[TransformRequest] = []
+    transforms: list[TransformRecord] = []
     weights: WeightSpec = WeightSpec()
     activations: Inputs = ActivationSpec()
     matmuls: Matmuls = Matmuls()

@@ -29,8 +29,8 @@ def example_for(model: nn.Module) -> Inputs:
         raise QuantplanError(
             f"Cannot work out the input of {type(model).__name__}. Give it, as in --input input_ids=1x16:int64."
         )
-    # A config does not always tell the layout, so the first that runs wins. If none does, the last one's error shows.
-    return next((inputs for inputs in candidates[:-1] if _runs(model, inputs)), candidates[-1])
+    # A config does not always tell the layout, so the first that runs wins. If none does, the first one's error shows.
+    return next((inputs for inputs in candidates if len(candidates) > 1 and _runs(model, inputs)), candidates[0])
 
 
 def _candidates(model: nn.Module, config: Any) -> Iterator[Inputs]:
@@ -89,11 +89,13 @@ def _images(config: Any, takes: set[str]) -> Iterator[Inputs]:
         return
     size = setting("image_size") or _DEFAULT_SIDE
     image = (channels, *((size, size) if isinstance(size, int) else size))
-    if "pixel_attention_mask" not in takes or "spatial_shapes" not in takes:
-        sizes = {"image_sizes": torch.tensor([image[1:]])} if "image_sizes" in takes else {}
+    yield {"pixel_values": random_tensor(1, *image)}
+    if "image_sizes" in takes:
+        sizes = {"image_sizes": torch.tensor([image[1:]])}
         yield {"pixel_values": random_tensor(1, *image), **sizes}
-        if sizes or "input_ids" in takes or setting("num_frames"):  # tiles of one image, or frames of a video
-            yield {"pixel_values": random_tensor(1, setting("num_frames") or 1 + bool(sizes), *image), **sizes}
+        yield {"pixel_values": random_tensor(1, 2, *image), **sizes}  # an overview and one tile
+    elif "input_ids" in takes or setting("num_frames"):  # a list of images, or the frames of a video
+        yield {"pixel_values": random_tensor(1, setting("num_frames") or 1, *image)}
 
 
 def _sounds(config: Any, takes: set[str]) -> Iterator[Inputs]:

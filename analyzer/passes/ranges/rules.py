@@ -208,7 +208,8 @@ POINTWISE: dict[str, Rule] = {
 UNBOUNDED = names(
     "batch_norm layer_norm group_norm instance_norm rms_norm prelu linear addmm baddbmm addmv einsum "
     "quantplan::instance_norm_nhwc empty empty_like new_empty randn "
-    "randn_like upsample_bicubic2d _upsample_bicubic2d_aa nan_to_num _weight_norm logsumexp size"
+    "randn_like upsample_bicubic2d _upsample_bicubic2d_aa nan_to_num _weight_norm logsumexp size "
+    "_shape_as_tensor view_as_complex view_as_real torchvision::nms"
 ) | {ops.UNKNOWN, ops.ESCAPE, ops.FROM_PYTHON, *ops.GROUPED_PRODUCTS, *ops.WEIGHTED}
 
 # A rule bounds an op's first output, or all outputs of a split.
@@ -217,7 +218,7 @@ RULES: dict[str, Rule] = {
     **_family(UNBOUNDED, _always(ANY)),
     **_family(ops.MOVES | (ops.RESIZES - UNBOUNDED), lambda o: o.x),
     **_family("cat stack hstack vstack mean amax amin median topk sort", lambda o: o.x),
-    **_family("Int Float ScalarImplicit IntImplicit FloatImplicit prim::NumToTensor", lambda o: _whole(o.x)),
+    **_family(ops.NUMBERS, lambda o: o.x),
     **_family("max_pool1d max_pool2d max_pool3d quantplan::max_pool2d_nhwc", lambda o: o.x),
     **_family("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", lambda o: o.x),
     **_family("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", lambda o: o.x),

@@ -4,7 +4,6 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from ...planning.compare import diff_plans
-from ...planning.folding import fold
 from ...planning.plan import load_plan
 from ...planning.summary import headline
 from ..console import say, table
@@ -17,10 +16,6 @@ def command(old: Annotated[Path, Argument(metavar="OLD")], new: Annotated[Path, 
     if not changes:
         say(str(changes))
         return
-    by_subject: dict[str, tuple[tuple[str, ...], ...]] = {}
-    for subject, *change in changes:
-        by_subject[subject] = (*by_subject.get(subject, ()), tuple(change))
-    rows = [(label, *change) for label, names in fold(by_subject).items() for change in by_subject[names[0]]]
-    table(("layer", "field", "old", "new"), rows)
+    table(("layer", "field", "old", "new"), changes.rows())
     say(f"\nold: {headline(before)}\nnew: {headline(after)}")
     raise Exit(1)
