@@ -1,7 +1,7 @@
 """From a model to its plan."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, Opaque, analyze, capture
@@ -10,7 +10,7 @@ from analyzer.passes.scaling import find_scalings
 
 from .fingerprint import fingerprint
 from .planning.decide import decide
-from .planning.edits import Smoothing
+from .planning.edits import Smoothing, TransformRecord
 from .planning.plan import Plan
 from .planning.recipe import RecipeLike, load_recipe
 
@@ -32,22 +32,38 @@ def make_plan(
 
     The plan describes the model after the recipe's transforms, and has the fingerprint of the model before them.
     """
-    from analyzer.capture.inputs import read_example
     from analyzer.capture.isolation import unwrap
 
     wanted = load_recipe(recipe)
-    with ExitStack() as stack:
-        records = []
-        if wanted.transforms:
-            from .transforms.pipeline import replayed
-
-            example, to_inputs = read_example(example, to_inputs), None
-            records = stack.enter_context(replayed(model, wanted.transforms, example, opaque))
-        facts = analyze(capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque))
+    with examined(model, example, wanted.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as found:
+        facts, records = found
     plan = decide(facts, wanted, fingerprint(model))
     plan.transforms, plan.smoothing = records, smoothing_of(facts)
     plan.model.kept_in_float = sorted(getattr(unwrap(model), "_keep_in_fp32_modules", None) or [])
     return plan
+
+
+@contextmanager
+def examined(
+    model: "nn.Module",
+    example: Any,
+    transforms: Sequence[TransformRecord],
+    frontend: str = "auto",
+    *,
+    to_inputs: Callable[[Any], Any] | None = None,
+    opaque: Sequence[Opaque] = (),
+) -> Iterator[tuple[Facts, list[TransformRecord]]]:
+    """The facts about a model after transforms, and their resolved edits. The model has them inside the block."""
+    with ExitStack() as stack:
+        records = []
+        if transforms:
+            from analyzer.capture.inputs import read_example
+
+            from .transforms.pipeline import replayed
+
+            example, to_inputs = read_example(example, to_inputs), None
+            records = stack.enter_context(replayed(model, transforms, example, opaque))
+        yield analyze(capture(model, example, frontend, to_inputs=to_inputs, opaque=opaque)), records
 
 
 def smoothing_of(facts: Facts) -> list[Smoothing]:

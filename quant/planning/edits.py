@@ -50,9 +50,6 @@ class TransformRecord(Schema):
         return {"cache": True, **options} if self.name == "smooth" and self.edits else options  # they were chosen
 
 
-TransformRequest = TransformRecord
-
-
 class Smoothing(Schema):
     """Dividing the producer's output channels and multiplying the consumers' inputs changes nothing."""
 

@@ -41,7 +41,7 @@ def _backward(kernel: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tupl
     is_higher_order = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [s if t is None else t.view_as(t) for t, s in zip(ctx.saved_tensors, ctx.settings, strict=True)]
-        wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
+        wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed]
         found = iter(torch.autograd.grad(kernel(*inputs), wanted, gradient, create_graph=is_higher_order))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
@@ -50,30 +50,34 @@ def _convolution(order: tuple[int, ...], x: Tensor, weight: Tensor, *settings: A
     return functional.conv2d(x, weight.permute(order), *settings)
 
 
-def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, eps: float) -> Tensor:
+def _instance_norm(
+    x: Tensor, weight: Any = None, bias: Any = None, mean: Any = None, var: Any = None, eps: float = 1e-5
+) -> Tensor:
     return functional.instance_norm(x.contiguous(), mean, var, weight, bias, mean is None, 0.0, eps)
 
 
-for _name, _order in (("conv2d_nhwc", FROM_OHWI), ("depthwise_conv2d_nhwc", FROM_1HWO)):
-    for _overload, _padding in (("", "int[2]"), (".padding", "str")):
-        _register(
-            _name + _overload,
-            f"Tensor weight, Tensor? bias, int[2] stride, {_padding} padding, int[2] dilation, int groups",
-            partial(_convolution, _order),
-        )
-_WINDOW = "int[2] kernel_size, int[2] stride, int[2] padding"
-_register("max_pool2d_nhwc", f"{_WINDOW}, int[2] dilation, bool ceil_mode", torch.max_pool2d)
+for _overload, _padding, _default in (("", "int[2] padding", "0"), (".padding", "str padding", '"valid"')):
+    _register(
+        f"conv2d_nhwc{_overload}",
+        f"Tensor weight, Tensor? bias=None, int[2] stride=1, {_padding}={_default}, int[2] dilation=1, int groups=1",
+        partial(_convolution, FROM_OHWI),
+    )
+    _register(
+        f"depthwise_conv2d_nhwc{_overload}",
+        f"Tensor weight, Tensor? bias, int[2] stride, {_padding}, int[2] dilation, int groups",
+        partial(_convolution, FROM_1HWO),
+    )
+_WINDOW = "int[2] kernel_size, int[2] stride=[], int[2] padding=0"
+_register("max_pool2d_nhwc", f"{_WINDOW}, int[2] dilation=1, bool ceil_mode=False", torch.max_pool2d)
 _register(
     "avg_pool2d_nhwc",
-    f"{_WINDOW}, bool ceil_mode, bool count_include_pad, int? divisor_override",
+    f"{_WINDOW}, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None",
     functional.avg_pool2d,
 )
-_register("adaptive_avg_pool2d_nhwc", "SymInt[2] output_size", functional.adaptive_avg_pool2d)
+_register("adaptive_avg_pool2d_nhwc", "int[2] output_size", functional.adaptive_avg_pool2d)
 _register(
     "instance_norm_nhwc",
-    "Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, float eps",
+    "Tensor? weight=None, Tensor? bias=None, Tensor? running_mean=None, Tensor? running_var=None, float eps=1e-05",
     _instance_norm,
 )
-_register(
-    "upsample_nearest2d_nhwc", "SymInt[]? output_size, float[]? scale_factors", torch.ops.aten.upsample_nearest2d.vec
-)
+_register("upsample_nearest2d_nhwc", "int[]? output_size, float[]? scale_factors=None", functional.interpolate)
