@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from math import inf
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from analyzer.errors import brief
 from analyzer.passes.blind_spots import listed
 
 from ..progress import track
+from ..transforms.smooth import update_smoothing
 from .observers import Observer
 from .padding import without_padding
 from .quantization import Quantization, quantization_of
 from .rounding import Rounding
-from .runners import Observing, Runner, evaluating, running
+from .runners import Float, Observing, Runner, evaluating, running
 from .sharding import gathered, share
 
 
@@ -30,10 +32,10 @@ def calibrate(
     In a process group the ranks share the work, so all must call this, with the same batches.
     """
     quantization = quantization_of(prepared)
-    rounded = any(
-        each.spec.rounding == "gptq" for layer in quantization.layers.values() for each in layer.weights.values()
-    )
-    if rounded and isinstance(batches, Iterator):
+    weights = [each for layer in quantization.layers.values() for each in layer.weights.values()]
+    if isinstance(batches, Iterator) and (
+        _smooths(quantization) or any(each.spec.rounding == "gptq" for each in weights)
+    ):
         batches = list(batches)  # they are read more than once
 
     def data(description: str) -> Iterator[Arguments]:
@@ -52,6 +54,9 @@ def calibrate(
 
 def observe(quantization: Quantization, data: Callable[[str], Iterable[Arguments]]) -> set[str]:
     """Sets the scales, each rank seeing its share of the batches. Returns the layers and taps that fired."""
+    if _smooths(quantization):
+        with running(Float(quantization)), evaluating(quantization.model):
+            update_smoothing(quantization.model, unpadded(quantization, data("Smoothing")))
     before = quantization.observers
     runner = Observing(quantization)
 
@@ -82,14 +87,41 @@ def examples(batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = No
 
 
 def run_batches(runner: Runner, batches: Iterable[Arguments]) -> int:
-    """Runs the model on each batch, without its padding. Returns how many there were."""
+    """Runs the model on each batch, without its padding. Returns how many runs there were."""
     model, count = runner.quantization.model, 0
     with evaluating(model), running(runner):
-        for batch in batches:
+        for part in unpadded(runner.quantization, batches):
+            run_batch(model, part)
             count += 1
-            for part in without_padding(batch.for_model(model), model):
-                run_batch(model, part)
     return count
+
+
+def unpadded(quantization: Quantization, batches: Iterable[Arguments]) -> Iterator[Arguments]:
+    """Copies on the model's device, with their padding taken out unless the model needs it."""
+    model, may_trim = quantization.model, None
+    for given in batches:
+        batch = given.for_model(model)
+        parts = without_padding(batch, model) if may_trim is not False else [batch]
+        if may_trim is None and parts and parts[0] is not batch:
+            shortest = min(
+                parts, key=lambda part: min(tensor.shape[1:2] or (inf,) for _, tensor in part.named_tensors(model))
+            )
+            if not (may_trim := runs(quantization, shortest) or not runs(quantization, batch)):
+                warnings.warn(
+                    "The model needs its inputs at full length, so padding counts in the ranges.", stacklevel=2
+                )
+                parts = [batch]
+        yield from parts
+
+
+def runs(quantization: Quantization, batch: Arguments) -> bool:
+    """Whether the float model takes the batch. It may be written for one length or one batch size."""
+    with evaluating(quantization.model), running(Float(quantization)):
+        try:
+            run_batch(quantization.model, batch.for_model(quantization.model))
+        except QuantplanError:
+            return False
+    return True
 
 
 def run_batch(model: nn.Module, batch: Arguments) -> Any:
@@ -101,6 +133,10 @@ def run_batch(model: nn.Module, batch: Arguments) -> Any:
         raise QuantplanError(
             f"The model failed on a batch ({batch.describe()}) with {brief(error)}. Give batches like the example."
         ) from error
+
+
+def _smooths(quantization: Quantization) -> bool:
+    return any(record.name == "smooth" for record in quantization.plan.transforms)
 
 
 def _length(batches: Iterable[Any]) -> int | None:

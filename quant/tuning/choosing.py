@@ -11,12 +11,13 @@ from ..planning.plan import Plan
 from .goals import Goal
 from .options import Option
 from .sensitivity import Measurer
-from .solver import solve
+from .solver import Table, solve
 from .units import FLOAT, WIDTHS, Unit
 
 Choice = tuple[int, ...]  # an option for each unit
 
-_PRICE_OF_EXTRAS = 0.1  # an extra must save this share of a unit's average damage
+_PRICE = 0.1  # an extra must save this share of a unit's average damage; going to float, this share of all damage
+_LEAST_PRICE = 1e-20
 _TRIES = 6  # whole runs, to meet a ceiling
 _CLOSE_ENOUGH = 0.8  # of the ceiling
 _WORTH_CHECKING = 4  # times the ceiling, by the sum over units
@@ -71,16 +72,14 @@ class Chooser:
         bound, low, high = ceiling, 0.0, inf
         tried = []
         for _ in range(_TRIES):
-            choice = solve(self._costs, self._damages, max(bound, least))
-            assert choice is not None
-            tried.append(outcome := self._run(self._plainest(tuple(choice))))
+            tried.append(outcome := self._run(self._least_cost(max(bound, least))))
             if _CLOSE_ENOUGH * ceiling <= outcome.damage <= ceiling or not outcome.damage:
                 break
             low, high = (bound, high) if outcome.damage <= ceiling else (low, bound)
             aim = self.predicted(outcome.choice) * (1 + _CLOSE_ENOUGH) / 2 * ceiling / outcome.damage
             bound = aim if low < aim < high else sqrt(low * high) if low and high < inf else 2 * low or high / 2
         if all(outcome.damage > ceiling for outcome in tried):
-            tried.append(self._run(self._least_damage(inf)))
+            tried.append(self._run(_solved(self._damages, self._costs, inf)))
         rivals = sorted((choice for family in self._uniform_families() for choice in family), key=self._cost)
         hopeful = (self._run(choice) for choice in rivals if self.predicted(choice) <= _WORTH_CHECKING * ceiling)
         uniform = next((outcome for outcome in hopeful if outcome.damage <= ceiling), None)
@@ -99,19 +98,25 @@ class Chooser:
         return sum(row[index] for row, index in zip(self._costs, choice, strict=True))
 
     def _least_damage(self, budget: float) -> Choice:
-        choice = solve(self._damages, self._costs, budget)
-        assert choice is not None  # the goal was checked
-        return self._plainest(tuple(choice))
+        return _solved(self._priced(_solved(self._damages, self._costs, budget)), self._costs, budget)
 
-    def _plainest(self, choice: Choice) -> Choice:
-        """Drops the departures from the recipe that gain next to nothing."""
-        price = _PRICE_OF_EXTRAS * abs(self.predicted(choice)) / len(choice)
+    def _least_cost(self, bound: float) -> Choice:
+        choice = _solved(self._costs, self._damages, bound)
+        return tuple(
+            min((index for index, cost in enumerate(costs) if cost <= costs[taken]), key=priced.__getitem__)
+            for priced, costs, taken in zip(self._priced(choice), self._costs, choice, strict=True)
+        )
 
-        def plainest(menu: list[Option], costs: list[int], taken: int) -> int:
-            affordable = (index for index, cost in enumerate(costs) if cost <= costs[taken])
-            return min(affordable, key=lambda i: (menu[i].damage + price * menu[i].extras, menu[i].extras, costs[i]))
+    def _priced(self, choice: Choice) -> list[list[float]]:
+        """Each option's damage, and a price for what the goal does not count but the user would pay for at run time."""
+        total = abs(self.predicted(choice)) + _LEAST_PRICE
 
-        return tuple(map(plainest, self.options.values(), self._costs, choice))
+        def price(unit: Unit, option: Option) -> float:
+            if option.setting == FLOAT and not unit.skipped and self.goal.frees_widths:
+                return _PRICE * total
+            return _PRICE * total / len(choice) * option.extras
+
+        return [[each.damage + price(unit, each) for each in menu] for unit, menu in self.options.items()]
 
     def _uniform_families(self) -> Iterator[list[Choice]]:
         """With the recipe's skips and without: one width everywhere, or the recipe's, without GPTQ and with it."""
@@ -138,3 +143,9 @@ class Chooser:
             )
 
         return tuple(menu.index(min(menu, key=partial(distance, unit))) for unit, menu in self.options.items())
+
+
+def _solved(values: Table, costs: Table, budget: float) -> Choice:
+    choice = solve(values, costs, budget)
+    assert choice is not None  # the goal was checked
+    return tuple(choice)

@@ -17,6 +17,7 @@ from ..planning.plan import Plan
 from ..planning.recipe import RecipeLike, load_recipe
 from ..runtime.calibration import examples
 from ..runtime.preparation import prepare
+from ..runtime.quantization import quantization_of
 from .choosing import Chooser
 from .explaining import explained
 from .goals import read_goal
@@ -60,10 +61,11 @@ def tune(
     unmeasured = ((menu.unit, menu.options(dict.fromkeys(menu.trials, 0.0))) for menu in menus)
     goal.check(sum(min(goal.cost(unit, each.setting) for each in options) for unit, options in unmeasured), widest)
 
-    samples = divide(calls, model, widest.totals.macs)
-    prepared = prepare(model, widest, calls[0], opaque=opaque)
-    trials = Trials(prepared if place is None else prepared.to(place), samples)
-    output = trials.reference(samples.search[0])
+    # In half precision, the model's own rounding would drown a small damage.
+    quantization = quantization_of(prepare(model, widest, calls[0], opaque=opaque).to(place, torch.float32))
+    samples = divide(calls, quantization, widest.totals.macs)
+    trials = Trials(quantization, samples)
+    output = trials.reference(samples.fit[0])
     judge = choose_metric(metric, output, lambda: analyze(capture(model, calls[0], "eager", opaque=opaque)))
     folder = default_folder() if cache is True else cache or None
     scores = Scores(folder, _subject(model, widest, trials, output, judge) if folder else "")
@@ -92,7 +94,7 @@ def _subject(model: nn.Module, plan: Plan, trials: Trials, output: Any, metric: 
         return tensor * noise.to(tensor) if tensor.is_floating_point() else tensor
 
     samples = trials.samples
-    calls = [(piece.args, piece.kwargs) for piece in (*samples.search, *samples.aside)]
+    calls = [(piece.args, piece.kwargs) for piece in (*samples.fit, *samples.trial, *samples.aside)]
     behaviour = metric.name, metric(map_tensors(output, shaken), output), len(samples.trial)
     settings = repr((plan.target, plan.transforms, plan.matmuls, behaviour))
     return digest([settings, *tensors_in((list(model.state_dict().values()), calls, output))])

@@ -1,11 +1,11 @@
 """Runs one prepared model under many settings, and measures the damage."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cached_property
 from math import fsum
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from analyzer.capture.inputs import Arguments
 from analyzer.capture.isolation import quiet_and_seeded
@@ -13,7 +13,7 @@ from analyzer.capture.isolation import quiet_and_seeded
 from ..planning.plan import Plan
 from ..progress import track
 from ..runtime.calibration import observe, run_batch, run_batches
-from ..runtime.quantization import PreparedLayer, Quantization, Tap, quantization_of
+from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.rounding import Rounding
 from ..runtime.runners import Runner, evaluating, running
 from ..runtime.sharding import gathered, share
@@ -81,8 +81,8 @@ def _is_pure(func: Any, kwargs: dict[str, Any]) -> bool:
 class Trials:
     """Calibrates on first need, so scores that were kept cost nothing."""
 
-    def __init__(self, prepared: nn.Module, samples: Samples) -> None:
-        self.quantization, self.samples = quantization_of(prepared), samples
+    def __init__(self, quantization: Quantization, samples: Samples) -> None:
+        self.quantization, self.samples = quantization, samples
         self._widest = self.quantization.plan  # what it was prepared with, under which every tensor is observed
 
     def reference(self, piece: Arguments) -> Any:
@@ -119,12 +119,11 @@ class Trials:
 
     @cached_property
     def _rounding(self) -> Rounding:
-        def data(description: str) -> Iterator[Arguments]:
-            return track(self.samples.search, description, len(self.samples.search))
-
-        self.quantization.configure(self._widest)
-        observe(self.quantization, data)
-        return Rounding(self.quantization, lambda runner: run_batches(runner, data("Gathering statistics")))
+        quantization, fit = self.quantization, self.samples.fit
+        seen = fit + self.samples.trial  # a range for every layer that a trial can reach
+        quantization.configure(self._widest)
+        observe(quantization, lambda description: track(seen, description, len(seen)))
+        return Rounding(quantization, lambda runner: run_batches(runner, track(fit, "Gathering statistics", len(fit))))
 
     @cached_property
     def _recorded(self) -> list[tuple[Arguments, _Recording, Any]]:

@@ -1,0 +1,191 @@
+"""Measured plans against uniform and structural ones. Plans see only the calibration data.
+
+python -m benchmarks.tuning --data DIR [ROW ...] [--mct-python PYTHON] [--charts FOLDER]
+"""
+
+import argparse
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import quant
+from analyzer.capture.inputs import read_example
+from quant.tuning.costs import point
+
+from .protocol import load_task, mean_kl
+
+
+@dataclass(frozen=True)
+class Result:
+    series: str
+    megabytes: float
+    quality: float
+
+
+class Bench:
+    """One model, its data and what has been measured of it."""
+
+    def __init__(self, name: str, data: Path, scratch: Path) -> None:
+        self.task, self.scratch = load_task(name, data), scratch
+        self.model, self.example = self.task.source.model.float(), self.task.calibration[0]
+        self.reference = self.task.logits(self.model)
+        self.float_score = self.task.score(self.reference)
+        self.results: list[Result] = []
+        print(f"| plan | weight bits | float MACs | MB | {self.task.metric} | agreement | KL | CPU s |")
+        print("|---" * 8 + "|")
+        size = self.plan("int8").totals.bytes_before / 1e6
+        print(f"| float | 32 | 100% | {size:.1f} | {self.float_score.quality:.1f} | | | |", flush=True)
+
+    def plan(self, recipe: Any) -> quant.Plan:
+        return quant.make_plan(self.model, self.example, recipe)
+
+    def tuned(self, recipe: Any, **goal: float) -> quant.Plan:
+        """The first budget of a row starts with no scores. Later ones reuse them."""
+        return quant.tune(self.model, self.task.calibration, recipe, cache=self.scratch, **goal)
+
+    def measure(self, series: str, make: Callable[[], quant.Plan], deploy: Callable[[Any], Any] | None = None) -> float:
+        """Returns the CPU seconds of planning and calibration."""
+        start = time.process_time()
+        plan = make()
+        prepared = quant.prepare(self.model, plan, self.example)
+        quant.calibrate(prepared, self.task.calibration)
+        seconds = time.process_time() - start
+        cost = point(plan, 0)
+        logits = self.task.logits(deploy(prepared) if deploy else prepared)
+        self.record(series, cost.weight_bits, f"{cost.float_macs:.1%}", cost.bytes / 1e6, logits, seconds)
+        return seconds
+
+    def record(self, series: str, bits: float, macs: str, megabytes: float, logits: list, seconds: float) -> None:
+        score = self.task.score(logits)
+        self.results.append(Result(series, megabytes, score.quality))
+        print(
+            f"| {series} | {bits:.2f} | {macs} | {megabytes:.1f} | {score.quality:.1f} "
+            f"| {score.agreement(self.float_score):.1f}% | {mean_kl(self.reference, logits):.3g} | {seconds:.0f} |",
+            flush=True,
+        )
+
+
+def weight_bits(bench: Bench, budgets: tuple[int, ...]) -> float:
+    """8-bit inputs. Returns the seconds that the first budget took."""
+    seconds = [bench.measure("tuned", partial(bench.tuned, "int8", weight_bits=bits)) for bits in budgets]
+    for rounding in ("gptq", "nearest"):
+        for bits in budgets:
+            recipe = {"skip": [], "weights": {"bits": bits, "rounding": rounding}}
+            bench.measure(f"uniform, {rounding}", partial(bench.plan, recipe))
+    return seconds[0]
+
+
+def resnet18(bench: Bench, options: argparse.Namespace) -> None:
+    ours = weight_bits(bench, (4, 3))
+    if not options.mct_python:
+        print("\nModel Compression Toolkit was not run. Give --mct-python.")
+        return
+    images, output = bench.scratch / "images.safetensors", bench.scratch / "mct.safetensors"
+    save_file({part: torch.cat(getattr(bench.task, part)) for part in ("calibration", "evaluation")}, images)
+    script = Path(__file__).with_name("mct_mixed_precision.py")
+    # -I keeps this folder, whose scripts have names like those of libraries, off the import path.
+    command = [options.mct_python, "-I", script, bench.task.source.name, images, "4", output]
+    if (run := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise SystemExit(run.stderr[-2000:])
+    theirs = load_file(output)
+    size = bench.plan({"skip": [], "weights": {"bits": 4}}).totals.bytes_after / 1e6  # its budget
+    bench.record("Model Compression Toolkit", 4, "0.0%", size, theirs["logits"].split(1), float(theirs["seconds"]))
+    print(f"\nSearch and calibration at 4 bits took {ours / float(theirs['seconds']):.2f} of that toolkit's time.")
+
+
+def four_bit_inputs(bench: Bench, options: argparse.Namespace) -> None:
+    share = 1 - bench.plan("int4").totals.macs_quantized
+    bench.measure("structural", partial(bench.plan, "int4"))
+    bench.measure("structural, gptq", partial(bench.plan, {"extends": "int4", "weights": {"rounding": "gptq"}}))
+    bench.measure("tuned", partial(bench.tuned, "int4", float_macs=share))
+
+
+def on_onnx_runtime(bench: Bench, options: argparse.Namespace) -> None:
+    from quant.onnx.check import export_float, relative_times, size_of
+    from quant.onnx.session import Session
+
+    paths = [bench.scratch / "float.onnx"]
+    export_float(bench.model, bench.example, paths[0])
+
+    def deploy(prepared: Any) -> Session:
+        paths.append(bench.scratch / f"{len(paths)}.onnx")
+        quant.export_onnx(prepared, bench.example, paths[-1])
+        return Session(paths[-1])
+
+    recipe = "onnx-transformer"
+    share = 1 - bench.plan(recipe).totals.macs_quantized
+    bench.measure("recipe", partial(bench.plan, recipe), deploy)
+    bench.measure("tuned", partial(bench.tuned, recipe, float_macs=share), deploy)
+    bench.measure("tuned", partial(bench.tuned, recipe, float_macs=0.1), deploy)
+    calls = [read_example(batch) for batch in bench.task.evaluation[:8]]
+    ratios = relative_times([Session(path) for path in paths], calls, 16)
+    files = [f"{ratio:.2f} ({size_of(path) / 1e6:.0f} MB)" for ratio, path in zip(ratios, paths, strict=True)]
+    print(f"\nTime against float on ONNX Runtime, and the file's size, in that order: {', '.join(files)}.")
+
+
+def language_model(bench: Bench, options: argparse.Namespace) -> None:
+    """Weights only. Four bits with a 32-bit scale for every 64 weights make 4.5."""
+    recipe = {"extends": "w4a16", "skip": []}
+    bench.measure("tuned", partial(bench.tuned, recipe | {"weights": {"group_size": 64}}, weight_bits=4.5))
+    for rounding in ("gptq", "nearest"):
+        uniform = recipe | {"weights": {"group_size": 64, "rounding": rounding}}
+        bench.measure(f"uniform, {rounding}", partial(bench.plan, uniform))
+
+
+ROWS: dict[str, tuple[str, Callable[[Bench, argparse.Namespace], Any]]] = {
+    "resnet18": ("resnet18", resnet18),
+    "resnet18-w4a4": ("resnet18", four_bit_inputs),
+    "distilbert": ("distilbert", lambda bench, _: weight_bits(bench, (4, 3))),
+    "distilbert-w4a4": ("distilbert", four_bit_inputs),
+    "distilgpt2": ("distilgpt2", on_onnx_runtime),
+    "smollm2": ("smollm2", language_model),
+}
+
+
+def chart(bench: Bench, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(bench.float_score.quality, color="grey", linestyle=":", label="float")
+    for series, marker in zip(dict.fromkeys(each.series for each in bench.results), "os^D", strict=False):
+        points = sorted((each.megabytes, each.quality) for each in bench.results if each.series == series)
+        axes.plot(*zip(*points, strict=True), marker=marker, label=series)
+    axes.set(title=title, xlabel="size (MB)", ylabel=bench.task.metric)
+    sizes = [each.megabytes for each in bench.results]
+    axes.set_xlim(0.9 * min(sizes), 1.1 * max(sizes))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(fontsize="small", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--mct-python", help="a Python that has model-compression-toolkit, torch and timm")
+    parser.add_argument("--charts", type=Path, help="a folder for charts of quality against size")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"no such row: {', '.join(unknown)}")
+    torch.set_num_threads(1)
+    for row in options.rows or ROWS:
+        print(f"\n## {row}\n")
+        model, run = ROWS[row]
+        with tempfile.TemporaryDirectory() as scratch:
+            bench = Bench(model, options.data, Path(scratch))
+            run(bench, options)
+        if options.charts:
+            chart(bench, row, options.charts / f"tuning-{row}.png")
+
+
+if __name__ == "__main__":
+    main()
