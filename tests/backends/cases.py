@@ -1,6 +1,6 @@
 """Models and helpers for the back ends' tests. A model is built and analysed once."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -45,6 +45,28 @@ BUILDERS = {
         "Qwen2MoeForCausalLM", **_EXPERTS, shared_expert_intermediate_size=32, mlp_only_layers=[0]
     ),
     "cnn": zoo.residual,
+}
+
+_HEADS = {"head_dim": 16}
+_ROUTED = {"n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, **_EXPERTS}
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+_LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    **{name: {} for name in ("Llama", "Mistral", "Qwen2", "Phi3", "Cohere", "Bloom", "Granite", "Olmo2", "Olmo3")},
+    **{name: {} for name in ("Exaone4", "Falcon", "GPTNeoX")},
+    **dict.fromkeys(("Qwen3", "Gemma2", "Gemma3"), _HEADS),
+    **dict.fromkeys(("Mixtral", "GraniteMoe"), _LOCAL),
+    "OPT": {"ffn_dim": 64, "word_embed_proj_dim": 32},
+    "Qwen3Moe": _EXPERTS,
+    "Qwen2Moe": {**_EXPERTS, "shared_expert_intermediate_size": 32},
+    "Glm4Moe": _ROUTED | _HEADS,
+    "DeepseekV3": _ROUTED | _LATENT,
+    "GptOss": _LOCAL | _HEADS,
+    "Llama4": {"num_local_experts": 4, "intermediate_size_mlp": 64, **_HEADS},
+}
+BUILDERS |= {
+    name: partial(zoo.language, f"{name}ForCausalLM", **{"num_key_value_heads": 2, **_SPECIAL_TOKENS, **settings})
+    for name, settings in FAMILIES.items()
 }
 
 

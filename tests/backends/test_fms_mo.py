@@ -19,11 +19,11 @@ def run(tmp_path, monkeypatch):
         model, example = build(name)
         (tmp_path / "recipe.json").write_text(text)
         config = fms_mo.qconfig_init(recipe="recipe.json")
-        config["qmodel_calibration_new"] = int(calibrate)  # the next pass calibrates
-        fms_mo.qmodel_prep(model, example, config)
-        for module in quantized_in(model).values():
-            module.train()
-        output(model, example)
+        grouped = "qgroup" in config  # its calibration fails on group scales, which a training pass sets
+        config["qmodel_calibration"] = int(calibrate and not grouped)
+        fms_mo.qmodel_prep(model, [example] if calibrate else example, config)
+        if grouped:
+            output(model.train(), example)
         return model.eval()
 
     return prepared

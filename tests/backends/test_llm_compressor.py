@@ -1,4 +1,4 @@
-"""The real llm-compressor runs our exports, and agrees with our replay. `make test-toolkits` gives it an environment."""
+"""The real llm-compressor runs our exports, and agrees with our replay. See `make test-toolkits`."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import yaml
 
 from quant import export_plan
 from tests import zoo
-from tests.backends.cases import build, compressor, findings, plan_for, planned, predicted, relative_error
+from tests.backends.cases import FAMILIES, build, compressor, findings, plan_for, planned, predicted, relative_error
 
 llmcompressor = pytest.importorskip("llmcompressor")
 
@@ -64,13 +64,12 @@ def as_planned(name):
         ("dense", GROUPS),
         ("tied", "w8a8"),
         ("idle", "w8a8"),
-        ("phi3", "w8a8"),
         ("gemma2", "w8a8"),
         ("gemma2", GROUPS),
         ("nemotron", "w8a8"),
-        ("experts", "w8a8"),
         ("mixed", "w8a8"),
         ("mixed", GROUPS),
+        *((family, "w8a8") for family in FAMILIES),
     ],
 )
 def test_quantizes_the_plans_layers_and_smoothing_keeps_the_output(name, recipe, tmp_path):
@@ -141,3 +140,29 @@ def test_a_mapping_is_flagged_just_if_it_changes_the_output(name, consumers, tmp
     recipe = compressor({"SmoothQuantModifier": settings})
     _, moved = run(name, yaml.dump(recipe, sort_keys=False), tmp_path)
     assert [finding.kind for finding in findings(name, recipe)] == ["smoothing"] * (moved > 1e-4)
+
+
+def its_own_mappings():
+    from llmcompressor.modifiers.transform.awq.mappings import AWQ_MAPPING_REGISTRY
+    from llmcompressor.modifiers.transform.smoothquant.utils import MAPPINGS_REGISTRY
+
+    for family in FAMILIES:
+        if rows := MAPPINGS_REGISTRY.get(f"{family}ForCausalLM"):
+            yield family, "SmoothQuantModifier", [list(row) for row in rows]
+        if rows := AWQ_MAPPING_REGISTRY.get(f"{family}ForCausalLM"):
+            yield (
+                family,
+                "AWQModifier",
+                [{"smooth_layer": r.smooth_layer, "balance_layers": r.balance_layers} for r in rows],
+            )
+
+
+@pytest.mark.parametrize(("family", "smoother", "mappings"), list(its_own_mappings()))
+def test_a_row_of_its_own_tables_is_flagged_just_if_it_goes_wrong(family, smoother, mappings, tmp_path):
+    groups = {"all": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 16}}}
+    recipe = compressor({smoother: {"mappings": mappings}}, config_groups=groups)
+    try:
+        goes_wrong = run(family, yaml.dump(recipe, sort_keys=False), tmp_path)[1] > 1e-4
+    except (ValueError, AttributeError):  # it cannot resolve the mapping, or the producer has no weight
+        goes_wrong = True
+    assert bool(findings(family, recipe)) == goes_wrong

@@ -9,8 +9,8 @@ from analyzer import Facts
 from analyzer.errors import suggest
 
 from ..replay import Entry, Finding, Replay
+from ..wording import named
 from .layers import is_fragile
-from .wording import named
 
 _MOST_SUGGESTIONS = 20  # each one compares an entry with every name
 

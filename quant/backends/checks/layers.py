@@ -8,7 +8,7 @@ from analyzer import Facts, search
 
 from ...planning.summary import in_bytes
 from ..replay import Finding, Replay, Scheme
-from .wording import named
+from ..wording import named
 
 LARGE_SHARE = 0.2  # of the bytes that are usually quantized
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from analyzer import Facts, search
 
 from ..replay import Finding, Mapping, Replay, Subject
-from .wording import named
+from ..wording import named
 
 
 def judge_mappings(found: Replay, subject: Subject) -> Iterator[Finding]:

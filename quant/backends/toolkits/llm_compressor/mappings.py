@@ -14,7 +14,8 @@ from ....planning.plan import Plan
 from ...adapting import class_of
 from ...patterns import matching
 from ...replay import Foreign, Location, Mapping, Replay, Subject, inside
-from .names import expert_projections, spelled, SYNTAX
+from ...wording import named
+from .names import SYNTAX, expert_projections, spelled
 
 SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModifier")
 
@@ -32,7 +33,7 @@ def smoothing_modifier(plan: Plan, notes: list[str]) -> dict[str, Any]:
     layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
     useful = [pair for pair in plan.smoothing if not layers.keys().isdisjoint(pair.consumers)]
     if unfit := [pair.producer for pair in useful if not _fits(pair, plan)]:
-        notes.append(f"llm-compressor would rescale these wrongly, so they have no mapping: {listed(unfit)}.")
+        notes.append(f"These are not smoothed, since llm-compressor cannot rescale them: {named(unfit)}.")
     pairs = [(p.producer, [spelled(n, plan.layers[n]) for n in p.consumers]) for p in useful if _fits(p, plan)]
     if not pairs:
         return {}
@@ -70,10 +71,10 @@ class _Smoother(Foreign):
     @classmethod
     def _name_the_pairs(cls, items: Any) -> Any:
         """SmoothQuant writes `[[consumers], producer]`."""
-        return [_named(item) for item in items] if isinstance(items, list) else items
+        return [_as_mapping(item) for item in items] if isinstance(items, list) else items
 
 
-def _named(item: Any) -> Any:
+def _as_mapping(item: Any) -> Any:
     if not (isinstance(item, list | tuple) and len(item) == 2):
         return item
     return {"balance_layers": [item[0]] if isinstance(item[0], str) else item[0], "smooth_layer": item[1]}

@@ -10,7 +10,7 @@ from analyzer import QuantplanError
 from ....planning.document import Document
 from ...replay import Foreign, Location, Replay, Scheme, Subject, inside
 from .mappings import SMOOTHERS, replay_mappings
-from .names import parts_as_loaded, SYNTAX
+from .names import SYNTAX, parts_as_loaded
 
 _STAGE = re.compile(r".*_stage(_\d+)?")
 _Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]

@@ -1,10 +1,10 @@
-"""Findings name layers briefly."""
+"""Names many layers in few words."""
 
 from collections.abc import Iterable
 
 from analyzer.passes.blind_spots import listed
 
-from ...planning.folding import fold
+from ..planning.folding import fold
 
 
 def named(names: Iterable[str], most: int = 6) -> str:
