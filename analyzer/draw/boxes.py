@@ -97,6 +97,15 @@ class Picture:
     def members(self, boxes: Iterable[Box]) -> list[Box]:
         return [member for box in boxes for member in (box, *self.folded.get(box, ()))]
 
+    def loops(self) -> list[tuple[Box, Box]]:
+        """The links that lead back to an earlier box, and on to themselves: a shared layer's next call."""
+        order = {box: index for index, box in enumerate(self.boxes)}
+        leads_to = {box: 1 << index for box, index in order.items()}  # sets of boxes, as bits
+        for source, target in sorted(self.links, key=lambda pair: -order[pair[0]]):
+            if order[source] < order[target]:
+                leads_to[source] |= leads_to[target]
+        return [(source, target) for source, target in self.links if leads_to[target] >> order[source] & 1]
+
 
 def shape_text(shape: Shape | None) -> str:
     return "?" if shape is None else "\N{MULTIPLICATION SIGN}".join(map(str, shape)) or "scalar"

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
-from textwrap import wrap
 from typing import NamedTuple
 
 from ..ir.graph import Value
 from .boxes import INK, Arrival, Box, Frame, Picture, Style, shape_text
-from .text import NUMBERS, as_tooltip, in_label, shortened, span
+from .text import NUMBERS, as_tooltip, in_label, shortened, span, wrapped
 
 SINGLE_SIDED = "#007a5a"
 _EDGE, _MUTED, _BADGE, _REPEAT = "#7d8796", "#566173", "#3b4656", "#5b3a9b"
@@ -57,7 +56,10 @@ class _Writer:
         self.clusters = 0
         self.readers: dict[_Tensor, list[Box]] = defaultdict(list)
         self.through: dict[_Tensor, dict[str, None]] = defaultdict(dict)
+        self.loops = dict.fromkeys(picture.loops())
         for (source, target), arrivals in picture.links.items():
+            if (source, target) in self.loops:
+                continue
             through = ", ".join(op.rpartition("::")[2] for op in arrivals[0].through)
             shape = span(shape_text(each.value.shape) for each in arrivals)
             tensor = _Tensor(source, shape, self._is_single_sided(arrivals), through * (wording.detail == "full"))
@@ -82,6 +84,9 @@ class _Writer:
         yield from self._contents(self.root, 0)
         for tensor in self.readers:
             yield from self._edges(tensor)
+        for source, target in self.loops:  # written backwards, so that the rest still runs downwards
+            look = f'dir=back style=dashed color="{_REPEAT}" tooltip="to the next call"'
+            yield f"{self.ids[target]} -> {self.ids[source]} [{look}]"
         if heading := self._heading():
             yield f"graph [labelloc=t label=<{heading}>]"  # last, or the frames would inherit it
         yield "}"
@@ -129,7 +134,7 @@ class _Writer:
         title = _font(self._name([box], named, None), 12 if box.form == "card" else 10, style.ink)
         rows = [f"<b>{title}</b>" if box.names and box.form == "card" else title]
         for texts in zip_longest(*(each.lines for each in members), fillvalue=""):
-            rows += [_font(line, 10, style.ink) for line in wrap(span(texts, NUMBERS), _MAX_LINE, max_lines=4)]
+            rows += [_font(line, 10, style.ink) for line in wrapped(span(texts, NUMBERS), _MAX_LINE)]
         if not self.picture.returned.isdisjoint(members):
             rows.append(f"<i>{_font('also an output', 9, style.ink)}</i>")
         if box.badges:
@@ -163,7 +168,7 @@ class _Writer:
 
     def _heading(self) -> str:
         rows = [f"<b>{_font(shortened(self.wording.title, _MAX_TITLE), 15, INK)}</b>"] if self.wording.title else []
-        rows += [_font(line, 10, _MUTED) for text in self.wording.caption for line in wrap(text, 80)]
+        rows += [_font(line, 10, _MUTED) for text in self.wording.caption for line in wrapped(text, 80)]
         if self.wording.legend and (keys := list(self._legend())):
             across = 2 if len(keys) == 4 else 3
             rows.append(_table(["".join(keys[at : at + across]) for at in range(0, len(keys), across)], 4, 1))
@@ -180,6 +185,8 @@ class _Writer:
             yield key(_badges(["role"]), "found by data flow")
         if any(tensor.single_sided for tensor in self.readers):
             yield key(f"<td><b>{_font(_AT_LEAST_ZERO, 10, SINGLE_SIDED)}</b></td>", "single-sided tensor")
+        if self.loops:
+            yield key(f"<td><b>{_font('- - -', 10, _REPEAT)}</b></td>", "to the next call")
 
 
 def _frames_around(frame: Frame, outer: tuple[Frame, ...] = ()) -> Iterator[tuple[Box, tuple[Frame, ...]]]:

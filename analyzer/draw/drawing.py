@@ -10,6 +10,7 @@ from ..errors import QuantplanError
 from . import layout
 from .boxes import Box, Picture, Style
 from .dot import Wording, box_id, styles, write_dot
+from .focus import inside
 from .repeats import arrange
 
 # Graphviz's time grows faster than the square of either.
@@ -73,19 +74,23 @@ def _render(dot: str, kind: str) -> bytes:
 
 
 def _check_size(picture: Picture, folded: bool) -> None:
-    count, steps = len(picture.boxes), _edge_steps(picture)
-    if count <= MAX_BOXES and steps <= MAX_EDGE_STEPS:
-        return
-    size = f"{count:,} boxes, over the limit of {MAX_BOXES:,}"
-    if count <= MAX_BOXES:
-        size = f"edges that span {steps:,} rows, over the limit of {MAX_EDGE_STEPS:,}"
-    held = Counter("".join(box.path[:end])[1:] for box in picture.boxes for end in range(1, len(box.path)))
-    part = next((name for name, boxes in held.most_common() if boxes <= min(count // 4, 200)), "NAME")
-    raise NotDrawable(
-        f"This view is too large to lay out: it has {size}. "
-        + ("Draw" if folded else "Drop --no-fold, or draw")
-        + f" one part, with --module {part} or --around LAYER."
-    )
+    if excess := _excess(picture):
+        held = Counter("".join(box.path[:end])[1:] for box in picture.boxes for end in range(1, len(box.path)))
+        small = (name for name, count in held.most_common() if count <= MAX_BOXES // 4)
+        part = next((name for name in small if not _excess(inside(picture, name))), "NAME")
+        raise NotDrawable(
+            f"This view is too large to lay out: it has {excess}. "
+            + ("Draw" if folded else "Drop --no-fold, or draw")
+            + f" one part, with --module {part} or --around LAYER."
+        )
+
+
+def _excess(picture: Picture) -> str:
+    if len(picture.boxes) > MAX_BOXES:
+        return f"{len(picture.boxes):,} boxes, over the limit of {MAX_BOXES:,}"
+    if (steps := _edge_steps(picture)) > MAX_EDGE_STEPS:
+        return f"edges that span {steps:,} rows, over the limit of {MAX_EDGE_STEPS:,}"
+    return ""
 
 
 def _edge_steps(picture: Picture) -> int:

@@ -37,16 +37,14 @@ def around(picture: Picture, layer: str, radius: int) -> Picture:
 
 def _keep(picture: Picture, kept: set[Box]) -> Picture:
     links = {pair: arrivals for pair, arrivals in picture.links.items() if not kept.isdisjoint(pair)}
-    shown = {box: box if box in kept or box.style is PORT else _outline(box) for pair in links for box in pair}
-    shown.update({box: box for box in kept})
+    before = {source: _outline(source) for source, _ in links if source not in kept}
+    after = {target: _outline(target) for _, target in links if target not in kept}
     # Outlines go before and after the rest, or they would cut a module's frame in two.
-    feeding = {source for source, _ in links}
-    order = sorted(
-        (box for box in picture.boxes if box in shown), key=lambda b: 1 if b in kept else 2 - 2 * (b in feeding)
-    )
-    links = {(shown[source], shown[target]): links[source, target] for source, target in links}
-    return replace(picture, boxes=[shown[box] for box in order], links=links)
+    boxes = [*before.values(), *(box for box in picture.boxes if box in kept), *after.values()]
+    return replace(picture, boxes=boxes, links={(before.get(a, a), after.get(b, b)): links[a, b] for a, b in links})
 
 
 def _outline(box: Box) -> Box:
+    if box.style is PORT:
+        return box
     return Box((f"/{box.name}",), style=OUTSIDE, form="pill", tooltip=box.tooltip, names=box.names)

@@ -24,7 +24,9 @@ def arrange(picture: Picture, fold: bool) -> tuple[Picture, Frame]:
     for pair, arrivals in picture.links.items():
         if ends := folder.ends(*pair):
             links[ends] += arrivals
-    return replace(picture, boxes=list(root.boxes()), links=dict(links), folded=dict(folder.folded)), root
+    order = {box: index for index, box in enumerate(picture.boxes)}
+    folded = {box: sorted(hidden, key=order.__getitem__) for box, hidden in folder.folded.items()}
+    return replace(picture, boxes=list(root.boxes()), links=dict(links), folded=folded), root
 
 
 class _Folder:
@@ -60,9 +62,7 @@ class _Folder:
         items: list[Box | Frame] = []
         start = 0
         while start < len(runs):
-            periods = range(1, min(self.periods, (len(runs) - start) // 2) + 1)
-            options = [(period, self._repeats(runs, start, period)) for period in periods]
-            period, blocks = max(options, key=lambda option: option[0] * len(option[1]), default=(1, []))
+            period, blocks = self._longest(runs, start)
             if blocks:
                 parallel = self._fold(blocks)
                 items.append(Frame(depth, self._items(runs[start : start + period], depth), len(blocks), parallel))
@@ -72,6 +72,15 @@ class _Folder:
                 items.append(run[0] if len(run) == 1 else Frame(depth + 1, self.nest(run, depth + 1)))
                 start += 1
         return items
+
+    def _longest(self, runs: list[Run], start: int) -> tuple[int, list[Run]]:
+        """The period whose repeats reach furthest from `start`, and those repeats."""
+        best: tuple[int, list[Run]] = 0, []
+        for period in range(1, min(self.periods, (len(runs) - start) // 2) + 1):
+            reach = best[0] * len(best[1])
+            if period > reach and period * len(blocks := self._repeats(runs, start, period)) > reach:
+                best = period, blocks
+        return best
 
     def _repeats(self, runs: list[Run], start: int, period: int) -> list[Run]:
         """The like blocks of `period` runs from `start` on, if they are worth folding."""

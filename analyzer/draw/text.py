@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from html import escape
+from textwrap import wrap
 
 WHOLE_NUMBERS = re.compile(r"([0-9]+)")
 NUMBERS = re.compile(r"(-?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)")
@@ -27,6 +28,13 @@ def printable(text: str) -> str:
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 3]}{_ELLIPSIS}{text[most // 3 - most + 1 :]}"
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    """A few lines at most. A long word, such as a path, loses its middle."""
+    return wrap(
+        " ".join(shortened(word, width) for word in text.split(" ")), width, max_lines=4, break_on_hyphens=False
+    )
 
 
 def in_label(text: str) -> str:

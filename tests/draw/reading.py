@@ -43,6 +43,9 @@ def edges(drawing):
     """(from, to) -> the lines of the edge's tooltip."""
     names = {box["id"]: name for name, box in boxes(drawing).items()}
     graph = AGraph(string=drawing.dot)
+    for edge in [edge for edge in graph.edges() if edge.attr["dir"] == "back"]:
+        graph.remove_edge(edge)
+        graph.add_edge(edge[1], edge[0], tooltip="back")
     return {
         (names[edge[0] if edge[0] in names else graph.predecessors(edge[0])[0]], names[edge[1]]): (
             edge.attr["tooltip"].split("&#10;")

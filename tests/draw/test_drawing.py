@@ -169,7 +169,7 @@ def test_a_loop_over_shared_layers_is_drawn_once():
     block = Block()
     found = edges(drawn(stack(*[block] * 50)))
     assert len(found) == 8
-    assert ("blocks.0/add", "blocks.0.up") in found
+    assert [pair for pair, notes in found.items() if notes == ["back"]] == [("blocks.0/add", "blocks.0.up")]
 
 
 def test_a_cache_is_noted_and_gets_no_edge():

@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from analyzer import QuantplanError
+from analyzer.draw.views import View
+
+from ...planner import make_plan
+from ...planning.plan import Plan, load_plan
+from ...planning.recipe import Recipe, load_recipe
+from ..console import note, warn
+from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
+
+PlanOption = Annotated[Path | None, Option("--plan", metavar="FILE", help="The plan to show.")]
+InsteadOption = Annotated[
+    str | None, Option("-r", "--recipe", help="Without --plan, the recipe to plan by. The default is int8.")
+]
+ModuleOption = Annotated[str | None, Option(metavar="NAME", help="Draw only what is inside this module.")]
+SamplesOption = Annotated[int, Option(min=1, help="How many inputs to take from DATA.")]
+
+
+def load_choice(plan: Path | None, recipe: str | None) -> tuple[Plan | None, Recipe | None]:
+    """Before the model, which is slow to load."""
+    if plan and recipe:
+        raise QuantplanError("--plan and --recipe cannot go together. Drop one.")
+    return load_plan(plan) if plan else None, load_recipe(recipe) if recipe else None
+
+
+@takes_model
+def command(
+    model: ModelOptions,
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="An .svg, .png or .dot file.")],
+    plan: PlanOption = None,
+    recipe: InsteadOption = None,
+    view: Annotated[str, Option(metavar="layers|ops", help="Weighted layers and merges, or every op.")] = "layers",
+    op: Annotated[list[str] | None, Option(metavar="NAME", help="Draw only this op. Repeatable.")] = None,
+    module: ModuleOption = None,
+    around: Annotated[str | None, Option(metavar="LAYER", help="Draw only this layer's neighbourhood.")] = None,
+    radius: Annotated[int, Option(min=0, help="How many steps that neighbourhood reaches.")] = 2,
+    detail: Annotated[str, Option(metavar="names|normal|full", help="How much each label holds.")] = "normal",
+    fold: Annotated[bool, Option(help="Draw repeated blocks once.")] = True,
+    prepared: Annotated[bool, Option("--prepared", help="Draw the prepared model, with its quantizers.")] = False,
+    data: Annotated[str | None, Option("--data", metavar="DATA", help="As --prepared, and calibrated on this.")] = None,
+    samples: SamplesOption = 32,
+    frontend: FrontendOption = "auto",
+    no_weights: NoWeightsOption = False,
+) -> None:
+    """Draw a plan on the model's graph."""
+    from ...report.pictures import draw_subject, picture_format
+    from ...report.subject import subject_of
+
+    picture_format(output)
+    chosen = View(view, op or (), module, around, radius, detail, fold)
+    given, wanted = load_choice(plan, recipe)
+    source = model.load(no_weights=no_weights, weights_matter=bool(data))
+    shown = source.model
+    if prepared or data:
+        from ...runtime import calibrate, prepare
+        from ...sources.data import read_batches
+
+        batches = read_batches(data, source, samples) if data else None
+        shown = prepare(shown, given or make_plan(shown, source.example, wanted or "int8", frontend), source.example)
+        if batches is not None:
+            calibrate(shown, batches)
+        given = wanted = None
+    with subject_of(shown, source.example, given, wanted, frontend) as subject:
+        drawing = draw_subject(subject, chosen)
+    drawing.save(output)
+    for warning in subject.plan.warnings:
+        warn(warning)
+    note(f"Wrote {output}, with {len(drawing.boxes):,} boxes.")

@@ -1,0 +1,94 @@
+"""What a picture or a report is of: a plan, and the facts about the model that it describes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from analyzer import Facts, QuantplanError
+
+from ..files import PathLike
+from ..fingerprint import check_layers, check_made_for
+from ..planner import examined
+from ..planning.decide import decide
+from ..planning.edits import TransformRecord
+from ..planning.plan import Plan, load_plan
+from ..planning.recipe import Recipe, RecipeLike, load_recipe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ..runtime.quantization import Quantization
+
+
+@dataclass(frozen=True)
+class Subject:
+    facts: Facts
+    plan: Plan
+    model: "nn.Module | None" = None
+    quantization: "Quantization | None" = None  # of a prepared model
+
+
+@contextmanager
+def subject_of(
+    model: "nn.Module | Facts",
+    example: Any,
+    plan: Plan | PathLike | None,
+    recipe: RecipeLike | None,
+    frontend: str,
+    **reading: Any,
+) -> Iterator[Subject]:
+    """Inside the block, the model has the plan's transforms."""
+    wanted = _plan_or_recipe(plan, recipe)
+    if isinstance(model, Facts):
+        if wanted.transforms:
+            raise QuantplanError("Transforms change the graph, so facts are not enough. Give the model and an example.")
+        yield Subject(model, _plan_for(model, wanted, []))
+        return
+
+    from torch import nn
+
+    from ..runtime.quantization import find_quantization
+
+    if not isinstance(model, nn.Module) or example is None or isinstance(example, Plan):
+        raise QuantplanError("Give a torch.nn.Module, an example input, and then the plan.")
+    if quantization := find_quantization(model):
+        if plan is not None or recipe is not None:
+            raise QuantplanError("A prepared model has its own plan. Give no other, or give the original model.")
+        with _in_float(model), examined(model, example, [], "eager", **reading) as (facts, _):
+            yield Subject(facts, quantization.plan, model, quantization)
+        return
+    if isinstance(wanted, Plan):
+        check_made_for(model, wanted)
+    with examined(model, example, wanted.transforms, frontend, **reading) as (facts, records):
+        yield Subject(facts, _plan_for(facts, wanted, records), model)
+
+
+def _plan_or_recipe(plan: Plan | PathLike | None, recipe: RecipeLike | None) -> Plan | Recipe:
+    if plan is None:
+        return load_recipe(recipe or "int8")
+    if recipe is not None:
+        raise QuantplanError("A plan has no need of a recipe. Give one or the other.")
+    return plan if isinstance(plan, Plan) else load_plan(plan)
+
+
+def _plan_for(facts: Facts, wanted: Plan | Recipe, records: list[TransformRecord]) -> Plan:
+    if isinstance(wanted, Recipe):
+        return decide(facts, wanted).model_copy(update={"transforms": records})
+    check_layers(wanted, facts)
+    return wanted
+
+
+@contextmanager
+def _in_float(prepared: "nn.Module") -> Iterator[None]:
+    """Runs its own code alone, or each quantizer would be a dozen ops in the graph."""
+    from ..runtime.interception import Scoped
+
+    hooked = {m: m.forward for m in prepared.modules() if isinstance(m.forward, Scoped)}
+    try:
+        for module, scoped in hooked.items():
+            module.__dict__["forward"] = scoped.__wrapped__
+        yield
+    finally:
+        for module, scoped in hooked.items():
+            module.__dict__["forward"] = scoped
