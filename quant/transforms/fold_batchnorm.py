@@ -72,7 +72,7 @@ def propose(subject: Subject) -> Iterator[Edit | Declined]:
 
 def _norms(subject: Subject, scopes: dict[str, list[Node]]) -> Iterator[_Norm]:
     for name, nodes in scopes.items():
-        if found := [node for node in nodes if node.op == "batch_norm"]:
+        if found := [node for node in nodes if node.op == "batch_norm" and node.output in subject.facts.flow.depth]:
             yield _batch_norm(subject, name, found)
         elif frozen := _frozen_norm(subject, name, nodes):
             yield frozen

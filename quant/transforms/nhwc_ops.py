@@ -20,15 +20,15 @@ _LIBRARY = torch.library.Library("quantplan", "FRAGMENT")
 
 def _register(name: str, operands: str, original: Callable[..., Tensor]) -> None:
     def kernel(x: Tensor, *args: Any) -> Tensor:
-        return original(x.permute(TO_NCHW), *args).permute(TO_NHWC).contiguous()
-
-    def fresh(*args: Any) -> Tensor:
-        return kernel(*args).detach()  # or autograd takes it for a view, and refuses an in-place ReLU
+        # Detached, or autograd takes it for a view and refuses an in-place ReLU.
+        return original(x.permute(TO_NCHW), *args).permute(TO_NHWC).contiguous().detach()
 
     _LIBRARY.define(f"{name}(Tensor input, {operands}) -> Tensor")
-    _LIBRARY.impl(name, fresh, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"quantplan::{name}", fresh, lib=_LIBRARY)
-    torch.library.register_autograd(f"quantplan::{name}", partial(_backward, kernel), setup_context=_keep, lib=_LIBRARY)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"quantplan::{name}", kernel, lib=_LIBRARY)
+    torch.library.register_autograd(
+        f"quantplan::{name}", partial(_backward, original), setup_context=_keep, lib=_LIBRARY
+    )
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -36,13 +36,16 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.settings = [None if isinstance(item, Tensor) else item for item in inputs]
 
 
-def _backward(kernel: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(original: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Runs the original again and differentiates that, so the two cannot disagree."""
     is_higher_order = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [s if t is None else t.view_as(t) for t, s in zip(ctx.saved_tensors, ctx.settings, strict=True)]
         wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed]
-        found = iter(torch.autograd.grad(kernel(*inputs), wanted, gradient, create_graph=is_higher_order))
+        # In plain NCHW strides: torch's CPU norm kernels give wrong gradients for some others at batch size 1.
+        result = original(inputs[0].permute(TO_NCHW).contiguous(), *inputs[1:])
+        gradient = gradient.permute(TO_NCHW).contiguous()
+        found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=is_higher_order))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
