@@ -43,16 +43,19 @@ def export_onnx(
 
 def check_exportable(plan: Plan) -> None:
     """Refuses, by layer, what ONNX cannot express."""
-    for module in ("onnx", "onnx_ir", "onnxscript"):
+    for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
         require(module, "onnx")
     refused = defaultdict(list)
+    for record in plan.transforms:
+        if record.name == "to_nhwc":
+            refused["the ops of to_nhwc"] += [name for edit in record.edits for name in edit]
     for name, layer in plan.layers.items():
         if layer.quantized:
             refused["fused experts" if layer.kind == "experts" else refusal(layer.weight, layer.input)].append(name)
     for name, product in plan.matmuls.items():
         if product.quantized:
             refused[refusal(None, product.left.input, product.right.input)].append(name)
-    if faults := [f"{reason} ({listed(names)})" for reason, names in refused.items() if reason]:
+    if faults := [f"{reason} ({listed(names)})" for reason, names in refused.items() if reason and names]:
         raise QuantplanError(
             f"ONNX Runtime has no form for {'; '.join(faults)}. It takes int8 or int4 weights and int8 inputs: "
             "change or skip these layers, or save a folder instead."

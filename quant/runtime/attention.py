@@ -1,6 +1,5 @@
-"""Opens up torch's fused attention, so that what is inside can be quantized."""
+"""Opens up `scaled_dot_product_attention`, so that what is inside can be quantized."""
 
-import types
 from collections.abc import Callable
 from math import inf
 
@@ -9,12 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 Quantize = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-_FUSED = functional.multi_head_attention_forward
-# A private copy of torch's function that does not hand itself to a function mode whole.
-open_multi_head_attention = types.FunctionType(
-    _FUSED.__code__, {**_FUSED.__globals__, "has_torch_function": lambda _: False}, argdefs=_FUSED.__defaults__
-)
 
 
 def open_attention(
@@ -29,7 +22,7 @@ def open_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention`, with the operands of each product passed through a function first."""
+    """Attention with the operands of each product passed through a function first."""
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     left, right = scores(query, key.transpose(-2, -1))

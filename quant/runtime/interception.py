@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from analyzer.ir import ops
 
-from ..transforms.sites import Forward
-from .attention import open_attention, open_multi_head_attention
+from ..transforms.sites import Forward, opened
+from .attention import open_attention
 from .places import CLAMPS, KEEP_GRID
 from .quantization import PreparedLayer, Quantization, Tap
 from .runners import runner_for
@@ -103,7 +103,7 @@ class _Run(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             with self:
-                return open_multi_head_attention(*args, **kwargs)
+                return opened(func)(*args, **kwargs)
         scope, counts = self._frames[-1]
         site = scope, op, counts[op]
         counts[op] += 1
@@ -154,6 +154,8 @@ class _Run(TorchFunctionMode):
         axis = place.channel_axis
         if op in _PRODUCTS and op not in ("einsum", "tensordot", "linear", "inner"):
             axis = -2 if (data is operands[1]) != (op == "rmatmul") and data.dim() > 1 else -1
+        elif op == "convolution":
+            axis = data.dim() - operands[1].dim() + 1  # there may be no batch axis
         given = data
         if data.is_floating_point():
             # Weights that were joined for one product read one input, so one quantizer has to do.

@@ -12,7 +12,7 @@ from analyzer.capture.torchscript import is_scripted
 from analyzer.errors import suggest
 
 from ..files import PathLike
-from ..fingerprint import fingerprint
+from ..fingerprint import check_layers, check_made_for
 from ..planning.plan import Plan, load_plan
 from ..transforms import Instrument
 from ..transforms.pipeline import replay
@@ -59,20 +59,11 @@ def _check_model(model: nn.Module, plan: Plan) -> None:
         raise QuantplanError("TorchScript code can be planned but not changed. Give the model's Python class.")
     if lacks_weights(model):
         raise QuantplanError("The model has no weights. Load them first.")
-    if plan.model.fingerprint not in ("", fingerprint(model)):
-        raise QuantplanError(
-            f"The plan was made for another model ({plan.model.name}, fingerprint {plan.model.fingerprint}), not for "
-            f"this {type(model).__name__} ({fingerprint(model)}). Make a new one with `quantplan plan`."
-        )
+    check_made_for(model, plan)
 
 
 def _check_plan(plan: Plan, facts: Facts) -> None:
-    for name in (*plan.layers, *(name for group in plan.shared_inputs for name in group)):
-        if name not in facts.layers:
-            raise QuantplanError(
-                f"The plan has a layer {name!r}, but the model runs none of that name on the example."
-                f"{suggest(name, facts.layers)}"
-            )
+    check_layers(plan, facts)
     claims = [
         (name, layer.single_sided, facts.input_range(name)) for name, layer in plan.layers.items() if layer.quantized
     ]

@@ -133,8 +133,8 @@ class Quantization(nn.Module):
         readers = [layer for layer in self.layers.values() if layer.input.quantizer is quantizer]
         weights = [(self.parameter_of(name), each) for layer in readers for name, each in layer.weights.items()]
         columns = torch.stack([each.layout.rows(weight.detach()).abs().amax(0).float() for weight, each in weights])
-        # A channel that was quiet in calibration may not stay so.
-        peaks, columns = (each.clamp(min=float(each.median()) / 4 + TINY) for each in (peaks, columns.amax(0)))
+        peaks = peaks.clamp(min=float(peaks.median()) / 4 + TINY)  # a channel that was quiet may not stay so
+        columns = columns.amax(0).clamp(min=float(columns.max()) / 1e4 + TINY)
         quantizer.balance = peaks**quantizer.spec.balance / columns ** (1 - quantizer.spec.balance)
         for weight, each in weights:
             each.balance = quantizer.balance.clone()
@@ -179,6 +179,8 @@ class Quantization(nn.Module):
                 signed = result.bounds[0] < 0
                 spec = InputSpec(observer=given.observer, signed=signed, asymmetric=signed)
             self.outputs[name].quantizer = self._activation(self.outputs[name], spec, result.bounds)
+            if (quantizer := self.outputs[name].quantizer) and self.plan.target != "onnxruntime":
+                quantizer.log_gain = None  # only the exported model has it, so there is nothing to learn from
 
 
 def _is_matrix(place: LayerPlace) -> bool:

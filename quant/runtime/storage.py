@@ -1,5 +1,6 @@
 """A prepared model as a folder: its plan, and safetensors in which quantized weights are packed integers."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from .quantization import Quantization, quantization_of
 from .quantizers import FP8, ActivationQuantizer, WeightQuantizer
 
 FORMAT = "quantplan-model/1"
-PLAN, WEIGHTS = "plan.yaml", "quantized.safetensors"
+FILES = PLAN, WEIGHTS = "plan.yaml", "quantized.safetensors"
 
 
 def save(prepared: nn.Module, folder: PathLike) -> None:
@@ -49,6 +50,7 @@ def save(prepared: nn.Module, folder: PathLike) -> None:
     with replacing(folder / PLAN) as plan, replacing(folder / WEIGHTS) as weights:
         quantization.plan.save(plan)
         save_file(tensors, weights, {"format": FORMAT})
+        shutil.copymode(plan, weights)  # safetensors leaves its file to the owner alone
 
 
 def check_folder(folder: PathLike) -> Path:

@@ -1,0 +1,133 @@
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from analyzer import QuantplanError
+from analyzer.passes.blind_spots import listed
+
+from ...files import check_writable
+from ...fingerprint import check_made_for
+from ...onnx.export import check_exportable
+from ...planning.plan import Plan, load_plan
+from ...planning.summary import in_bytes
+from ..console import note, say, warn
+from ..options import ModelOptions, takes_model
+
+if TYPE_CHECKING:
+    from ...onnx.check import Check
+    from ...runtime.fidelity import Fidelity
+
+_MIN_BATCHES_TO_SET_SOME_ASIDE = 12
+
+
+@takes_model
+def command(
+    model: ModelOptions,
+    plan_path: Annotated[Path, Option("--plan", help="The plan to carry out.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="FOLDER|model.onnx", help="Where the result goes.")],
+    data: Annotated[
+        str | None,
+        Option("--data", metavar="DATA", help="A folder of images, a file of text or arrays, or file.py:factory."),
+    ] = None,
+    samples: Annotated[int, Option(min=1, help="How many to calibrate on. Half as many more check the result.")] = 64,
+    show_transforms: Annotated[bool, Option("--show-transforms", help="Show what each transform changed.")] = False,
+) -> None:
+    """Quantize a model as its plan says, write it, and measure the result."""
+    plan, to_onnx = load_plan(plan_path), output.suffix.lower() == ".onnx"
+    check_writable(output)
+    if to_onnx:
+        check_exportable(plan)
+    if data is None and (names := _in_need_of_data(plan)):
+        raise QuantplanError(f"The plan needs calibration data, for {listed(names)}. Add --data.")
+
+    from analyzer.capture.inputs import read_example
+
+    from ... import runtime, transforms
+    from ...onnx import export_onnx
+    from ...runtime.fidelity import measure_fidelity
+    from ...runtime.storage import check_folder
+    from ...sources.data import read_batches
+
+    if not to_onnx:
+        check_folder(output)
+    source = model.load(weights_matter=True)
+    check_made_for(source.model, plan)
+    batches = read_batches(data, source, samples + (samples + 1) // 2) if data else []
+    calibration, checked, origin = _split(batches, samples, source.example)
+
+    instruments = [transforms.Timing(), transforms.Verifier(), transforms.GraphDiffer(), transforms.ConstantDiffer()]
+    prepared = runtime.prepare(source.model, plan, source.example, instruments=instruments if show_transforms else ())
+    if show_transforms:
+        say("\n\n".join(map(str, instruments)) + "\n" if plan.transforms else "The plan has no transforms.\n")
+    if calibration:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", module=r"quant\.")
+            runtime.calibrate(prepared, calibration)
+        for warning in caught:
+            warn(str(warning.message))
+
+    if to_onnx:
+        from ...onnx.check import check_export
+
+        export_onnx(prepared, source.example, output)
+        note(f"Wrote {output}. Checking it on {origin}.")
+        _show_check(check_export(output, source.model, plan, source.example, checked))
+    else:
+        runtime.save(prepared, output)
+        note(f"Wrote {output}. Checking it on {origin}.")
+        size = sum((output / name).stat().st_size for name in runtime.storage.FILES)
+        fidelity = measure_fidelity(source.model, prepared, map(read_example, checked))
+        _show(fidelity, {"size": _against_float(size, plan.totals.bytes_before)})
+
+
+def _in_need_of_data(plan: Plan) -> list[str]:
+    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    inputs = [(name, layer.input) for name, layer in layers.items() if layer.kind != "embedding"]
+    inputs += [(name, each.input) for name, p in plan.matmuls.items() if p.quantized for each in (p.left, p.right)]
+    return [
+        *(name for name, spec in inputs if spec and (spec.mode == "static" or spec.balance)),
+        *(name for name, layer in layers.items() if layer.weight and layer.weight.rounding == "gptq"),
+        *(record.name for record in plan.transforms if record.name == "smooth"),
+    ]
+
+
+def _split(batches: list[Any], samples: int, example: Any) -> tuple[list[Any], list[Any], str]:
+    """Batches to calibrate on, batches to check on, and what the latter are."""
+    if not batches:
+        return [], [example], "the example alone; add --data for figures that mean more"
+    if len(batches) <= min(samples, _MIN_BATCHES_TO_SET_SOME_ASIDE):
+        return batches, batches, "the calibration data, as there is too little to set some aside"
+    aside = batches[1::3]
+    return [batch for index, batch in enumerate(batches) if index % 3 != 1], aside, "data that calibration did not see"
+
+
+def _show_check(check: "Check") -> None:
+    integer, others = check.on_integer_kernels, check.on_float_kernels
+    kernels = f"{len(integer)} of {len(integer) + len(others)} planned layers"
+    _show(
+        check.fidelity,
+        {
+            "size": _against_float(check.size, check.float_size),
+            "time": f"{check.time:.2f} of the float ONNX model's",
+            "integer kernels": f"{kernels}; in float: {', '.join(others)}" if others else kernels,
+        },
+    )
+
+
+def _show(fidelity: "Fidelity", others: dict[str, str]) -> None:
+    rows = {"output error": f"{fidelity.error:.2%} against the float model", **others}
+    if fidelity.agreement is not None:
+        agreement = f"{fidelity.agreement:.1%} of {fidelity.predictions:,} predictions"
+        rows = {"agreement": agreement, "KL": f"{fidelity.kl:.4f} nats per prediction", **rows}
+    say("\n".join(f"{name:17}{text}" for name, text in rows.items()))
+    if fidelity.has_collapsed:
+        warn(
+            "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it. "
+            "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
+        )
+
+
+def _against_float(size: int, before: int) -> str:
+    return f"{in_bytes(size)} (float: {in_bytes(before)})"
