@@ -36,7 +36,7 @@ class Result:
     @property
     def touched(self) -> dict[str, list[str]]:
         """By transform, the layers and modules that it changed."""
-        found = defaultdict(list)
+        found: dict[str, list[str]] = defaultdict(list)
         for step in self.steps:
             found[step.name] += step.touched
         return dict(found)
@@ -137,7 +137,7 @@ def describe(steps: Iterable[Step]) -> str:
     for step in steps:
         done = f"{len(step.edits)} edit{'s' * (len(step.edits) != 1)}"
         lines.append(f"{step.name}: {'vetoed' if step.vetoed else done}")
-        by_reason = defaultdict(list)
+        by_reason: dict[str, list[str]] = defaultdict(list)
         for names, reason in step.declined:
             by_reason[reason] += [name or "the model" for name in names]
         lines += [f"  declined {listed(names)}: {reason}" for reason, names in by_reason.items()]

@@ -45,7 +45,7 @@ class Snapshot:
         for tensor, data, requires_grad, numbers in self._tensors:
             if numbers is not None:
                 with torch.inference_mode(data.is_inference()):
-                    tensor.data = data.copy_(numbers)
+                    tensor.data = data if data.is_meta or torch.equal(data, numbers) else data.copy_(numbers)
                     tensor.requires_grad_(requires_grad)
 
 

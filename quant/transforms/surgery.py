@@ -1,7 +1,7 @@
 """What several transforms ask of the graph, and do to modules."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from torch import Tensor, nn
@@ -29,20 +29,20 @@ def weight_obstacle(subject: Subject, layer: Layer) -> str | None:
     graph, module = subject.graph, subject.model.get_submodule(layer.module)
     nodes = {call.node for call in layer.calls}
     if any(node.declared for node in nodes):
-        return "it is opaque"
+        return "the layer is opaque"
     if layer.name != layer.module or any(node.scope != layer.module for node in nodes):
-        return "its weight is read directly, not by a module of its own"
+        return "the layer's weight is read directly, not by a module of its own"
     (weight,) = layer.weights.values()
     if len(graph.parameters[weight]) > 1 or layer.name in subject.facts.ties:
-        return "its weight is tied to another layer"
+        return "the layer's weight is tied to another"
     if "weight" not in module._parameters or any(weight not in node.inputs for node in nodes):
-        return "its weight is computed before it is used"
+        return "the layer's weight is computed before it is used"
     biases = {bias_of(node) for node in nodes}
     own = f"{layer.module}.bias".lstrip(".") if module._parameters.get("bias") is not None else None
     if any((bias and bias.name) != own or (bias and len(graph.parameters[bias]) > 1) for bias in biases):
-        return "its bias is not a parameter of its own"
+        return "the layer's bias is not a parameter of its own"
     if any(set(value.users) != nodes for value in (weight, *biases) if value):
-        return "its weight or bias is also used elsewhere"
+        return "the layer's weight or bias is also used elsewhere"
     return None
 
 
@@ -52,7 +52,7 @@ def linear_obstacle(subject: Subject, layer: Layer, scopes: dict[str, list[Node]
         return obstacle
     module = subject.model.get_submodule(layer.module)
     if "forward" in vars(module):
-        return "its forward has been replaced already"
+        return "the layer's forward has been replaced already"
     products = {call.node for call in layer.calls}
     runs = [list(nodes) for _, nodes in groupby(scopes[layer.module], key=lambda node: node.call)]
     is_plain = len(runs) == len(products) and all(
@@ -61,7 +61,7 @@ def linear_obstacle(subject: Subject, layer: Layer, scopes: dict[str, list[Node]
         and nodes[-1].output.shape == (*(module_input(call).shape or ())[:-1], layer.channels)
         for nodes, call in zip(runs, layer.calls, strict=True)
     )
-    return None if is_plain and not module._modules else "its module does more than one product"
+    return None if is_plain and not module._modules else "the layer's module does more than one product"
 
 
 def module_input(call: Call) -> Value:
@@ -79,16 +79,12 @@ def bias_of(node: Node) -> Value | None:
     return bias if isinstance(bias, Value) else None
 
 
-def leaves_model(graph: Graph, value: Value) -> bool:
-    return value in graph.outputs or any(user.op == ops.ESCAPE for user in value.users)
-
-
 def set_parameter(module: nn.Module, name: str, value: Tensor, like: Tensor) -> None:
     """A new parameter, so that whoever holds the old one still has it as it was."""
     setattr(module, name, nn.Parameter(value.to(like.dtype).contiguous(), like.requires_grad))
 
 
-def on_one_device(*tensors: Tensor) -> Iterable[Tensor]:
+def on_one_device(*tensors: Tensor) -> Sequence[Tensor]:
     """A model without weights may still have its small tensors."""
     return [tensor.to("meta") for tensor in tensors] if any(tensor.is_meta for tensor in tensors) else tensors
 
