@@ -34,14 +34,18 @@ class Opaque:
     @property
     def name(self) -> str:
         """The `op` of its nodes."""
-        qualified = getattr(getattr(self.target, "overloadpacket", self.target), "_qualified_op_name", None)
-        name = qualified or (self.target if isinstance(self.target, str) else None)
-        return str(name or getattr(self.target, "__name__", type(self.target).__name__)).removeprefix("aten::")
+        return (self._op_name or getattr(self.target, "__name__", type(self.target).__name__)).removeprefix("aten::")
 
     @property
     def is_op(self) -> bool:
         """An op is one node already. Anything else has to be collapsed."""
-        return isinstance(self.target, str) or type(self.target).__module__ == "torch._ops"
+        return self._op_name is not None
+
+    @property
+    def _op_name(self) -> str | None:
+        op = getattr(self.target, "_opoverload", self.target)  # what @custom_op returns wraps one
+        op = getattr(op, "overloadpacket", op)
+        return op if isinstance(op, str) else getattr(op, "_qualified_op_name", None)
 
     @property
     def declaration(self) -> Declaration:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..collector import no_collection
+from ..ir import ops
 from ..ir.graph import Graph
+from ..ir.search import upstream
 from .blind_spots import find_blind_spots
 from .boundary import boundary_roles
 from .evidence import Step, evidence
@@ -46,6 +48,11 @@ class Facts:
     def input_range(self, layer: str) -> Interval:
         """What a layer can read, over all of its calls."""
         return hull(self.ranges[call.data] for call in self._seen(layer).calls)
+
+    def input_ops(self, layer: str) -> set[str | None]:
+        """The ops that make a layer's inputs, before any reshaping or slicing. None stands for a model input."""
+        sources = (list(upstream(call.data, ops.moved_from))[-1] for call in self._seen(layer).calls)
+        return {source.producer.op if source.producer else None for source in sources}
 
     def operand_ranges(self, product: str) -> tuple[Interval, Interval]:
         calls = self.products[product].calls

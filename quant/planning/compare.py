@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .edits import TransformRecord
 from .folding import fold
 from .plan import LayerPlan, MatmulPlan, Plan
-from .specs import Spec
+from .specs import InputSpec
 
 
 class Change(NamedTuple):
@@ -83,8 +84,20 @@ def _product(product: MatmulPlan) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, TransformRecord):
+        return " ".join(
+            [
+                value.name,
+                *(
+                    f"{key}={len(item) if isinstance(item, list) else item}"
+                    for key, item in value
+                    if item and key != "name"
+                ),
+            ]
+        )
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(str, value))}]"
-    if isinstance(value, Spec) and getattr(value, "observer", "minmax") != "minmax":
-        return f"{value}, {value.observer}"  # type: ignore[attr-defined]
+    if isinstance(value, InputSpec):  # its short form leaves out how it is calibrated
+        hidden = value.model_dump(include={"observer", "balance"}, exclude_defaults=True)
+        return ", ".join([str(value), *(f"{key} {setting}" for key, setting in hidden.items())])
     return "none" if value is None else str(value)

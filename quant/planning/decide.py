@@ -88,8 +88,7 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
 
 def rules_for(name: str, facts: Facts, recipe: Recipe) -> list[Rule]:
     """The rules that apply to a layer, in order."""
-    kind, roles, tower = facts.layers[name].kind, facts.roles[name], facts.towers.get(name)
-    return [rule for rule in recipe.rules if rule.selects(name, kind, roles, tower)]
+    return [rule for rule in recipe.rules if rule.selects(name, facts)]
 
 
 def _check_rule(rule: Rule, facts: Facts) -> None:

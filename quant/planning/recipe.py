@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr, model_validator
 
-from analyzer import QuantplanError
+from analyzer import Facts, QuantplanError
 from analyzer.errors import suggest
 from analyzer.passes.facts import ROLES
 
@@ -47,6 +47,7 @@ class Rule(Schema):
     role: Role | None = None
     kind: Kind | None = None
     tower: str | None = None
+    after: str | None = None  # the op that makes the layer's input
     action: Action = "quantize"
     weights: WeightSpec | None = None
     activations: Inputs = None
@@ -55,14 +56,14 @@ class Rule(Schema):
     @model_validator(mode="after")
     def _is_complete(self) -> "Rule":
         if not self.conditions:
-            raise ValueError("a rule needs `match`, `role`, `kind` or `tower`")
+            raise ValueError("a rule needs `match`, `role`, `kind`, `tower` or `after`")
         if not self.model_fields_set & {"action", "weights", "activations"}:
             raise ValueError("a rule needs `action`, `weights` or `activations`")
         return self
 
     @property
     def conditions(self) -> dict[str, str]:
-        return self.model_dump(include={"match", "role", "kind", "tower"}, exclude_none=True)
+        return self.model_dump(include={"match", "role", "kind", "tower", "after"}, exclude_none=True)
 
     @property
     def place(self) -> str:
@@ -75,11 +76,12 @@ class Rule(Schema):
             return re.fullmatch(self.match[3:], name) is not None
         return fnmatchcase(name, self.match)
 
-    def selects(self, name: str, kind: str, roles: list[str], tower: str | None) -> bool:
+    def selects(self, name: str, facts: Facts) -> bool:
         return (
-            self.role in (None, *roles)
-            and self.kind in (None, kind)
-            and self.tower in (None, tower)
+            self.role in (None, *facts.roles[name])
+            and self.kind in (None, facts.layers[name].kind)
+            and self.tower in (None, facts.towers.get(name))
+            and (self.after is None or facts.input_ops(name) == {self.after})
             and self.matches(name)
         )
 
@@ -104,7 +106,7 @@ class Recipe(Schema):
     matmuls: Matmuls = Matmuls()
     skip: Annotated[list[Role], BeforeValidator(lambda value: value or [])] = []
     rules: Annotated[list[Rule], BeforeValidator(lambda value: value or [])] = []
-    _name: str = PrivateAttr("custom")
+    _name: str = PrivateAttr("")  # set once it is loaded
 
     @property
     def name(self) -> str:
@@ -124,7 +126,7 @@ def built_in_recipes() -> dict[str, Path]:
 def load_recipe(recipe: RecipeLike = "int8") -> Recipe:
     """A built-in recipe by name, a YAML file, or a mapping with the same keys. All extend `int8` by default."""
     if isinstance(recipe, Recipe):
-        return recipe
+        return recipe if recipe.name else load_recipe(recipe.model_dump(exclude_unset=True))
     if isinstance(recipe, Mapping):
         return _resolve(Document("recipe", dict(recipe)), Path(), "custom", MAX_EXTENDS)
     return _load(str(recipe), Path(), MAX_EXTENDS)

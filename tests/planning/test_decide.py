@@ -103,6 +103,11 @@ def test_skip_replaces_the_default_roles():
     assert skipped(plan_of(zoo.residual, skip=["shortcut"])) == ["side"]
 
 
+def test_a_rule_can_select_by_the_op_before_a_layer():
+    plan = plan_of(lambda: zoo.gpt2(num_hidden_layers=1), skip=[], rules=[{"after": "layer_norm", "action": "skip"}])
+    assert skipped(plan) == ["transformer.h.0.attn.c_attn", "transformer.h.0.mlp.c_fc", "lm_head"]
+
+
 def test_a_tower_can_be_skipped():
     def make():
         parts = {name: nn.Linear(2, 2) for name in ("eye", "ear", "joint")}

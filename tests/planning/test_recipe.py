@@ -36,6 +36,11 @@ def test_a_change_of_granularity_drops_what_went_with_the_old_one(load):
     assert load("extends: w8a8\nactivations: {mode: static}").activations.granularity == "tensor"
 
 
+def test_a_recipe_built_in_python_extends_the_default_too():
+    recipe = quant.load_recipe(quant.Recipe(weights={"bits": 4}))
+    assert (recipe.weights.bits, recipe.skip) == (4, quant.load_recipe().skip)
+
+
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 
 

@@ -209,7 +209,7 @@ UNBOUNDED = names(
     "batch_norm layer_norm group_norm instance_norm rms_norm prelu linear addmm baddbmm addmv einsum "
     "quantplan::instance_norm_nhwc empty empty_like new_empty randn "
     "randn_like upsample_bicubic2d _upsample_bicubic2d_aa nan_to_num _weight_norm logsumexp size "
-    "_shape_as_tensor view_as_complex view_as_real torchvision::nms"
+    "_shape_as_tensor as_strided linalg_solve_triangular view_as_complex view_as_real torchvision::nms"
 ) | {ops.UNKNOWN, ops.ESCAPE, ops.FROM_PYTHON, *ops.GROUPED_PRODUCTS, *ops.WEIGHTED}
 
 # A rule bounds an op's first output, or all outputs of a split.
