@@ -7,6 +7,7 @@ import argparse
 import logging
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -59,8 +60,9 @@ def their_routes(task: Task, recipe: str, float_path: Path) -> dict[str, Callabl
     }
 
 
-def measure(name: str, data: Path, folder: Path, compare: bool) -> None:
+def measure(name: str, data: Path, folder: Path, compare: bool, limit: int | None) -> None:
     task, recipe = load_task(name, data), RECIPES[name]
+    task = replace(task, evaluation=task.evaluation[:limit], labels=task.labels and task.labels[:limit])
     model, example = task.source.model, task.source.example
     paths = {"float": folder / "float.onnx", recipe: folder / "ours.onnx"}
     export_float(model, example, paths["float"])
@@ -101,6 +103,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(RECIPES)}; by default all")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--ours-only", action="store_true", help="leave out ONNX Runtime's quantizer")
+    parser.add_argument("--limit", type=int, help="evaluate on this many images, sentences or windows only")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(RECIPES):
         parser.error(f"unknown models: {', '.join(unknown)}")
@@ -108,7 +111,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     for name in arguments.models or RECIPES:
         with tempfile.TemporaryDirectory() as folder:
-            measure(name, arguments.data, Path(folder), not arguments.ours_only)
+            measure(name, arguments.data, Path(folder), not arguments.ours_only, arguments.limit)
 
 
 if __name__ == "__main__":

@@ -4,3 +4,6 @@ transforms: [fold_batchnorm]
 weights: {bits: 8, rounding: gptq}
 activations: {bits: 8, mode: static, asymmetric: true, observer: mse}
 skip: [rpn, router, expert_gate, unused]
+rules:  # the runtime has no integer kernels for these
+  - {kind: conv_transpose, action: skip}
+  - {kind: rnn, action: skip}

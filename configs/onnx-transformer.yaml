@@ -1,6 +1,16 @@
-# Transformers on ONNX Runtime. Their inputs have outliers, so scales are computed at run time, and balanced by channel.
+# Transformers on ONNX Runtime. Their inputs have outliers, so each token gets its own scale, and channels are balanced.
 target: onnxruntime
-activations: {bits: 8, mode: dynamic, asymmetric: true, balance: 0.5}
-skip: [router, expert_gate, unused]
+activations: {bits: 8, granularity: token, asymmetric: false, balance: 0.5}
+skip: []
 rules:
-  - {kind: conv, action: skip}  # there is no fast kernel for a convolution with scales computed at run time
+  # A norm leaves tokens of one size, so one scale will do, and that has the fastest kernel. Logits need more care.
+  - {after: layer_norm, activations: {granularity: tensor, asymmetric: true, balance: 0.7}}
+  - {role: last, activations: {granularity: token, asymmetric: false, balance: 0.5}}
+  # Rules win over `skip`, so what stays in float is a rule too.
+  - {role: router, action: skip}
+  - {role: expert_gate, action: skip}
+  - {role: unused, action: skip}
+  # The runtime has no fast integer kernels for these, with scales that are computed at run time.
+  - {kind: conv, action: skip}
+  - {kind: conv_transpose, action: skip}
+  - {kind: rnn, action: skip}

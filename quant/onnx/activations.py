@@ -10,12 +10,16 @@ from .building import Builder
 
 
 class Quantized(NamedTuple):
-    """The tensor is `(codes - zero) * scale`, times the balance if there is one."""
+    """The tensor is `((codes - zero) * scale - shift) * span`, times the balance if there is one.
+
+    ONNX's integer ops take one scale and one zero point, so what varies by token is applied around them.
+    """
 
     codes: ir.Value
     scale: Any  # a constant, or a value of the graph
     zero: Any
-    per_token: bool = False
+    span: ir.Value | None = None
+    shift: ir.Value | None = None
 
 
 def static_grid(quantizer: ActivationQuantizer) -> tuple[np.float32, np.uint8]:
@@ -35,30 +39,28 @@ def quantize(op: Builder, tensor: ir.Value, quantizer: ActivationQuantizer, axis
     if (balance := balance_of(quantizer, axis)) is not None:
         tensor = op("Mul", tensor, 1 / balance)
     per_token = spec.granularity == "token"
+
+    def extreme(name: str, operand: ir.Value) -> ir.Value:
+        return op(name, operand, [axis]) if per_token else op(name, operand, keepdims=0)
+
     if spec.asymmetric and not per_token:
-        return Quantized(*op.several("DynamicQuantizeLinear", 3, tensor))  # type: ignore[arg-type]
-
-    def extreme(name: str) -> ir.Value:
-        return op(name, tensor, [axis]) if per_token else op(name, tensor, keepdims=0)
-
-    high, middle = extreme("ReduceMax"), np.uint8(128 * spec.signed)
+        return Quantized(*op.several("DynamicQuantizeLinear", 3, tensor))
     if spec.asymmetric:
-        low = op("Min", extreme("ReduceMin"), 0.0)
-        scale = op("Max", op("Div", op("Sub", op("Max", high, 0.0), low), 255.0), TINY)
-        shift = op("Round", op("Div", op("Neg", low), scale))
-        steps = op("Add", op("Div", tensor, scale), shift)
-        return Quantized(op("QuantizeLinear", steps, 1.0, np.uint8(0)), scale, shift, per_token)
-    peak = op("Max", high, op("Neg", extreme("ReduceMin"))) if spec.signed else high
-    scale = op("Max", op("Div", peak, 127.0 if spec.signed else 255.0), TINY)
+        low = op("Min", extreme("ReduceMin", tensor), 0.0)
+        step = op("Max", op("Div", op("Sub", op("Max", extreme("ReduceMax", tensor), 0.0), low), 255.0), TINY)
+        shift = op("Round", op("Div", op("Neg", low), step))
+        codes = op("QuantizeLinear", op("Add", op("Div", tensor, step), shift), 1.0, np.uint8(0))
+        return Quantized(codes, 1.0, np.uint8(0), step, shift)
+    unit, middle = (1 / 127, np.uint8(128)) if spec.signed else (1 / 255, np.uint8(0))
+    peak = op("Max", extreme("ReduceMax", op("Abs", tensor) if spec.signed else tensor), TINY)
     if per_token:
-        return Quantized(op("QuantizeLinear", op("Div", tensor, scale), 1.0, middle), scale, middle, per_token)
-    return Quantized(op("QuantizeLinear", tensor, scale, middle), scale, middle)
+        return Quantized(op("QuantizeLinear", op("Div", tensor, peak), unit, middle), unit, middle, peak)
+    step = op("Mul", peak, unit)
+    return Quantized(op("QuantizeLinear", tensor, step, middle), step, middle)
 
 
 def dequantize(op: Builder, given: Quantized, balance: np.ndarray | None) -> ir.Value:
-    if given.per_token:
-        zero = given.zero if isinstance(given.zero, ir.Value) else float(given.zero)
-        tensor = op("Mul", op("Sub", op("Cast", given.codes, to=ir.DataType.FLOAT), zero), given.scale)
-    else:
-        tensor = op("DequantizeLinear", given.codes, given.scale, given.zero)
-    return tensor if balance is None else op("Mul", tensor, balance)
+    tensor = op("DequantizeLinear", given.codes, given.scale, given.zero)
+    for name, operand in (("Sub", given.shift), ("Mul", given.span), ("Mul", balance)):
+        tensor = tensor if operand is None else op(name, tensor, operand)
+    return tensor

@@ -1,6 +1,7 @@
 """A prepared model becomes an ONNX file with integer weights."""
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ def export_onnx(
     model, marks = trace(quantization.model, read_example(example, to_inputs))
     lower(model, marks)
     write(model, path)
+    if all(isinstance(size, int) for value in model.graph.inputs for size in value.shape or ()):
+        warnings.warn(f"The model's code fixes its batch size, so {path} takes only the example's shape.", stacklevel=2)
 
 
 def check_exportable(plan: Plan) -> None:

@@ -55,6 +55,7 @@ def lower(model: ir.Model, marks: list[Mark]) -> None:
     RemoveUnusedNodesPass()(model)
     if any(mark_index(node) is not None for node in model.graph.all_nodes()):
         raise QuantplanError("A quantized layer lies inside a branch or loop of the ONNX graph. Skip it in the plan.")
+    _keep_norms_apart(model.graph)
     model.graph.sort()
     model.metadata_props[WEIGHTS_KEY] = json.dumps(lowering.names)
 
@@ -144,19 +145,18 @@ class _Lowering:
         building.replace(node.outputs[0], result if bias is None else op("Add", result, bias))
 
     def _integer_product(self, given: Quantized, weight: _Weight, scales: np.ndarray) -> ir.Value:
-        op = self.op
-        shifted = given.per_token and isinstance(given.zero, ir.Value)
-        sums = op("MatMulInteger", given.codes, self._codes(weight), np.uint8(0) if shifted else given.zero)
-        sums = op("Cast", sums, to=ir.DataType.FLOAT)
-        if not given.per_token:
+        op, codes = self.op, self._codes(weight)
+        if given.span is None:
+            sums = op("Cast", op("MatMulInteger", given.codes, codes, given.zero), to=ir.DataType.FLOAT)
             return op("Mul", sums, op("Mul", given.scale, scales))
-        # ONNX Runtime fuses the cast and the weight's scales into the kernel only beside a scalar that it must compute.
-        common = op("ReduceMax", given.scale, keepdims=0)
-        result = op("Mul", sums, op("Mul", common, scales))
-        if shifted:  # the kernel takes only one zero point
-            totals = (weight.codes.sum(0, dtype=np.float32) * scales)[None]
-            result = op("Sub", result, op("MatMul", op("Mul", given.zero, common), totals))
-        return op("Mul", result, op("Div", given.scale, common))
+        # With constant scales, only this spelling becomes one kernel. A bias straight after it would prevent that.
+        left = op("DequantizeLinear", given.codes, given.scale, given.zero)
+        result = op("MatMul", left, op("DequantizeLinear", codes, scales, np.zeros(len(scales), np.int8), axis=1))
+        if given.shift is not None:
+            result = op(
+                "Sub", result, op("MatMul", given.shift, (weight.codes.sum(0, dtype=np.float32) * scales)[None])
+            )
+        return op("Mul", result, given.span)
 
     def _dequantized_matrix(self, weight: _Weight, scales: np.ndarray | None) -> ir.Value | None:
         """In the layout for which ONNX Runtime has a kernel that reads packed weights."""
@@ -240,6 +240,13 @@ def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | No
         return None
     gain = weight / np.sqrt(variance + np.float32(readers[0].attributes.get_float("epsilon", 1e-5)))
     return readers[0].outputs[0], gain, bias - mean * gain
+
+
+def _keep_norms_apart(graph: ir.Graph) -> None:
+    """ONNX Runtime fuses Add with LayerNormalization into a kernel that is several times slower than the two."""
+    for node in graph:
+        if node.op_type == "Add" and any(reader.op_type == "LayerNormalization" for reader in node.successors()):
+            node.op_type = "Sum"
 
 
 def _changes_nothing(node: ir.Node, scale: np.float32, zero: np.uint8) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from onnxscript import opset21
+from onnxscript import opset18
 from torch import Tensor, nn
 
 from analyzer import QuantplanError
@@ -47,7 +47,7 @@ _LIBRARY.impl("mark", lambda tensor, index: tensor.clone(), "CompositeExplicitAu
 
 def _mark_in_onnx(self: Any, index: int) -> Any:
     """An op that keeps its operand's shape, and that no optimizer may fold, move or merge."""
-    return opset21.RandomNormalLike(self, seed=float(index), scale=0.0)
+    return opset18.RandomNormalLike(self, seed=float(index), scale=0.0)
 
 
 def mark_index(node: ir.Node) -> int | None:
@@ -116,7 +116,7 @@ def trace(model: nn.Module, call: Arguments) -> tuple[ir.Model, list[Mark]]:
             stack.enter_context(running(runner))
         try:
             outputs = list(flat.named(tensors))
-            tensors = _at_least_two_rows(flat, tensors)
+            tensors = _widened(flat, _widened(flat, tensors, 0), 1)
             program = torch.onnx.export(
                 flat,
                 (tensors,),
@@ -140,14 +140,16 @@ def trace(model: nn.Module, call: Arguments) -> tuple[ir.Model, list[Mark]]:
     return program.model, runner.marks if runner else []
 
 
-def _at_least_two_rows(flat: _Flat, tensors: list[Tensor]) -> list[Tensor]:
+def _widened(flat: _Flat, tensors: list[Tensor], axis: int) -> list[Tensor]:
     """The exporter takes an axis of size one for a constant."""
-    doubled = [torch.cat([each, each]) if each.shape[:1] == (1,) else each for each in tensors]
+    wider = [torch.cat([t, t], axis) if axis in _free_axes(t) and t.shape[axis] == 1 else t for t in tensors]
+    if all(new is old for new, old in zip(wider, tensors, strict=True)):
+        return tensors
     try:
-        flat(doubled)
+        flat(wider)
     except (RuntimeError, ValueError, AssertionError, IndexError):
-        return tensors  # that axis is not a batch
-    return doubled
+        return tensors  # the model needs it to be one
+    return wider
 
 
 def _free_axes(tensor: Tensor) -> dict[int, Any]:
@@ -156,12 +158,13 @@ def _free_axes(tensor: Tensor) -> dict[int, Any]:
 
 
 def _name_axes(graph: ir.Graph) -> None:
+    """In place of the exporter's symbols. Only axes that it proved equal share a name."""
     names: dict[str, str] = {}
     for value in graph.inputs:
         for axis, size in enumerate(value.shape or ()):
             if isinstance(size, ir.SymbolicDim) and size.value and size.value not in names:
-                word = "sequence" if axis else "batch"
-                names[size.value] = f"{value.name}_{word}_{axis}" if word in names.values() else word
+                word = ("batch", "sequence", "width")[axis]
+                names[size.value] = f"{value.name}_{word}" if word in names.values() else word
     for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape(

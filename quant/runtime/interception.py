@@ -28,10 +28,9 @@ _ALIASES = {
     "T": "numpy_T",
     "getitem": "index",
     "iadd": "add",
-    "radd": "add",
     "grouped_mm": "_grouped_mm",
 }
-_PRODUCTS = frozenset({*ops.PRODUCTS, "einsum", "rmatmul"})
+_PRODUCTS = frozenset({*ops.PRODUCTS, "einsum"})
 _ADDEND_FIRST = ops.names("addmm addmv baddbmm")
 _READS_CONTENT = ops.names("numpy_T mT data")
 
@@ -142,7 +141,7 @@ class _Run(TorchFunctionMode):
         place = layers[-1].place
         operands = tensors[op in _ADDEND_FIRST :]
         data = next((each for each in operands if not self._weights.get(each)), operands[0])
-        is_layer = op in place.ops or op == "rmatmul" or (op in _PRODUCTS and not place.computed)
+        is_layer = op in place.ops or (op in _PRODUCTS and not place.computed)
         if not (is_layer and len(operands) > 1 and any(map(self._weights.get, operands))):
             result = func(*args, **kwargs)
             moves = op in ("cat", "stack") or (op in ops.MOVES and self._weights.get(tensors[0]))
@@ -153,7 +152,7 @@ class _Run(TorchFunctionMode):
 
         axis = place.channel_axis
         if op in _PRODUCTS and op not in ("einsum", "tensordot", "linear", "inner"):
-            axis = -2 if (data is operands[1]) != (op == "rmatmul") and data.dim() > 1 else -1
+            axis = -2 if data is operands[1] and data.dim() > 1 else -1
         elif op == "convolution":
             axis = data.dim() - operands[1].dim() + 1  # there may be no batch axis
         given = data

@@ -64,9 +64,7 @@ def _check_model(model: nn.Module, plan: Plan) -> None:
 
 def _check_plan(plan: Plan, facts: Facts) -> None:
     check_layers(plan, facts)
-    claims = [
-        (name, layer.single_sided, facts.input_range(name)) for name, layer in plan.layers.items() if layer.quantized
-    ]
+    claims = [(name, layer.single_sided, facts.input_range(name)) for name, layer in plan.layers.items()]
     for name, product in plan.matmuls.items():
         if product.quantized and name not in facts.products:
             raise QuantplanError(

@@ -156,6 +156,8 @@ class Quantization(nn.Module):
             if key not in self._made:
                 assert weight
                 self._made[key] = made = WeightQuantizer(weight, layout, parameter)
+                if not made.base.isfinite().all():
+                    raise QuantplanError(f"The weight {name} holds NaN or infinity. Check the checkpoint.")
                 if balanced:
                     made.balance = balanced.balance = torch.full((made.width,), nan, device=parameter.device)
             layer.weights[name] = self._made[key]

@@ -49,17 +49,20 @@ class Observing(Runner):
         self.sees_outputs = True
         self.fired: set[str] = set()  # names of layers and taps
         self._last: tuple[str, Tensor | None] = "", None
+        self._observed: tuple[str, Any, Tensor | None] = "", None, None
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
         return weight
 
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
         self.fired.add(tap.name)
-        if self._last[0] != tap.point or self._last[1] is not tensor:  # layers that share an input come in a row
-            layer = self.quantization.layers.get(tap.name)
-            by_channel = layer is not None and layer.place.kind == "linear"
-            self.quantization.observers[tap.point].update(tensor, tap.name, channel_axis if by_channel else None)
-            self._last = tap.point, tensor
+        layer = self.quantization.layers.get(tap.name)
+        axis = channel_axis if layer and layer.place.kind == "linear" else None
+        # Layers that share an input come in a row. A layer that comes again may find it overwritten.
+        name, key, previous = self._observed
+        if previous is not tensor or key != (tap.point, axis) or name == tap.name:
+            self.quantization.observers[tap.point].update(tensor, tap.name or "the model", axis)
+            self._observed = tap.name, (tap.point, axis), tensor
         return tensor
 
     def output(self, tap: Tap, tensor: Tensor) -> Tensor:
@@ -110,6 +113,6 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 def _check_ready(tap: Tap) -> None:
     if tap.quantizer and not tap.quantizer.is_ready:
         raise QuantplanError(
-            f"{tap.name} is not calibrated. Call `quant.calibrate(prepared, batches)` with data that reaches it, "
+            f"{tap.name or 'The model'} is not calibrated. Call `quant.calibrate(prepared, batches)` with data that reaches it, "
             "or give it `mode: dynamic` in the plan."
         )

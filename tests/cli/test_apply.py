@@ -40,7 +40,8 @@ def apply(cli, tmp_path):
 
 
 def test_onnx_is_written_run_and_reported(apply):
-    status, out, err = apply("onnx-cnn", "--data", "data.npz", "-o", "model.onnx", "--show-transforms")
+    recipe = {"extends": "onnx-cnn", "rules": [{"kind": "conv_transpose", "action": "quantize"}]}
+    status, out, err = apply(recipe, "--data", "data.npz", "-o", "model.onnx", "--show-transforms")
     assert status == 0
     source = load_model(MODEL)
     aside = torch.from_numpy(np.load("data.npz")["input"][1::3])

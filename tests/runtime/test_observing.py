@@ -112,3 +112,15 @@ def test_bad_calls_are_refused():
     for target, batches, message in [(model, [x], "not prepared"), (prepared, [], "no batches"), (prepared, x, "one")]:
         with pytest.raises(QuantplanError, match=message):
             quant.calibrate(target, batches)
+
+
+def test_a_tensor_that_is_overwritten_between_calls_is_observed_again():
+    model, x = Lambda(lambda m, x: m.fc(x) + m.fc(x.mul_(10)), fc=nn.Linear(4, 4)), torch.ones(2, 4)
+    assert ranges(calibrated(model, x, everything()))["fc"][1] == pytest.approx(10)
+
+
+def test_a_weight_with_nan_is_named():
+    model, x = zoo.residual()
+    model.b.weight.data[0] = nan
+    with pytest.raises(QuantplanError, match=r"b\.weight holds NaN"):
+        calibrated(model, x, "int8")

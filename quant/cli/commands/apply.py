@@ -1,4 +1,6 @@
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +10,6 @@ from analyzer import QuantplanError
 from analyzer.passes.blind_spots import listed
 
 from ...files import check_writable
-from ...fingerprint import check_made_for
 from ...onnx.export import check_exportable
 from ...planning.plan import Plan, load_plan
 from ...planning.summary import in_bytes
@@ -47,39 +48,43 @@ def command(
     from ... import runtime, transforms
     from ...onnx import export_onnx
     from ...runtime.fidelity import measure_fidelity
-    from ...runtime.storage import check_folder
+    from ...runtime.storage import FILES, check_folder
     from ...sources.data import read_batches
 
     if not to_onnx:
         check_folder(output)
     source = model.load(weights_matter=True)
-    check_made_for(source.model, plan)
-    batches = read_batches(data, source, samples + (samples + 1) // 2) if data else []
-    calibration, checked, origin = _split(batches, samples, source.example)
 
     instruments = [transforms.Timing(), transforms.Verifier(), transforms.GraphDiffer(), transforms.ConstantDiffer()]
     prepared = runtime.prepare(source.model, plan, source.example, instruments=instruments if show_transforms else ())
     if show_transforms:
         say("\n\n".join(map(str, instruments)) + "\n" if plan.transforms else "The plan has no transforms.\n")
-    if calibration:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("always", module=r"quant\.")
+    batches = read_batches(data, source, samples + (samples + 1) // 2) if data else []
+    calibration, checked, origin = _split(batches, samples, source.example)
+    with _showing_warnings():
+        if calibration:
             runtime.calibrate(prepared, calibration)
-        for warning in caught:
-            warn(str(warning.message))
-
+        if to_onnx:
+            export_onnx(prepared, source.example, output)
+        else:
+            runtime.save(prepared, output)
+    note(f"Wrote {output}. Checking it on {origin}.")
     if to_onnx:
         from ...onnx.check import check_export
 
-        export_onnx(prepared, source.example, output)
-        note(f"Wrote {output}. Checking it on {origin}.")
         _show_check(check_export(output, source.model, plan, source.example, checked))
     else:
-        runtime.save(prepared, output)
-        note(f"Wrote {output}. Checking it on {origin}.")
-        size = sum((output / name).stat().st_size for name in runtime.storage.FILES)
+        size = sum((output / name).stat().st_size for name in FILES)
         fidelity = measure_fidelity(source.model, prepared, map(read_example, checked))
         _show(fidelity, {"size": _against_float(size, plan.totals.bytes_before)})
+
+
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", module=r"quant\.")
+        warnings.showwarning = lambda message, *_: warn(str(message))  # type: ignore[assignment]
+        yield
 
 
 def _in_need_of_data(plan: Plan) -> list[str]:
