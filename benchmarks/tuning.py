@@ -143,7 +143,6 @@ def language_model(bench: Bench, options: argparse.Namespace) -> None:
 ROWS: dict[str, tuple[str, Callable[[Bench, argparse.Namespace], Any]]] = {
     "resnet18": ("resnet18", resnet18),
     "resnet18-w4a4": ("resnet18", four_bit_inputs),
-    "distilbert": ("distilbert", lambda bench, _: weight_bits(bench, (4, 3))),
     "distilbert-w4a4": ("distilbert", four_bit_inputs),
     "distilgpt2": ("distilgpt2", on_onnx_runtime),
     "smollm2": ("smollm2", language_model),

@@ -33,7 +33,8 @@ def feedback(moments: Tensor, rows: int) -> Feedback:
     matrix = moments[:, backwards][:, :, backwards]
     # Few rows show correlations that are not there, so they get more damping. Outlier channels must not set it.
     typical = energy.minimum(energy.quantile(0.9, 1, keepdim=True)).mean(1, keepdim=True)
-    damping = min(0.01 + 0.2 * energy.shape[1] / rows, 1.0) * typical + 1e-3 * energy[:, backwards] + TINY
+    scarcity = energy.shape[1] / rows
+    damping = min(0.01 + 0.3 * scarcity * (1 + scarcity), 2.0) * typical + 1e-3 * energy[:, backwards] + TINY
     while True:
         matrix.diagonal(0, 1, 2).add_(damping)
         lower, failed = torch.linalg.cholesky_ex(matrix)
@@ -57,7 +58,7 @@ def round_weight(quantizer: WeightQuantizer, weight: Tensor, inputs: Feedback | 
 
 
 def _clip(quantizer: WeightQuantizer, rows: Tensor, inputs: Feedback | None) -> None:
-    """Gives up the largest weights for finer steps. Clipping is a bias, which hurts more than noise: hence cubes."""
+    """Gives up the largest weights for finer steps. Clipping is a bias and hurts more than noise does."""
     spec, covering = quantizer.spec, quantizer.scale
     steps = rows / quantizer.steps()
     energy = rows.new_ones(1, 1) if inputs is None else inputs.energy
@@ -78,10 +79,10 @@ def _clip(quantizer: WeightQuantizer, rows: Tensor, inputs: Feedback | None) -> 
         sign = torch.where(steps.amax(2) > -steps.amin(2), -sign, sign)
         steps = steps * sign[..., None]
     shares = torch.tensor([1.0, *(clip * high / (-0.5 - low) for clip in _CLIPS)], device=rows.device)
-    errors = []
+    power, errors = 3 if spec.bits < 4 else 2.5, []  # squares would clip too much
     for share in shares:
         scaled = steps / share
-        errors.append(to_codes(scaled, spec).sub_(scaled).abs_().pow_(3).mul_(importance).sum(2) * share**3)
+        errors.append(to_codes(scaled, spec).sub_(scaled).abs_().pow_(power).mul_(importance).sum(2) * share**power)
     quantizer.set_scale(covering * sign * shares[torch.stack(errors).argmin(0)])
 
 

@@ -1,6 +1,8 @@
 """Picks one option per unit by integer programming: a multiple-choice knapsack."""
 
+import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -33,7 +35,7 @@ def solve(values: Table, costs: Table, budget: float) -> list[int] | None:
     room = _SCALE
     for _ in range(8):  # values span many powers of ten, so each answer sets the scale for a finer one
         known = value[best].sum()
-        result = milp(
+        result = _quiet_milp(
             np.minimum(value / known, 2) * _SCALE,
             integrality=np.ones(len(owner)),
             bounds=Bounds(0, 1),
@@ -59,3 +61,15 @@ def _front(values: Sequence[float], costs: Sequence[float], spare: float) -> lis
         if not front or (values[option] < values[front[-1]] and costs[option] - costs[front[0]] <= spare):
             front.append(option)
     return front
+
+
+def _quiet_milp(*args: Any, **kwargs: Any) -> Any:
+    """HiGHS 1.12 writes a debugging line to standard output from C, whatever its options say."""
+    with open(os.devnull, "wb") as nowhere:
+        kept = os.dup(1)
+        try:
+            os.dup2(nowhere.fileno(), 1)
+            return milp(*args, **kwargs)
+        finally:
+            os.dup2(kept, 1)
+            os.close(kept)

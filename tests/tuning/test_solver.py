@@ -1,0 +1,28 @@
+from itertools import product
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quant.tuning.solver import solve
+
+OPTION = st.tuples(st.floats(-9, 3).map(lambda power: 10**power), st.integers(0, 10**9))
+
+
+@given(st.lists(st.lists(OPTION, min_size=1, max_size=4), min_size=1, max_size=5), st.floats(0, 1))
+def test_agrees_with_trying_everything(units, share):
+    values, costs = ([[option[side] for option in unit] for unit in units] for side in (0, 1))
+    budget = share * sum(map(max, costs))
+    totals = [tuple(map(sum, zip(*choice, strict=True))) for choice in product(*units)]
+    best = min((value for value, cost in totals if cost <= budget), default=None)
+    choice = solve(values, costs, budget)
+    assert (choice is None) == (best is None)
+    if choice:
+        value, cost = map(sum, zip(*(unit[index] for unit, index in zip(units, choice, strict=True)), strict=True))
+        assert cost <= budget
+        assert value <= best * 1.002
+
+
+def test_a_budget_is_met_to_the_last_bit():
+    values, costs = [[1, 0], [2, 0]], [[0, 10**12], [0, 10**12 + 1]]
+    assert solve(values, costs, 2 * 10**12) == [0, 1]
+    assert solve(values, costs, 2 * 10**12 + 1) == [1, 1]

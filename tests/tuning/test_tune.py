@@ -1,0 +1,265 @@
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import quant
+from quant import QuantplanError
+from quant.onnx.limits import has_integer_kernel
+from quant.tuning.trials import Trials
+from tests import zoo
+from tests.tuning.models import average_bits, calibrated, chain, kl
+
+
+def texts():
+    return [zoo.tokens(12, 2) for _ in range(2)]
+
+
+@pytest.fixture
+def trial_runs(monkeypatch):
+    """The layers of each trial that is really run."""
+    runs, alone = [], Trials.alone
+    monkeypatch.setattr(
+        Trials, "alone", lambda self, layers, metric: runs.append([*layers]) or alone(self, layers, metric)
+    )
+    return runs
+
+
+def test_bits_go_to_the_weak_layer_and_beat_the_uniform_plan():
+    model, batches = chain()
+    before = copy.deepcopy(model.state_dict())
+    plan = quant.tune(model, batches, weight_bits=5.0)
+    assert max(plan.layers, key=lambda name: plan.layers[name].weight.bits) == "4"
+    assert max(plan.measured.sensitivity, key=plan.measured.sensitivity.get) == "4"
+    assert 4.7 < average_bits(plan) <= 5.0
+    assert plan.measured.tuned.weight_bits == pytest.approx(average_bits(plan))
+    assert all(re.search(r"measured.* \d", layer.why) for layer in plan.layers.values())
+
+    uniform = quant.make_plan(model, batches[0], {"skip": [], "weights": {"bits": 5, "rounding": "gptq"}})
+    new = torch.randn(512, 32)
+    tuned_kl, uniform_kl = (kl(model, calibrated(model, each, batches), new) for each in (plan, uniform))
+    assert tuned_kl < 0.7 * uniform_kl
+    assert plan.measured.tuned.damage == pytest.approx(tuned_kl, rel=0.5)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_sensitivity_is_what_a_full_run_with_one_layer_shows():
+    model, example = zoo.residual()
+    recipe = {"weights": {"bits": 3}, "activations": "none"}
+    plan = quant.tune(model, [example] * 4, recipe, float_macs=0)
+    for names in (["stem"], ["a", "side"], ["b"], ["head"]):
+        rules = [{"match": "*", "action": "skip"}, *({"match": name, "action": "quantize"} for name in names)]
+        alone = calibrated(model, quant.make_plan(model, example, recipe | {"rules": rules}), [example])
+        assert plan.measured.sensitivity[names[0]] == pytest.approx(kl(model, alone, example), rel=0.02)
+
+
+def test_layers_before_the_one_on_trial_are_not_computed_again():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, batches = chain()
+    flops, alone = {}, Trials.alone
+
+    def counted(self, layers, metric):
+        alone(self, layers, metric)  # the float run is recorded on first need
+        with FlopCounterMode(display=False) as counter:
+            damage = alone(self, layers, metric)
+        flops[next(iter(layers))] = counter.get_total_flops()
+        return damage
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trials, "alone", counted)
+        quant.tune(model, batches[:1], {"activations": "none"}, float_macs=0)
+    assert [count / flops["8"] for count in flops.values()] == [5, 4, 3, 2, 1]
+
+
+def test_float_macs_go_to_the_weak_layer_and_widths_stay():
+    model, batches = chain()
+    plan = quant.tune(model, batches, {"weights": {"bits": 3}}, float_macs=0.2)
+    assert [name for name, layer in plan.layers.items() if not layer.quantized] == ["4"]
+    assert {(each.weight.bits, each.input.bits) for each in plan.layers.values() if each.quantized} == {(3, 8)}
+
+
+def test_a_ceiling_is_met_and_a_looser_one_gives_a_smaller_model():
+    model, batches = chain()
+    tight, loose = (quant.tune(model, batches, max_kl=ceiling) for ceiling in (0.002, 0.05))
+    assert tight.measured.tuned.damage <= 0.002 < loose.measured.tuned.damage <= 0.05
+    assert kl(model, calibrated(model, tight, batches), torch.randn(512, 32)) < 0.004
+    assert average_bits(loose) < average_bits(tight)
+    assert quant.tune(model, batches, max_kl=0).totals.quantized == 0
+
+
+def test_outlying_input_channels_get_smoothing():
+    model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8)).eval()
+    with torch.no_grad():
+        model[0].weight[0] *= 300
+        model[1].weight[:, 0] /= 300
+    plan = quant.tune(model, list(torch.randn(8, 16, 16)), float_macs=0)
+    assert plan.layers["1"].input.balance
+
+
+def test_a_misleading_search_gives_way_to_the_uniform_plan(monkeypatch):
+    model, batches = chain()
+    alone = Trials.alone
+    monkeypatch.setattr(
+        Trials, "alone", lambda self, layers, metric: alone(self, layers, metric) * 1e-6 ** ("8" in layers)
+    )
+    plan = quant.tune(model, batches, weight_bits=6)
+    assert {layer.weight.bits for layer in plan.layers.values()} == {6}
+    assert plan.measured.tuned == plan.measured.uniform
+
+
+def test_rules_and_an_own_skip_list_stay_pinned():
+    model, batches = chain()
+    rules = [
+        {"match": "4", "weights": {"bits": 2}},
+        {"match": "2", "action": "skip"},
+        {"match": "6", "activations": "none"},
+    ]
+    plan = quant.tune(
+        model, batches, {"skip": ["last"], "rules": rules, "weights": {"rounding": "nearest"}}, weight_bits=16
+    )
+    assert [layer.quantized for layer in plan.layers.values()] == [True, False, True, True, False]
+    assert (plan.layers["4"].weight.bits, plan.layers["6"].input) == (2, None)
+    assert {layer.weight.rounding for layer in plan.layers.values() if layer.quantized} == {"nearest"}
+
+
+def test_shared_inputs_and_tied_weights_get_one_setting(tmp_path):
+    model, _ = zoo.llama(tie_word_embeddings=True, num_hidden_layers=1)
+    rule = {"match": "*.k_proj", "weights": {"bits": 7}}
+    plan = quant.tune(model, texts(), {"rules": [rule]}, weight_bits=4)
+    assert {plan.layers[f"model.layers.0.self_attn.{each}_proj"].weight.bits for each in "qkv"} == {7}
+    for group in plan.shared_inputs:
+        assert len({(plan.layers[name].weight, plan.layers[name].input) for name in group}) == 1
+    assert plan.layers["lm_head"].weight == plan.layers["model.embed_tokens"].weight is not None
+    plan.save(tmp_path / "plan.yaml")
+    assert quant.load_plan(tmp_path / "plan.yaml") == plan
+
+
+@pytest.mark.parametrize(("recipe", "make"), [("onnx-cnn", zoo.residual), ("onnx-transformer", zoo.gpt2)])
+def test_only_what_onnx_runtime_runs_is_offered(recipe, make):
+    model, example = make()
+    plan = quant.tune(
+        model, texts() if isinstance(example, dict) else [torch.randn(8, 3, 8, 8)], recipe, weight_bits=7.5
+    )
+    assert {layer.weight.bits for layer in plan.layers.values()} == {4, 8}
+    assert all(has_integer_kernel(layer.kind, layer.weight, layer.input) for layer in plan.layers.values())
+
+
+@pytest.mark.parametrize(
+    ("goal", "rule", "nearest"),
+    [
+        ("weight_bits", {"action": "skip"}, 8.0),  # (32 + 4 * 2) / 5
+        ("float_macs", {"action": "skip"}, 0.2),
+        ("max_kl", {"weights": {"bits": 2}}, None),
+    ],
+)
+def test_an_impossible_budget_names_the_nearest_possible(goal, rule, nearest):
+    model, batches = chain()
+    recipe = {"rules": [{"match": "4", **rule}]}
+    with pytest.raises(QuantplanError, match="nearest possible") as refusal:
+        quant.tune(model, batches, recipe, **{goal: 1e-6})
+    named = float(re.search(r"nearest possible is (\S+)\. ", str(refusal.value))[1])
+    assert nearest in (None, named)
+    assert quant.tune(model, batches, recipe, **{goal: named}).measured.budget == named
+
+
+def test_scores_are_reused_for_another_budget_but_not_for_other_weights_or_data(trial_runs):
+    model, batches = chain()
+    quant.tune(model, batches, weight_bits=4)
+    needed = len(trial_runs)
+    again = quant.tune(model, batches, weight_bits=3)
+    assert len(trial_runs) == needed
+    assert again == quant.tune(model, batches, weight_bits=3, cache=False)
+    quant.tune(model, batches[1:], weight_bits=4)
+    model[0].weight.data[0, 0] += 1
+    quant.tune(model, batches, weight_bits=4)
+    assert len(trial_runs) == 4 * needed
+
+
+def test_an_interrupted_run_resumes(trial_runs, tmp_path, monkeypatch):
+    model, batches = chain()
+    whole = quant.tune(model, batches, weight_bits=4, cache=False)
+    needed, alone = len(trial_runs), Trials.alone
+
+    def interrupted(self, layers, metric):
+        if len(trial_runs) == needed + 7:
+            raise KeyboardInterrupt
+        return alone(self, layers, metric)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trials, "alone", interrupted)
+        quant.tune(model, batches, weight_bits=4, cache=tmp_path / "kept")
+    [path] = (tmp_path / "kept").iterdir()
+    path.write_bytes(path.read_bytes()[:-5])  # the seventh score was being written
+    assert quant.tune(model, batches, weight_bits=4, cache=tmp_path / "kept") == whole
+    assert len(trial_runs) == 2 * needed + 1
+
+
+def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="Cannot keep the scores"):
+        assert quant.tune(*chain(), weight_bits=4, cache=tmp_path / "file").measured
+
+
+def test_the_users_metric_steers_the_plan():
+    model = zoo.Lambda(lambda self, x: (self.a(x.sin()), self.b(x.cos())), a=nn.Linear(16, 16), b=nn.Linear(16, 16))
+    batches = [torch.randn(32, 16)]
+    for index, name in enumerate("ab"):
+        plan = quant.tune(model, batches, weight_bits=4, metric=lambda y, wanted, i=index: (y[i] - wanted[i]).norm())
+        assert plan.layers[name].weight.bits == 6
+    assert quant.tune(model, batches, weight_bits=4).measured.metric == "squared error"
+
+
+@pytest.mark.parametrize(("tail", "metric"), [(nn.LogSoftmax(-1), "KL"), (nn.LayerNorm(4), "squared error")])
+def test_only_logits_are_judged_by_kl(tail, metric):
+    plan = quant.tune(nn.Sequential(nn.Linear(4, 4), tail), [torch.randn(4, 4)], float_macs=0)
+    assert plan.measured.metric == metric
+
+
+def test_an_expert_that_the_data_misses_is_named_and_not_starved():
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.experts = nn.Linear(16, 3), nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+            self.router.bias.data[2] = -100
+
+        def forward(self, x):
+            chosen, out = self.router(x).argmax(-1), torch.zeros_like(x)
+            for index in chosen.unique().tolist():
+                out[chosen == index] = self.experts[index](x[chosen == index])
+            return out
+
+    plan = quant.tune(Mixture(), [torch.randn(64, 16)], weight_bits=6)
+    assert any("never reached experts.2" in warning for warning in plan.warnings)
+    assert plan.layers["experts.2"].weight.bits > 3
+
+
+def test_a_data_loader_a_fixed_batch_size_and_half_precision():
+    model = zoo.Lambda(lambda self, x: self.layer(x).view(4, 8), layer=nn.Linear(8, 8)).bfloat16().train()
+    loader = DataLoader(TensorDataset(torch.randn(16, 8), torch.zeros(16)), batch_size=4)
+    assert quant.tune(model, loader, weight_bits=5).layers["layer"].weight.bits == 5
+    assert (model.training, model.layer.weight.dtype) == (True, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "exactly one goal"),
+        ({"weight_bits": 4, "max_kl": 1}, "exactly one goal"),
+        ({"weight_bits": float("nan")}, "must be a number"),
+        ({"float_macs": 10}, "give 0.1"),
+        ({"weight_bits": 4, "metric": "f1"}, "no metric 'f1'"),
+        ({"weight_bits": 4, "metric": lambda output: 0}, "metric <lambda> failed"),
+        ({"weight_bits": 4, "device": "abacus"}, "device 'abacus'"),
+        ({"weight_bits": 4, "batches": []}, "no batches"),
+        ({"weight_bits": 4, "batches": [torch.ones(1, 32)]}, "at least two samples"),
+        ({"weight_bits": 4, "batches": [torch.full((4, 32), torch.nan)]}, "NaN or infinity reached 0"),
+    ],
+)
+def test_bad_input_is_refused(given, message):
+    model, batches = chain()
+    with pytest.raises(QuantplanError, match=message):
+        quant.tune(model, **{"batches": batches, **given})
