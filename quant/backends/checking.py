@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from analyzer import Opaque, QuantplanError, analyze, capture
+from analyzer import Opaque, QuantplanError
 from analyzer.errors import brief
 
 from ..files import PathLike, read_text
+from ..planner import examined
 from ..planning.document import MAX_BYTES, Document, parse_document
 from ..planning.edits import TransformRecord
 from ..planning.plan import Plan, plan_from
@@ -35,16 +35,11 @@ class Reading(NamedTuple):
     def judge(
         self, model: "nn.Module", example: Any, frontend: str, to_inputs: Any = None, opaque: Sequence[Opaque] = ()
     ) -> list[Finding]:
-        from analyzer.capture.inputs import read_example
         from analyzer.capture.isolation import unwrap
 
-        from ..transforms.pipeline import replayed
-
-        example = read_example(example, to_inputs)
-        with replayed(model, self.transforms, example, opaque) if self.transforms else nullcontext():
-            facts = analyze(capture(model, example, frontend, opaque=opaque))
-        subject = Subject(unwrap(model), facts)
-        return findings_of(self.replay(subject), subject)
+        with examined(model, example, self.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as (facts, _):
+            subject = Subject(unwrap(model), facts)
+            return findings_of(self.replay(subject), subject)
 
 
 def check(

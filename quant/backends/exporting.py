@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from analyzer import QuantplanError
 from analyzer.passes.blind_spots import listed
 
 from ..files import PathLike, write_text
@@ -39,6 +40,8 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
     """The plan as a file for `llm-compressor`, `torchao`, `bitsandbytes` or `fms-mo`, written at `path` if given."""
     toolkit = toolkit_named(to)
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
+    if any(record.name == "merge_linears" and record.edits for record in plan.transforms):
+        raise QuantplanError(f"{to} will not know the layers that merge_linears makes. Make the plan without it.")
     wanted = quantized(plan)
     possible = toolkit.adapt({name: _portable(layer) for name, layer in wanted.items()}, plan)
     adapted = plan.model_copy(update={"layers": plan.layers | possible})
@@ -70,6 +73,5 @@ def _how(layer: LayerPlan) -> str:
 def _left_out(plan: Plan) -> Iterator[str]:
     if products := [name for name, product in plan.matmuls.items() if product.quantized]:
         yield f"Products of two activations stay in float: {listed(products)}."
-    if plan.transforms:
-        names = listed(record.name for record in plan.transforms)
-        yield f"The file holds no transforms ({names}), other than llm-compressor's own smoothing. See quant.transform."
+    if names := listed(record.name for record in plan.transforms):
+        yield f"The file does not carry the plan's transforms ({names}). Apply them first, with quant.transform."

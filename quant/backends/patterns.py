@@ -1,6 +1,8 @@
 """Name matchers. Each also has a reading that respects whole names and numbers, which is what a person sees in it."""
 
+import math
 import re
+import time
 from collections.abc import Callable, Iterable
 from fnmatch import translate
 from typing import NamedTuple
@@ -9,7 +11,8 @@ import regex
 
 from analyzer import QuantplanError
 
-MAX_SECONDS = 2.0  # for one pattern on one name
+MAX_SECONDS = 2.0  # of CPU time, for one pattern on up to 10,000 names
+MAX_REPEATS = 10_000  # the product of a pattern's counts, such as {3}, which `regex` unrolls
 
 _OUTSIDE_NUMBER = r"(?!(?<=\d)\d)"
 _NAME_ENDS = r"(?:(?![^.])|(?<=[._]))"
@@ -73,13 +76,25 @@ def _then(pattern: str, ending: str) -> str:
     return f"{pattern[:split]}(?:{pattern[split:]}){ending}"
 
 
+def _literal_start(pattern: str) -> str:
+    """Text that every match begins with. A large model has 50,000 experts' layers, and this rules most out."""
+    literal = re.match(r"(?:\w|\\\.)*(?![*?{])", pattern)
+    has_choices = "|" in re.sub(r"(?<![\\\[])\([\w|]*\)", "", pattern) or "(?" in pattern
+    return literal[0].replace("\\", "") if literal and not has_choices else ""
+
+
 def matching(pattern: str, names: Iterable[str], ending: str = "") -> list[str]:
+    if math.prod(int(count) or 1 for count in re.findall(r"\{0*(\d{1,9})", pattern)) > MAX_REPEATS:
+        raise QuantplanError(f"repeats past the limit of {MAX_REPEATS} times. Use `*` or `+`.")
+    start = _literal_start(pattern)
+    names = [name for name in names if (name + ending).startswith(start)]
+    deadline = time.process_time() + MAX_SECONDS * max(1, len(names) / 10_000)
     try:
         re.compile(pattern)  # the toolkits use `re`, but only `regex` can be stopped
         match = regex.compile(pattern).match
-        return [name for name in names if match(name + ending, timeout=MAX_SECONDS)]
+        return [name for name in names if match(name + ending, timeout=max(deadline - time.process_time(), 0))]
     except (re.error, regex.error, OverflowError, RecursionError) as error:
         problem = getattr(error, "msg", "too large")
         raise QuantplanError(f"is not a regular expression ({problem}). Write `.*` for any text.") from None
     except TimeoutError:
-        raise QuantplanError(f"runs past the limit of {MAX_SECONDS:g} s on one name. Drop nested repeats.") from None
+        raise QuantplanError(f"runs past the limit of {MAX_SECONDS:g} s. Drop nested repeats.") from None

@@ -207,6 +207,11 @@ def test_a_router_is_known_by_data_flow_and_not_by_name():
     assert check(model, example, bitsandbytes("out", "pick")) == []
 
 
+def test_our_files_are_judged_after_their_transforms():
+    recipe = {"transforms": ["merge_linears"]}
+    assert check(*shared("dense"), recipe) == check(*shared("dense"), plan_for("dense", recipe)) == []
+
+
 def test_works_without_weights():
     model, example = shared("gemma2")
     with torch.device("meta"):

@@ -97,6 +97,11 @@ def test_a_recipe_named_json_is_json(tmp_path):
     assert "quant_stage" in json.loads((tmp_path / "recipe.json").read_text())
 
 
+def test_merged_layers_are_refused():
+    with pytest.raises(QuantplanError, match="merge_linears"):
+        export_plan(plan_for("dense", {"transforms": ["merge_linears"]}), "torchao")
+
+
 def test_an_unknown_toolkit_is_refused():
     with pytest.raises(QuantplanError, match="Did you mean 'llm-compressor'"):
         export_plan(plan_for("cnn"), "llmcompressor")

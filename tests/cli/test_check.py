@@ -80,6 +80,7 @@ def test_checks_our_own_files(cli, check):
         ({"llm_int8_skip_modules": "lm_head"}, (), "valid list"),
         ({"_type": "FqnToConfig", "_data": {"fqn_to_config": {"lm_head": 4}}}, (), "lm_head"),
         (compressor(ignore=["re:*.mlp"]), (), "not a regular expression"),
+        (compressor(ignore=["re:((a{999}){999}){999}"]), (), "limit of 10000"),
         (compressor(), ("--as", "torchao"), "none of torchao's keys"),
         (compressor(), ("--as", "gguf"), "Unknown toolkit"),
         (compressor(), ("--allow", "heads"), "Did you mean 'head'"),

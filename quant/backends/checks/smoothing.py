@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from analyzer import Facts, search
-
 from ..replay import Finding, Mapping, Replay, Subject
 from ..wording import named
 
@@ -20,7 +18,7 @@ def judge_mappings(found: Replay, subject: Subject) -> Iterator[Finding]:
     feeder = {name: producer for producer, names in consumers.items() for name in names}
     faults = defaultdict(list)
     for mapping in found.mappings:
-        if fault := _fault(mapping, consumers, feeder, subject.facts):
+        if fault := _fault(mapping, consumers, feeder):
             faults[tuple(mapping.at)].append((mapping, *fault))
     for at, ((mapping, message, fix), *others) in faults.items():
         if mapping.implied:
@@ -30,16 +28,12 @@ def judge_mappings(found: Replay, subject: Subject) -> Iterator[Finding]:
         yield Finding("smoothing", found.document.place(at), message, fix, tuple(layers))
 
 
-def _fault(
-    mapping: Mapping, consumers: dict[str, list[str]], feeder: dict[str, str], facts: Facts
-) -> tuple[str, str] | None:
+def _fault(mapping: Mapping, consumers: dict[str, list[str]], feeder: dict[str, str]) -> tuple[str, str] | None:
     producer, given = mapping.producer, mapping.consumers
     if wrong := [name for name in given if feeder.get(name, producer) != producer]:
         right = named(feeder[name] for name in wrong)
         return f"The input of {named(wrong)} comes from {right}, not from {producer}.", f"Map them from {right}."
     if producer not in consumers:
-        if _attends_to(producer, facts) == set(given):
-            return None
         message = f"Data flow does not let {producer} trade a scale with {named(given)} alone."
         return f"{message} Rescaling would change the model's output.", "Remove the mapping."
     if wrong := [name for name in given if name not in feeder]:
@@ -48,15 +42,3 @@ def _fault(
         message = f"{producer} also feeds {named(missing)}, which would get a rescaled input."
         return message, "Add them to the mapping's consumers, even if they stay in float."
     return None
-
-
-def _attends_to(name: str, facts: Facts) -> set[str]:
-    """The layers that read attention over this layer's values. That pair is sound, but for a returned cache."""
-    own = {call.node for call in facts.layers[name].calls} if name in facts.layers else set()
-    is_layer = facts.flow.is_layer
-    readers = set()
-    for product in facts.products.values():
-        for node, _, values in product.calls if product.role == "context" and own else ():
-            if own.intersection(search(values, "backward", target=is_layer, first_match=True)):
-                readers.update(search(node, target=is_layer, first_match=True))
-    return {layer.name for layer in facts.layers.values() if any(call.node in readers for call in layer.calls)}

@@ -77,7 +77,10 @@ class _Smoother(Foreign):
 def _as_mapping(item: Any) -> Any:
     if not (isinstance(item, list | tuple) and len(item) == 2):
         return item
-    return {"balance_layers": [item[0]] if isinstance(item[0], str) else item[0], "smooth_layer": item[1]}
+    consumers = [item[0]] if isinstance(item[0], str) else item[0]
+    if not (isinstance(consumers, list | tuple) and all(isinstance(name, str) for name in consumers)):
+        raise ValueError("write each mapping as [[consumers], producer]")
+    return {"balance_layers": consumers, "smooth_layer": item[1]}
 
 
 def replay_mappings(found: Replay, subject: Subject, at: tuple[str, ...]) -> None:
