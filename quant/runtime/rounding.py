@@ -147,6 +147,7 @@ class _Gathering(Float):
     def __init__(self, quantization: Quantization, moments: dict[str, _Moments]) -> None:
         super().__init__(quantization)
         self.sees_outputs, self.moments = False, moments
+        self._last: tuple[str, Tensor | None] = "", None  # layers that share an input come in a row
 
     def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
         source, width = _source(layer), _width(layer)

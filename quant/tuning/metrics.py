@@ -37,7 +37,7 @@ class Metric:
         return value if isfinite(value) else BROKEN
 
 
-def choose_metric(wanted: str | Distance, output: Any, facts: Callable[[], Facts]) -> Metric:
+def choose_metric(wanted: str | Distance, output: Any, facts: Facts) -> Metric:
     if callable(wanted):
         return Metric(getattr(wanted, "__name__", type(wanted).__name__), wanted)
     if wanted not in ("auto", "kl", "error"):
@@ -73,17 +73,16 @@ def _named_logits(output: Any) -> list[Tensor]:
     return [logits for logits in found if _has_classes(logits)]
 
 
-def _ends_in_logits(output: Any, facts: Callable[[], Facts]) -> bool:
+def _ends_in_logits(output: Any, facts: Facts) -> bool:
     """A lone row of scores, straight from a layer."""
     if not isinstance(output, Tensor) or output.dim() > 3 or not _has_classes(output):
         return False
-    known = facts()
-    node = known.graph.outputs[0].producer
-    while node and not known.flow.is_layer(node) and node.op in _KEEP_LOGITS:
-        value = known.flow.sole_activation(node)
+    node = facts.graph.outputs[0].producer
+    while node and not facts.flow.is_layer(node) and node.op in _KEEP_LOGITS:
+        value = facts.flow.sole_activation(node)
         node = value.producer if value else None
     return node is not None and any(
-        call.kind == "linear" or output.dim() == 2 for call in known.flow.calls.get(node, ())
+        call.kind == "linear" or output.dim() == 2 for call in facts.flow.calls.get(node, ())
     )
 
 

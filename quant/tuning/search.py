@@ -6,13 +6,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from analyzer import Opaque, QuantplanError, analyze, capture
+from analyzer import Opaque, QuantplanError
 from analyzer.capture.inputs import map_tensors, tensors_in
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import brief
 
 from ..files import PathLike
-from ..planner import make_plan
+from ..planner import examined, make_plan
+from ..planning.decide import decide
 from ..planning.plan import Plan
 from ..planning.recipe import RecipeLike, load_recipe
 from ..runtime.calibration import examples
@@ -54,10 +55,12 @@ def tune(
     model, calls = unwrap(model), list(examples(batches, to_inputs))
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
-    structural, widest = (make_plan(model, calls[0], each, opaque=opaque) for each in (wanted, opened(wanted)))
+    with examined(model, calls[0], wanted.transforms, opaque=opaque) as (facts, _):
+        structural = decide(facts, wanted)
+    widest = make_plan(model, calls[0], opened(wanted), opaque=opaque)
     if not widest.layers:
         raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
-    menus = [menu_for(unit, goal.frees_widths) for unit in find_units(structural, widest, wanted)]
+    menus = [menu_for(unit, goal.frees_widths) for unit in find_units(facts, structural, widest, wanted)]
     unmeasured = ((menu.unit, menu.options(dict.fromkeys(menu.trials, 0.0))) for menu in menus)
     goal.check(sum(min(goal.cost(unit, each.setting) for each in options) for unit, options in unmeasured), widest)
 
@@ -66,7 +69,7 @@ def tune(
     samples = divide(calls, quantization, widest.totals.macs)
     trials = Trials(quantization, samples)
     output = trials.reference(samples.fit[0])
-    judge = choose_metric(metric, output, lambda: analyze(capture(model, calls[0], "eager", opaque=opaque)))
+    judge = choose_metric(metric, output, facts)
     folder = default_folder() if cache is True else cache or None
     scores = Scores(folder, _subject(model, widest, trials, output, judge) if folder else "")
     measurer = Measurer(widest, trials, judge, scores)

@@ -6,7 +6,10 @@ from typing import Any, Literal
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from analyzer import Facts
+
 from ..onnx.limits import has_integer_kernel, refusal
+from ..planning.decide import rules_for
 from ..planning.plan import LayerPlan, Plan
 from ..planning.recipe import Recipe, Rule, built_in_recipes, load_recipe
 from ..planning.specs import InputSpec, WeightSpec
@@ -102,46 +105,48 @@ def opened(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"skip": [], "rules": [rule for rule in recipe.rules if rule.action != "skip"]})
 
 
-def find_units(structural: Plan, widest: Plan, recipe: Recipe) -> list[Unit]:
-    """`widest` is the plan of the opened recipe. A built-in `skip` is a guess, but the user's own is a rule."""
-    own_skip = all(set(recipe.skip) != set(load_recipe(name).skip) for name in built_in_recipes())
+def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> list[Unit]:
+    """`widest` is the plan of the opened recipe.
+
+    All that the user wrote is pinned. A built-in recipe's rules pin its weight settings and what its target cannot run.
+    """
+    built_in = built_in_recipes()
+    own_skip = all(set(recipe.skip) != set(load_recipe(name).skip) for name in built_in)
     everywhere = {"weights.rounding"} if "rounding" in recipe.weights.model_fields_set else set()
-    pins: dict[str, frozenset[str]] = {}
+    pinned, fixed = set(), {}
     for name, layer in structural.layers.items():
-        rules = [rule for rule in recipe.rules if rule.selects(name, layer.kind, layer.roles, layer.tower)]
-        if rules or (own_skip and not layer.quantized):
-            pins[name] = frozenset(key for rule in rules for key in _spelled_out(rule))
+        rules = rules_for(name, facts, recipe)
+        own = [rule for rule in rules if not rule.place.startswith(tuple(map(str, built_in.values())))]
+        if own or ((rules or own_skip) and not layer.quantized):
+            pinned.add(name)
+        fixed[name] = everywhere | {key for rule in rules for key in _weight_keys(rule)}
+        fixed[name] |= {"activations" for rule in own if "activations" in rule.model_fields_set}
 
     def unit(names: list[str]) -> Unit:
-        leader = next((name for name in names if name in pins), names[0])
-        lead = widest.layers[leader]
-        readers = next((group for group in widest.shared_inputs if leader in group), ())
+        deciding = [name for name in names if name in pinned] or names
+        lead = widest.layers[deciding[0]]
+        readers = next((group for group in widest.shared_inputs if deciding[0] in group), ())
         layers = {
             name: widest.layers[name].model_copy(
                 update={"weight": lead.weight, **({"input": lead.input} if name in readers else {})}
             )
             for name in names
         }
-        deciding = [leader] if leader in pins else names
         skipped = not all(structural.layers[name].quantized for name in deciding)
-        fixed = frozenset(everywhere.union(*(pins.get(name, ()) for name in names)))
-        return Unit(layers, skipped, leader in pins, fixed, widest.target)
+        keys = frozenset(key for name in names for key in fixed[name])
+        return Unit(layers, skipped, deciding[0] in pinned, keys, widest.target)
 
     units = []
     for names in _groups(widest):
-        ruled = [structural.layers[name] for name in names if name in pins]
+        ruled = [structural.layers[name] for name in names if name in pinned] or [widest.layers[name] for name in names]
         inputs = {(each.input and each.input.number_type) for each in ruled if each.kind != "embedding"}
         agree = len({each.weight for each in ruled}) < 2 and len(inputs) < 2
         units += [unit(names)] if agree else [unit([name]) for name in names]  # rules come before sharing
     return units
 
 
-def _spelled_out(rule: Rule) -> Iterator[str]:
-    if rule.weights:
-        yield from (f"weights.{key}" for key in rule.weights.model_fields_set)
-        yield "weights.granularity"
-    if "activations" in rule.model_fields_set:
-        yield "activations"
+def _weight_keys(rule: Rule) -> list[str]:
+    return [f"weights.{key}" for key in (*rule.weights.model_fields_set, "granularity")] if rule.weights else []
 
 
 def _groups(plan: Plan) -> list[list[str]]:
