@@ -47,4 +47,4 @@ def _keep(picture: Picture, kept: set[Box]) -> Picture:
 def _outline(box: Box) -> Box:
     if box.style is PORT:
         return box
-    return Box((f"/{box.name}",), style=OUTSIDE, form="pill", tooltip=box.tooltip, names=box.names)
+    return Box((f"/{box.name}",), style=OUTSIDE, form="pill", tooltip=box.tooltip, names=box.names, key=box)

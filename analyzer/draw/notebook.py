@@ -10,7 +10,7 @@ from .drawing import Drawing, NotDrawable
 from .text import printable
 from .views import View
 
-_MAX_OPS_SHOWN = 100
+_MAX_OPS_SHOWN = 50
 
 
 def graph_html(graph: Graph) -> str:
@@ -61,7 +61,7 @@ def table_html(
     rows = list(rows)
 
     def line(tag: str, cells: Sequence[str], mark: str) -> str:
-        inner = "".join(f'<{tag} style="text-align: left">{_text(cell)}</{tag}>' for cell in cells)
+        inner = "".join(f'<{tag} style="padding: 2px 10px; text-align: left">{_text(cell)}</{tag}>' for cell in cells)
         return f'<tr style="border-left: 10px solid {mark}">{inner}</tr>'
 
     colours = ["transparent"] * len(rows) if marks is None else marks

@@ -54,7 +54,7 @@ def charts(plan: Plan, weights: Mapping[str, Spread], activations: Mapping[str, 
     if finite := {name: spread for name, spread in weights.items() if isfinite(sum(spread))}:
         name = max(finite, key=lambda name: max(-finite[name].low, finite[name].high) / (finite[name].typical or 1))
         caption = (
-            "Each layer's lowest and highest weight. The marks across a bar are a typical channel's peak: a bar that reaches "
+            "Each layer's lowest and highest weight. The marks are a typical channel's peak: a bar that reaches "
             f"far past them needs a scale per channel. That gap is widest in {name}."
         )
         yield _chart("Weight ranges", caption, 2.9, _ranges, plan, finite)
@@ -130,9 +130,7 @@ def _ranges(axes: Axes, plan: Plan, ranges: Mapping[str, Sequence[float]]) -> No
         if chosen := [row for row in rows if row[1] is style]:
             places, _, lows, highs, *peaks = zip(*chosen, strict=True)
             heights = [high - low for low, high in zip(lows, highs, strict=True)]
-            axes.bar(
-                places, heights, 0.7, lows, label=style.meaning, **_paint(style) | {"linestyle": "-", "linewidth": 0.5}
-            )
+            axes.bar(places, heights, 0.7, lows, label=style.meaning, color=style.fill, ec=style.border, lw=0.5)
             for typical in peaks:
                 starts, ends = ([place + side for place in places] * 2 for side in (-0.35, 0.35))
                 axes.hlines([*typical, *(-peak for peak in typical)], starts, ends, style.ink, linewidth=1.2)

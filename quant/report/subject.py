@@ -1,5 +1,6 @@
 """What a picture or a report is of: a plan, and the facts about the model that it describes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from ..runtime.quantization import Quantization
+
+_ORDER = "Give a torch.nn.Module, an example input, and then the plan."
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def subject_of(
     from ..runtime.quantization import find_quantization
 
     if not isinstance(model, nn.Module) or example is None or isinstance(example, Plan):
-        raise QuantplanError("Give a torch.nn.Module, an example input, and then the plan.")
+        raise QuantplanError(_ORDER)
     if quantization := find_quantization(model):
         if plan is not None or recipe is not None:
             raise QuantplanError("A prepared model has its own plan. Give no other, or give the original model.")
@@ -69,6 +72,8 @@ def _plan_or_recipe(plan: Plan | PathLike | None, recipe: RecipeLike | None) -> 
         return load_recipe(recipe or "int8")
     if recipe is not None:
         raise QuantplanError("A plan has no need of a recipe. Give one or the other.")
+    if not isinstance(plan, Plan | str | os.PathLike):
+        raise QuantplanError(_ORDER)
     return plan if isinstance(plan, Plan) else load_plan(plan)
 
 
