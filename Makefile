@@ -37,3 +37,13 @@ test-torch: $(BIN)/python
 		.venv-torch/bin/pytest -n 2; \
 	done
 	rm -r .venv-torch
+
+# These toolkits need older versions of torch and transformers, so each gets an environment.
+needs_llm_compressor = llmcompressor==0.15.0
+needs_fms_mo = fms-model-optimizer==0.8.7 triton
+test-toolkits: test-toolkit-llm_compressor test-toolkit-fms_mo
+
+test-toolkit-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q torch==2.13.0 $(needs_$*) hypothesis pydantic pytest typer
+	.venv-$*/bin/python -m pytest -q tests/backends/test_$*.py

@@ -45,7 +45,10 @@ class StandIns:
         key = op, _key(args), _key(list(kwargs.items()))
         if key not in self._results:
             on_meta = tree_map(_to_meta, (args, kwargs))
-            self._results[key] = _shapes_only(op, *on_meta)
+            try:
+                self._results[key] = _shapes_only(op, *on_meta)
+            except NotImplementedError:  # its shape depends on values, as with indexing by a mask
+                return op(*args, **kwargs)
         result = self._results[key]
         return self._make(result) if isinstance(result, Tensor) else tree_map(self._make, result)
 

@@ -40,7 +40,7 @@ def _candidates(model: nn.Module, config: Any) -> Iterator[Inputs]:
     text = _text(config, "input_ids") if "input_ids" in takes else {}
     decoder = _text(config, "decoder_input_ids") if "decoder_input_ids" in takes and seq2seq else {}
     options = [
-        [*(_with_placeholders(model, config, kind, inputs) for inputs in layouts), None]
+        [*filter(None, (_with_placeholders(model, config, kind, inputs) for inputs in layouts)), None]
         for kind, layouts in (("image", _images(config, takes)), ("audio", _sounds(config, takes)))
     ]
     for media in itertools.product(*options):
@@ -89,11 +89,15 @@ def _images(config: Any, takes: set[str]) -> Iterator[Inputs]:
         return
     size = setting("image_size") or _DEFAULT_SIDE
     image = (channels, *((size, size) if isinstance(size, int) else size))
+    if "aspect_ratio_ids" in takes:  # one image, padded to a fixed number of tiles
+        tiles = setting("max_num_tiles") or 1
+        ratios = {"aspect_ratio_ids": torch.ones(1, 1).long(), "aspect_ratio_mask": torch.ones(1, 1, tiles).long()}
+        yield {"pixel_values": random_tensor(1, 1, tiles, *image), **ratios}
     yield {"pixel_values": random_tensor(1, *image)}
     if "image_sizes" in takes:
         sizes = {"image_sizes": torch.tensor([image[1:]])}
         yield {"pixel_values": random_tensor(1, *image), **sizes}
-        yield {"pixel_values": random_tensor(1, 2, *image), **sizes}  # an overview and one tile
+        yield {"pixel_values": random_tensor(1, 3, *image), **sizes}  # an overview and its tiles
     elif "input_ids" in takes or setting("num_frames"):  # a list of images, or the frames of a video
         yield {"pixel_values": random_tensor(1, setting("num_frames") or 1, *image)}
 

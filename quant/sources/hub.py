@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from analyzer import QuantplanError
 from analyzer.errors import brief
@@ -56,10 +57,18 @@ def from_config(name: str, trust_remote_code: bool, device: str) -> nn.Module:
     with _loading(name):
         config = _config(name, trust_remote_code)
         cls = model_class(config)
-        with torch.device(device):
+        with torch.device(device), _RealNumbers():
             if hasattr(cls, "from_config"):
                 return cls.from_config(config, trust_remote_code=trust_remote_code)
             return cls._from_config(config)
+
+
+class _RealNumbers(TorchFunctionMode):
+    """Some models keep a stride or a length in a tensor. On the meta device it would have no value."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        is_number = func is torch.tensor and args and isinstance(args[0], int | float)
+        return func(*args, **(kwargs or {}) | ({"device": "cpu"} if is_number else {}))
 
 
 def model_class(config: Any) -> Any:

@@ -71,6 +71,13 @@ def test_a_model_too_large_for_memory():
         quant.make_plan(model, zoo.tokens(), frontend="jit")
 
 
+def test_without_weights_a_mask_still_selects():
+    with torch.device("meta"):
+        parts = {"a": nn.Linear(4, 2**15), "b": nn.Linear(2**15, 4)}
+    model = Lambda(lambda s, x: s.b(s.a(x)[torch.arange(8) < 3]), **parts)
+    assert quant.make_plan(model, torch.ones(8, 4)).layers["b"].size.macs == 3 * 4 * 2**15
+
+
 def test_auto_records_a_model_that_cannot_be_traced(monkeypatch):
     monkeypatch.setattr(torchscript, "is_public", lambda: True)
     model = Lambda(lambda s, x: s.a(x).view(torch.int32), a=nn.Linear(2, 2))
