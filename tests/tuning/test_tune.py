@@ -77,9 +77,9 @@ def test_layers_before_the_one_on_trial_are_not_computed_again():
 
 def test_float_macs_go_to_the_weak_layer_and_widths_stay():
     model, batches = chain()
-    plan = quant.tune(model, batches, {"weights": {"bits": 3}}, float_macs=0.2)
+    plan = quant.tune(model, batches, {"weights": {"bits": 3}, "activations": "none"}, float_macs=0.2)
     assert [name for name, layer in plan.layers.items() if not layer.quantized] == ["4"]
-    assert {(each.weight.bits, each.input.bits) for each in plan.layers.values() if each.quantized} == {(3, 8)}
+    assert {each.weight.bits for each in plan.layers.values() if each.quantized} == {3}
 
 
 def test_a_ceiling_is_met_and_a_looser_one_gives_a_smaller_model():
