@@ -3,7 +3,7 @@
 from .catalogue import compose
 from .core import Declined, Edit, define
 from .diffs import ConstantDiffer, GraphDiffer
-from .instruments import Instrument, Timing, instrument
+from .instruments import Instrument, Summary, Timing, instrument
 from .pipeline import transform
 from .verifier import VerificationError, Verifier
 
@@ -13,6 +13,7 @@ __all__ = [
     "Edit",
     "GraphDiffer",
     "Instrument",
+    "Summary",
     "Timing",
     "VerificationError",
     "Verifier",

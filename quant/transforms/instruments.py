@@ -1,9 +1,12 @@
 """Instruments watch the pipeline."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from analyzer import QuantplanError
 from analyzer.errors import suggest
+from analyzer.passes.blind_spots import listed
 
 from .core import Step, Subject
 
@@ -54,3 +57,29 @@ class Timing(Instrument):
 
     def __str__(self) -> str:
         return "\n".join(f"{name}: {seconds:.3f} s" for name, seconds in self.seconds)
+
+
+class Summary(Instrument):
+    """What each transform did and declined, for callers of `prepare`, who get no `Result`."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    def after(self, step: Step, subject: Subject) -> None:
+        self.steps.append(step)
+
+    def __str__(self) -> str:
+        return describe(self.steps)
+
+
+def describe(steps: Iterable[Step]) -> str:
+    """What was done and what was declined, in a few lines."""
+    lines = []
+    for step in steps:
+        done = f"{len(step.edits)} edit{'s' * (len(step.edits) != 1)}"
+        lines.append(f"{step.name}: {'vetoed' if step.vetoed else done}")
+        by_reason: dict[str, list[str]] = defaultdict(list)
+        for names, reason in step.declined:
+            by_reason[reason] += [name or "the model" for name in names]
+        lines += [f"  declined {listed(names)}: {reason}" for reason, names in by_reason.items()]
+    return "\n".join(lines)

@@ -56,6 +56,8 @@ def _convolution(order: tuple[int, ...], x: Tensor, weight: Tensor, *settings: A
 def _instance_norm(
     x: Tensor, weight: Any = None, bias: Any = None, mean: Any = None, var: Any = None, eps: float = 1e-5
 ) -> Tensor:
+    if mean is not None:  # torch 2.6 writes to them even in eval mode
+        mean, var = mean.clone(), var.clone()
     return functional.instance_norm(x.contiguous(), mean, var, weight, bias, mean is None, 0.0, eps)
 
 

@@ -14,12 +14,11 @@ from analyzer import Opaque, QuantplanError
 from analyzer.capture.inputs import Arguments, read_example, without_labels
 from analyzer.capture.isolation import unwrap
 from analyzer.capture.torchscript import is_scripted
-from analyzer.passes.blind_spots import listed
 
 from ..planning.edits import TransformRecord
 from .catalogue import TransformLike, resolve
 from .core import Declined, Edit, Proposer, Step, Subject, Transform
-from .instruments import Instrument
+from .instruments import Instrument, describe
 from .snapshot import Snapshot, copy_model
 from .verifier import Verifier
 
@@ -129,19 +128,6 @@ def replayed(
         ]
     finally:
         snapshot.restore()
-
-
-def describe(steps: Iterable[Step]) -> str:
-    """What was done and what was declined, in a few lines."""
-    lines = []
-    for step in steps:
-        done = f"{len(step.edits)} edit{'s' * (len(step.edits) != 1)}"
-        lines.append(f"{step.name}: {'vetoed' if step.vetoed else done}")
-        by_reason: dict[str, list[str]] = defaultdict(list)
-        for names, reason in step.declined:
-            by_reason[reason] += [name or "the model" for name in names]
-        lines += [f"  declined {listed(names)}: {reason}" for reason, names in by_reason.items()]
-    return "\n".join(lines)
 
 
 class Batches:

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,6 +23,7 @@ from .instruments import Instrument
 # For the coarsest type among the model's weights.
 _TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2}
 _DEFAULT_TOLERANCE = 1e-4
+_NOISE_MARGIN, _MAX_NOISE = 10, 1e-3
 _RANKINGS = (*ops.CHOICES, "argmin", "torchvision::nms")
 _CHOICES = ops.names("topk sort argsort max argmax argmin nms gt ge lt le floor round")
 
@@ -69,6 +71,12 @@ class Baseline:
         # Without need there is no mode, since one would keep torch's fused kernels from being tested.
         self._ties = _Ties(self._limit) if ranks else nullcontext()
         self._expected = self._outputs()
+        floats = any(tensor.dtype == torch.float32 for tensor in tensors_in((example.args, example.kwargs)))
+        if tolerance is None and floats:
+            # Some models magnify rounding. No transform can be held to less than that.
+            noise = relative_error(self._expected, self._outputs(_next_float))
+            if noise < _MAX_NOISE:
+                self._limit = max(self._limit, _NOISE_MARGIN * noise)
 
     def check(self, name: str) -> float:
         try:
@@ -76,17 +84,17 @@ class Baseline:
         except Exception as fault:
             raise VerificationError(f"After {name} the model fails with {brief(fault)}. Leave it out.") from fault
         if error > self._limit:
-            how = f"by {error:.1e} (limit {self._limit:g})" if error < math.inf else "in shape, or to NaN or infinity"
+            how = f"by {error:.1e} (limit {self._limit:.1e})" if error < math.inf else "in shape, or to NaN or infinity"
             raise VerificationError(
                 f"{name} promised the same outputs, but they changed {how}. "
                 "Leave it out, narrow it with `only`, or give a Verifier with a wider tolerance."
             )
         return error
 
-    def _outputs(self) -> list[Tensor]:
+    def _outputs(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> list[Tensor]:
         """Of one eval-mode run that leaves no trace. A transformers cache is state, and is left out."""
         with quiet_and_seeded(self._model), torch.no_grad(), scratch(self._model) as lent:
-            call = self._example.for_model(lent)
+            call = self._example.map(change).for_model(lent)
             with self._ties:
                 result = call(lent)
         if caches := sys.modules.get("transformers.cache_utils"):
@@ -120,6 +128,13 @@ class _Ties(TorchFunctionMode):
                 same = iter(earlier)
                 args = map_tensors(args, lambda _: next(same))
         return func(*args, **(kwargs or {}))
+
+
+def _next_float(tensor: Tensor) -> Tensor:
+    """Whole numbers stay, since they may be masks or counts."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    return torch.where(tensor == tensor.round(), tensor, tensor.nextafter(tensor.new_zeros(())))
 
 
 def relative_error(expected: list[Tensor], found: list[Tensor]) -> float:

@@ -12,6 +12,7 @@ from quant.transforms import (
     Declined,
     Edit,
     GraphDiffer,
+    Summary,
     Timing,
     VerificationError,
     Verifier,
@@ -90,11 +91,11 @@ def test_a_users_transform_is_reported_and_undone(residual):
     model, example = residual
     weight = model.head.weight
     original = weight.detach().clone()
-    result = quant.transform(model, example, scaling_head(False), inplace=True)
+    result = quant.transform(model, example, scaling_head(False), [summary := Summary()], inplace=True)
     assert torch.equal(weight, original * 2)
     assert result.touched == {"scale_head": ["head"]}
     assert result.declined == {"scale_head": {"stem": "it is not the head"}}
-    assert str(result) == "scale_head: 1 edit\n  declined stem: it is not the head"
+    assert str(result) == str(summary) == "scale_head: 1 edit\n  declined stem: it is not the head"
     result.undo()
     assert model.head.weight is weight and torch.equal(weight, original)
 
@@ -234,3 +235,12 @@ def test_bad_input_is_explained(residual, arguments, message):
 def test_a_misspelt_hook_is_refused():
     with pytest.raises(quant.QuantplanError, match="Did you mean 'after'"):
         instrument(type("Mine", (), {"aftr": lambda *_: None}))
+
+
+def test_a_model_that_magnifies_rounding_is_allowed_that_much():
+    model = zoo.Lambda(lambda _, x: (x / 0.0003).sin())
+    example, verifier = torch.rand(64) + 0.5, Verifier()
+    quant.transform(model, example, "div_to_mul", [verifier])
+    assert 1e-4 < verifier.errors[0][1] < 1e-3
+    with pytest.raises(VerificationError):
+        quant.transform(model, example, "div_to_mul", [Verifier(1e-4)])

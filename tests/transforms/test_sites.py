@@ -34,7 +34,7 @@ def test_a_site_counts_only_its_own_modules_ops():
     intercept(model, Site("child", "matmul", 0), plus_one)
     intercept(model, Site("", "matmul", 1), plus_one)
     assert [y[0, 0] for y in copy.deepcopy(model)(x)] == [1, 2, 2, 3]
-    assert [y[0, 0] for y in torch.export.export(model, (x,)).module()(x)] == [1, 2, 2, 3]
+    assert [y[0, 0] for y in torch.export.export(model, (x,), strict=False).module()(x)] == [1, 2, 2, 3]
     assert list(inspect.signature(model.forward).parameters) == ["inputs"]
 
 
