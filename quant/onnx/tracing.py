@@ -79,6 +79,9 @@ class _Marking(Runner):
     def output(self, tap: Tap, tensor: Tensor) -> Tensor:
         return self.activation(tap, tensor, 1)
 
+    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
     def _marked(self, tensor: Tensor, mark: Mark) -> Tensor:
         self.marks.append(mark)
         return torch.ops.quantplan.mark(tensor, len(self.marks) - 1)  # type: ignore[no-any-return]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from analyzer import QuantplanError
 
+from .kernels import integer_convolution
 from .quantization import PreparedLayer, Quantization, Tap
 
 
@@ -19,6 +21,7 @@ class Runner:
     def __init__(self, quantization: Quantization) -> None:
         self.quantization = quantization
         self.sees_outputs = quantization.plan.target == "onnxruntime"
+        self._quantized: Tensor | None = None  # the latest; a subclass may leave some inputs in float
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
         quantizer = layer.weights.get(name)
@@ -30,7 +33,8 @@ class Runner:
         if tap.quantizer is None:
             return tensor
         _check_ready(tap)
-        return tap.quantizer(tensor, channel_axis)  # type: ignore[no-any-return]
+        self._quantized = rounded = tap.quantizer(tensor, channel_axis)
+        return rounded  # type: ignore[no-any-return]
 
     def output(self, tap: Tap, tensor: Tensor) -> Tensor:
         """The plan does not ask for these, so one that calibration never reached is left out."""
@@ -38,7 +42,22 @@ class Runner:
 
     def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
         """Runs a layer's op. `data` is the input among the arguments."""
+        is_integer = self.sees_outputs and data is self._quantized and len(args) > 2
+        if is_integer and (scales := self._kernel_scales(layer, args[1])):
+            return integer_convolution(partial(func, **kwargs), args, *scales)
         return func(*args, **kwargs)
+
+    def _kernel_scales(self, layer: PreparedLayer, weight: Tensor) -> list[Tensor] | None:
+        """Of input, weight and output, if the layer is one integer convolution of its weight as it is stored."""
+        name, stored = f"{layer.name}/output", list(layer.weights.values())
+        output = name in self.quantization.outputs and self.quantization.outputs[name].quantizer
+        if not (output and output.is_ready and layer.input.quantizer and len(stored) == 1):
+            return None
+        layout = stored[0].layout
+        is_stored = weight.shape == layout.shape and 0 not in layout.summed_axes and not layer.place.computed
+        if self.quantization.results[name].after_norm or not is_stored:
+            return None
+        return [layer.input.quantizer.scale, stored[0].scale, output.scale]
 
 
 class Observing(Runner):
@@ -48,7 +67,6 @@ class Observing(Runner):
         super().__init__(quantization)
         self.sees_outputs = True
         self.fired: set[str] = set()  # names of layers and taps
-        self._last: tuple[str, Tensor | None] = "", None
         self._observed: tuple[str, Any, Tensor | None] = "", None, None
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
@@ -113,6 +131,6 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 def _check_ready(tap: Tap) -> None:
     if tap.quantizer and not tap.quantizer.is_ready:
         raise QuantplanError(
-            f"{tap.name or 'The model'} is not calibrated. Call `quant.calibrate(prepared, batches)` with data that reaches it, "
-            "or give it `mode: dynamic` in the plan."
+            f"{tap.name or 'The model'} is not calibrated. Call `quant.calibrate(prepared, batches)` with data "
+            "that reaches it, or give it `mode: dynamic` in the plan."
         )

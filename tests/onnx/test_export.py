@@ -68,7 +68,7 @@ def test_a_cnn_stays_in_integers_and_is_simulated(tmp_path):
     kernels = made.kernels()
     assert (kernels["QLinearConv"], kernels["QLinearAdd"], kernels["Conv"], kernels["Relu"]) == (4, 1, 0, 0)
     assert not made.in_float()
-    assert made.gap(images[:5]) < 0.2
+    assert made.gap(images[:5]) < 0.001
 
 
 def test_the_default_recipe_keeps_skipped_layers_in_float(tmp_path):

@@ -296,3 +296,14 @@ def test_gradients_pass_straight_through():
     prepared(x).sum().backward()
     close(prepared.weight.grad, symmetric(x, 4).sum(0).expand(4, 8))
     close(x.grad, symmetric(model.weight, 4, 1).sum(0).expand(5, 8))
+
+
+def test_integer_convolutions_train_as_their_float_form_does():
+    model, x = zoo.residual()
+    gradients = []
+    for target in ("any", "onnxruntime"):
+        prepared = calibrated(model, x, everything(target=target, transforms=["fold_batchnorm"]))
+        prepared(x).square().sum().backward()
+        assert all(parameter.grad is not None for parameter in prepared.parameters())
+        gradients.append(torch.cat([prepared.a.weight.grad.flatten(), prepared.b.bias.grad]))
+    assert error(*gradients) < 0.15
