@@ -5,7 +5,7 @@ from ..planning.document import Document
 from ..planning.plan import Plan
 from ..planning.recipe import Recipe, combined
 from .patterns import EXACT, Syntax, glob, in_full
-from .replay import Mapping, Replay, Scheme, Subject
+from .replay import Location, Mapping, Replay, Scheme, Subject
 
 _SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else glob(text), "re:")
 
@@ -16,7 +16,7 @@ def replay_plan(document: Document, plan: Plan, subject: Subject) -> Replay:
         found.match(name, ("layers", name), EXACT, layer.quantized or None)
     _adopt(found, plan)
     for index, pair in enumerate(plan.smoothing):
-        at = ("smoothing", index)
+        at: Location = ("smoothing", index)
         if missing := [name for name in (pair.producer, *pair.consumers) if name not in subject.parts]:
             found.report("no-match", at, f"The model has no {missing[0]}.", "Make the plan again for this model.")
         else:

@@ -95,7 +95,7 @@ def split_groups(found: Replay, facts: Facts) -> Iterator[Finding]:
                 groups[index, name.rpartition(".")[0]].append(name)
     groups |= {(-1, name): [name] for name, layer in facts.layers.items() if layer.kind == "experts"}
 
-    alike = defaultdict(list)
+    alike: dict[str, list[str]] = defaultdict(list)
     for names in groups.values():
         if len(set().union(*(schemes[name] for name in names))) > 1:
             alike[", ".join(f"{name.rpartition('.')[2]} is {_labels(schemes[name])}" for name in names)] += names

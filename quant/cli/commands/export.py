@@ -37,7 +37,7 @@ def command(
 def _rows(gaps: list[Gap]) -> list[tuple[str, ...]]:
     by_layer = {gap.layer: gap for gap in gaps}
     outcomes = {gap.layer: (gap.planned, gap.exported, gap.why) for gap in gaps}
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for label, names in fold(outcomes).items():
         size, share = sum(by_layer[name].bytes for name in names), sum(by_layer[name].share for name in names)
         rows.append((label, str(len(names)), in_bytes(size), f"{share:.1%}", *outcomes[names[0]]))

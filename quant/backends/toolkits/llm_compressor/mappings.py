@@ -94,7 +94,7 @@ def replay_mappings(found: Replay, subject: Subject, at: tuple[str, ...]) -> Non
     }
     resolved: list[Mapping] = []
     for index, mapping in enumerate(smoother.mappings or []):
-        place = (*at, "mappings", index)
+        place: Location = (*at, "mappings", index)
         texts = [mapping.smooth_layer, *mapping.balance_layers]
         takes = [found.match(text, place, SYNTAX, judged=False) for text in texts]
         if all(takes):

@@ -104,9 +104,9 @@ def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
     # An exact name wins, then the alphabetically first pattern, and then a class.
     chosen: dict[str, Scheme | None] = {}
     for text in sorted(targets, key=lambda text: (text not in found.parts, not text.startswith("re:"), text)):
-        scheme, takes = targets[text]
+        winner, takes = targets[text]
         for name in takes:
-            chosen.setdefault(name, scheme)
+            chosen.setdefault(name, winner)
     ignored = found.match_all(modifier.ignore, (*at, "ignore"), SYNTAX)
     found.schemes |= {n: scheme for n, scheme in chosen.items() if scheme and n in found.reachable and n not in ignored}
 
