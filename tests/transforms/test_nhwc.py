@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import nn
@@ -26,7 +28,7 @@ def instance_norm(mean=None, var=None):
     return (
         OPS.instance_norm_nhwc.default,
         args,
-        lambda x: F.instance_norm(x, mean, var, weight, bias, mean is None, eps=1e-3),
+        lambda x: F.instance_norm(x, *deepcopy((mean, var)), weight, bias, mean is None, eps=1e-3),
     )
 
 
