@@ -105,7 +105,9 @@ def _layer_rows(subject: Subject, weights: Mapping[str, Spread], activations: Ma
         calls = facts.layers[facts.inferred.get(name, name)].calls
         weight, data = (str(spec or "float") for spec in settings(layer).values())
         details = {
-            "Decision": f"weight {weight}; input {data}" if layer.quantized else "skipped: it stays in float",
+            "Decision": f"quantized: weight {weight}; input {data}"
+            if layer.quantized
+            else "skipped: it stays in float",
             "Reason": layer.why,
             "Proved input range": _proved(layer.input_range, layer.single_sided),
             "Measured input range": range_text(activations[name]) if name in activations else "",
@@ -127,7 +129,7 @@ def _product_rows(subject: Subject) -> Iterator[Row]:
     for name, product in subject.plan.matmuls.items():
         operands = " \N{MULTIPLICATION SIGN} ".join(str(spec or "float") for spec in settings(product).values())
         details = {
-            "Decision": operands if product.quantized else "skipped: it stays in float",
+            "Decision": f"quantized: {operands}" if product.quantized else "skipped: it stays in float",
             "Reason": product.why,
             "Proved left range": _proved(product.left.input_range, product.left.single_sided),
             "Proved right range": _proved(product.right.input_range, product.right.single_sided),
@@ -135,7 +137,7 @@ def _product_rows(subject: Subject) -> Iterator[Row]:
         if found := subject.facts.products.get(name):
             details["Source"] = found.calls[0][0].source
         shown = operands if product.quantized else "float"
-        yield Row(name, "product", style_of(product), [product.role], "", shown, 0, product.macs, details)
+        yield Row(name, "product", style_of(product), [product.role], "none", shown, 0, product.macs, details)
 
 
 def _proved(bounds: Bounds, single_sided: bool) -> str:

@@ -86,3 +86,12 @@ def test_a_graph_too_large_leaves_the_rest(report, monkeypatch):
     page = report(*zoo.residual())
     assert "The graph is left out" in page
     assert len(details(page)) == 5
+
+
+def test_a_model_prepared_for_integer_kernels(report):
+    model, example = zoo.residual()
+    prepared = quant.prepare(model, quant.make_plan(model, example, "onnx-cnn"), example)
+    quant.calibrate(prepared, [example])
+    highest = model.norm(model.stem(example)).max()
+    assert details(report(prepared, example))["a"]["Measured input range"] == f"[0, {highest:.4g}]"
+    assert sum(text.startswith("out ") for text in texts(quant.draw(prepared, example).svg)) == 4

@@ -7,8 +7,9 @@ const layers = new Map(
   data.names.map((name, index) => {
     const row = body.rows[index];
     const details = data.details[index];
-    const reason = new Map(details).get("Reason") ?? "";
-    const words = [...[...row.cells].slice(1, 6).map((cell) => cell.textContent), reason].join(" ").toLowerCase();
+    const { Decision, Reason } = Object.fromEntries(details);
+    const cells = [...row.cells].slice(1, 5).map((cell) => cell.textContent);
+    const words = [...cells, Decision, Reason].join(" ").toLowerCase();
     return [name, { name, row, details, words, box: null, alike: [] }];
   }),
 );
@@ -148,7 +149,8 @@ function panAndZoom(frame) {
     reveal(box) {
       const place = box.getBoundingClientRect();
       const { x, y } = pointAt(place.x + place.width / 2, place.y + place.height / 2);
-      show({ x, y, scale: Math.max(view.scale, 1) });
+      const scale = Math.max(view.scale, 1);
+      show({ x: width * scale < frame.clientWidth + 1 ? width / 2 : x, y, scale });
     },
   };
 }
