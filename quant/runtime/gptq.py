@@ -67,7 +67,7 @@ def _clip(quantizer: WeightQuantizer, rows: Tensor, inputs: Feedback | None) -> 
 
     def by_scale(values: Tensor) -> Tensor:
         """[..., weights that share a scale]"""
-        size = spec.group_size if covering.shape[1] > 1 else values.numel() // covering.numel()
+        size = spec.group_size if spec.group_size and covering.shape[1] > 1 else values.numel() // covering.numel()
         padded = functional.pad(values, (0, -values.shape[1] % size)) if covering.shape[1] > 1 else values
         return padded.reshape(*covering.shape, size)
 

@@ -30,9 +30,11 @@ def table_records(text: str, usual_separator: str) -> list[Record]:
     filled = [sum(map(bool, row)) for row in rows]
     start = next((index for index, count in enumerate(filled) if count > 1), 0) if _mode(filled) > 1 else 0
     width = _mode([len(row) for row in rows])
-    first, *rest = rows = [row + [""] * (width - len(row)) for row in rows[start:]]  # past any title
-    columns = _text_columns(first, [[row[index] for row in rest or rows] for index in range(width)])
-    return _records(rest if _is_header(first, rest, columns[0]) else rows, columns)
+    rows = [row + [""] * (width - len(row)) for row in rows[start:]]  # past any title
+    columns = _text_columns(rows[0], [[row[index] for row in rows[1:] or rows] for index in range(width)])
+    # A header may have a second row, of units or of groups.
+    start = next((index for index in (0, 1) if not _is_header(rows[index : index + 8], columns[0])), 2)
+    return _records(rows[start:], columns)
 
 
 def json_records(text: str, name: object) -> list[Record]:
@@ -88,18 +90,20 @@ def _text_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> lis
     return sorted([best, *[index for index in others if words[index] >= _MIN_WORDS][:1]])
 
 
-def _is_header(first: list[str], rest: list[list[str]], column: int) -> bool:
-    def is_number(cell: str) -> bool:
-        return re.fullmatch(r"[-+]?[\d.,]+", cell) is not None
+def _is_header(rows: list[list[str]], column: int) -> bool:
+    """Whether the first of these rows is unlike most of the others."""
 
-    if first[column].lower() in _TEXT_NAMES:
+    def is_number(row: list[str], index: int) -> bool:
+        return index < len(row) and re.fullmatch(r"[-+]?[\d.,]+", row[index]) is not None
+
+    if rows and rows[0][column].lower() in _TEXT_NAMES:
         return True
-    if not rest:
+    if len(rows) < 2:
         return False
-    numeric = [index for index in range(len(rest[0])) if all(is_number(row[index]) for row in rest[:5] if row[index:])]
-    if numeric:
-        return not any(is_number(cell) for index, cell in enumerate(first) if index in numeric)
-    return first[column].isidentifier() and all(" " in row[column] for row in rest[:5])
+    first, *rest = rows
+    if numeric := [index for index in range(len(first)) if fmean(is_number(row, index) for row in rest) > 0.5]:
+        return not any(is_number(first, index) for index in numeric)
+    return first[column].isidentifier() and all(" " in row[column] for row in rest)
 
 
 def _records(rows: list[list[str]], columns: list[int]) -> list[Record]:

@@ -14,7 +14,8 @@ from .units import FLOAT, Setting, Unit
 def explained(chooser: Chooser, structural: Plan, menus: list[Menu], sensitivity: Sensitivity) -> Plan:
     best, uniform = chooser.choose()
     plan, metric = chooser.plan(best.choice).model_copy(deep=True), chooser.measurer.metric.name
-    figures, settings = {}, []
+    figures: dict[str, float] = {}
+    settings = []
     for menu, damage, option in zip(menus, sensitivity.damage, chooser.chosen(best.choice).values(), strict=True):
         unit, usual = menu.unit, menu.usual
         if usual is None:
@@ -28,9 +29,6 @@ def explained(chooser: Chooser, structural: Plan, menus: list[Menu], sensitivity
         for name in unit.layers:
             plan.layers[name].why = _why(finding, unit, plan.layers[name], structural.layers[name])
 
-    plan.warnings = [
-        warning for warning in structural.warnings if warning in plan.warnings and "group size" not in warning
-    ]
     if names := [name for unit in sensitivity.unreached for name in unit.layers]:
         plan.warnings.append(f"The data never reached {listed(names)}, so a typical damage was assumed. Give more.")
     plan.measured = Measured(

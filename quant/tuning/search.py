@@ -58,6 +58,7 @@ def tune(
     with examined(model, calls[0], wanted.transforms, opaque=opaque) as (facts, _):
         structural = decide(facts, wanted)
     widest = make_plan(model, calls[0], opened(wanted), opaque=opaque)
+    widest.warnings = list(facts.warnings)  # the others are about settings that will change
     if not widest.layers:
         raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
     menus = [menu_for(unit, goal.frees_widths) for unit in find_units(facts, structural, widest, wanted)]

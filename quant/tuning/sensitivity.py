@@ -50,7 +50,7 @@ class Measurer:
                 self._measure(missing, f"Trying layers, round {index + 1} of {rounds}")
 
         found = [{each: self.scores.known[_question(menu.unit, each)] for each in menu.trials} for menu in menus]
-        alike = defaultdict(list)
+        alike: dict[Setting, list[float]] = defaultdict(list)
         for scores in found:
             for setting, value in scores.items():
                 alike[setting] += [] if value is None else [value]

@@ -103,6 +103,7 @@ TEXTS = {
     "quoted.csv": "id,Remark,mood\n" + "".join(f"7,{quoted(each)},glad\n" for each in SENTENCES),
     "bare.csv": "".join(f"{quoted(each)},glad\n" for each in SENTENCES),
     "excel.csv": "sep=;\nMy export;\n;\nRemark;mood\n" + "".join(f"{quoted(each)};glad\n;\n" for each in SENTENCES),
+    "units.csv": "Remark,time\n,s\n" + "".join(f"{quoted(each)},2.5\n" for each in SENTENCES),
     "one-column.csv": "text\n" + "\n".join(SENTENCES),
     "objects.jsonl": "\n\n".join(json.dumps({"id": "a-1", "remark": each}) for each in SENTENCES),
     "strings.jsonl": "\n".join(map(json.dumps, SENTENCES)),
