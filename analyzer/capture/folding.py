@@ -16,6 +16,13 @@ _SHAPE_QUERIES: dict[str, Callable[..., Any]] = {
     "aten::dim": len,
     "aten::numel": lambda shape: torch.Size(shape).numel(),
 }
+_CONTAINER_QUERIES: dict[str, Callable[[Any], Any]] = {
+    "aten::len": len,
+    "aten::list": list,
+    "aten::keys": list,
+    "aten::values": lambda mapping: list(mapping.values()),
+    "aten::items": lambda mapping: [list(pair) for pair in mapping.items()],
+}
 
 
 def fold(node: Any, schema: str, operands: list[Any], numbers: Mapping[Value, float]) -> Any:
@@ -27,8 +34,16 @@ def fold(node: Any, schema: str, operands: list[Any], numbers: Mapping[Value, fl
         return _SHAPE_QUERIES[kind](first.shape, *operands[1:]) if known else UNKNOWN
     if kind == "prim::NumToTensor" and not isinstance(first, Value):
         return torch.tensor(first)
-    if kind == "aten::len" and isinstance(first, list | dict):
-        return len(first)
+    if kind == "aten::dict" and not operands:
+        return {}
+    if kind in _CONTAINER_QUERIES and isinstance(first, list | dict) and len(operands) == 1:
+        return _CONTAINER_QUERIES[kind](first)
+    if (
+        kind == "aten::__contains__"
+        and isinstance(first, dict)
+        and all(isinstance(k, str | int) for k in (*first, operands[1]))
+    ):
+        return operands[1] in first
     if kind in ("aten::__is__", "aten::__isnot__") and operands[1] is None:
         may_be_none = (
             isinstance(first, Value) and node.inputsAt(0).type().kind() == "OptionalType" and first.shape is None

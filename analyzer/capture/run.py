@@ -74,7 +74,8 @@ class Run:
     def execute(self, front_end: FrontEnd) -> list[Tensor]:
         """Runs the model, and returns the tensors in its result."""
         for name, module in self.modules.items():
-            module.__dict__["forward"] = self._announcing(name, module, front_end)
+            if hasattr(module, "forward"):  # a scripted container has none
+                module.__dict__["forward"] = self._announcing(name, module, front_end)
         functions = {
             o.target: tag for tag, o in enumerate(self.opaque) if not o.is_op and not isinstance(o.target, type)
         }

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..ir import ops
 from ..ir.graph import Value
 from .builder import Meta, Place, values_in
+from .containers import UNINITIALIZED, Containers, settled
 from .folding import UNKNOWN, fold
 from .inputs import Arguments
 from .run import Run, meta_of
@@ -23,7 +24,9 @@ from .sources import source_line
 
 _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): (.*)$", re.MULTILINE)
 _SCRIPTED_FRAME = re.compile(r'File "(.+)", line (\d+)()')
-_NO_EFFECT = ops.names("prim::RaiseException prim::Print prim::SetAttr prim::Enter prim::Exit aten::warn")
+_WRITES_CONTAINER = re.compile(r"[\])]\(\w!\)")  # as in "t[](a!) self"; a list of written tensors is "Tensor(a!)[]"
+_MAX_UNROLLED = 32
+_NO_EFFECT = ops.names("prim::RaiseException prim::Print prim::Enter prim::Exit aten::warn")
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,7 @@ class ScriptedCall:
 
 
 @dataclass(frozen=True)
-class _Object:
-    """A scripted module."""
-
+class _Module:
     handle: Any
 
 
@@ -47,21 +48,21 @@ class Translator:
         self._env: dict[int, Any] = {}
         self._place = Place("", 0, "")
         self._lines: dict[str, str] = {}
-        self._blurred: list[Any] = []  # containers that changed in a branch or loop: their order is not known
+        self._containers = containers = Containers(run.builder, lambda: self._place)
+        self._assigned: dict[str, list[Any]] = {}  # what scripted code has stored in attributes, by their name
         self._scripted: str | None = None  # the scripted module that is being read
         self._primitives: dict[str, Callable[[Any, list[Any]], Sequence[Any]]] = {
             "prim::ListConstruct": lambda node, operands: [operands],
             "prim::TupleConstruct": lambda node, operands: [operands],
-            "prim::DictConstruct": self._dict,
-            "prim::ListUnpack": self._unpack,
-            "prim::TupleUnpack": self._unpack,
-            "prim::TupleIndex": self._item,
-            "aten::__getitem__": self._item,
-            "aten::append": self._append,
-            "aten::_set_item": self._set_item,
+            "prim::DictConstruct": lambda node, operands: [dict(zip(operands[::2], operands[1::2], strict=True))],
+            "prim::ListUnpack": lambda node, operands: containers.unpack(operands[0], node.outputsSize()),
+            "prim::TupleUnpack": lambda node, operands: containers.unpack(operands[0], node.outputsSize()),
+            "prim::TupleIndex": lambda node, operands: [containers.item(*operands)],
+            "aten::__getitem__": lambda node, operands: [containers.item(*operands)],
             "prim::unchecked_cast": lambda node, operands: operands,
-            "prim::Uninitialized": lambda node, operands: [None],
+            "prim::Uninitialized": lambda node, operands: [UNINITIALIZED],
             "prim::GetAttr": self._attribute,
+            "prim::SetAttr": self._assign,
             "prim::If": self._if,
             "prim::Loop": self._loop,
             "prim::PythonOp": self._python,
@@ -126,91 +127,39 @@ class Translator:
         return item if isinstance(item, int | float | str | Value | None) else str(item)
 
     def _op(self, node: Any, operands: list[Any]) -> Sequence[Any]:
-        schema = node.schema()
-        if not any(map(self._is_blurred, operands)):
+        kind, schema, containers = node.kind(), node.schema(), self._containers
+        if operands and isinstance(operands[0], list | dict) and _WRITES_CONTAINER.search(schema):
+            containers.change(kind, operands[0], operands[1:])
+            return [containers.any_item(operands[0]) for _ in range(node.outputsSize())]
+        if not any(map(containers.is_blurred, operands)):
             folded = fold(node, schema, operands, self._builder.numbers)
             if folded is not UNKNOWN:
                 return [folded]
         place = self._locate(node)
-        originals = operands
-        operands = [self._any_item(o) if self._is_blurred(o) else _settled(o) for o in originals]
-        if node.kind() == ops.OPAQUE and operands[2] < 0:
+        operands = [containers.operand(operand) for operand in operands]
+        if kind == ops.OPAQUE and operands[2] < 0:
             return [self._scripted_call(self._scripted_calls[-operands[2] - 1], *operands[:2])]
         metas = list(_metas(node))
         if schema == "(no schema)" or len((known := signature(schema)).names) != len(operands):
-            return self._builder.emit(node.kind(), {"inputs": operands}, metas, place)
+            return self._builder.emit(kind, {"inputs": operands}, metas, place)
         if known.op in ops.NUMBERS and isinstance(operands[0], Value) and operands[0].shape is not None:
             # In an eager run this number passes through Python.
             self._builder.emit(ops.ESCAPE, {"self": operands[0], "how": "number"}, [((), "float32")], place)
-        if known.written and (changed := [o for o in originals[:1] if isinstance(o, list | dict)]):
-            self._blurred += changed
-            _contents(changed[0]).extend(values_in(operands[1:]))
-        args = dict(zip(known.names, operands, strict=True))
-        outputs = self._builder.add(known, args, metas, place)
+        outputs = self._builder.add(known, dict(zip(known.names, operands, strict=True)), metas, place)
         return [list(outputs)] if _unpacked_from(node) else outputs
-
-    def _either(self, options: list[Any]) -> Any:
-        """One object that stands for any of several."""
-        options = [option for option in options if option is not None] or [None]
-        first = options[0]
-        if all(option is first for option in options):
-            return first
-        if all(type(option) is list and len(option) == len(first) for option in options):
-            return [self._either(list(parts)) for parts in zip(*options, strict=True)]
-        return self._any_item(options)
-
-    def _is_blurred(self, container: Any) -> bool:
-        return any(container is other for other in self._blurred)
-
-    def _dict(self, node: Any, operands: list[Any]) -> Sequence[Any]:
-        return [dict(zip(operands[::2], operands[1::2], strict=True))]
-
-    def _unpack(self, node: Any, operands: list[Any]) -> Sequence[Any]:
-        (container,) = operands
-        if isinstance(container, list) and len(container) == node.outputsSize() and not self._is_blurred(container):
-            return container
-        return [self._any_item(container) for _ in range(node.outputsSize())]
-
-    def _item(self, node: Any, operands: list[Any]) -> Sequence[Any]:
-        container, key = operands
-        if not self._is_blurred(container):
-            if isinstance(container, dict) and key in container:
-                return [container[key]]
-            if isinstance(container, list) and isinstance(key, int) and -len(container) <= key < len(container):
-                return [container[key]]
-        return [self._any_item(container)]
-
-    def _any_item(self, container: Any) -> Value:
-        options = _settled(container if isinstance(container, list | dict) else [container])
-        if self._builder.uncertain and self._is_blurred(container):
-            options.append(None)  # it may hold what a later round of a loop adds
-        item = self._builder.emit(ops.EITHER, {"options": options}, [(None, None)], self._place)
-        if tensors := values_in(options):
-            self._builder.share(item, tensors)
-        return item[0]
-
-    def _append(self, node: Any, operands: list[Any]) -> Sequence[Any]:
-        container, item = operands
-        if not isinstance(container, list):
-            return self._op(node, operands)
-        container.append(item)
-        if self._builder.uncertain:
-            self._blurred.append(container)
-        return [container]
-
-    def _set_item(self, node: Any, operands: list[Any]) -> Sequence[Any]:
-        container, key, item = operands
-        if not isinstance(container, dict) or not isinstance(key, str | int) or self._builder.uncertain:
-            return self._op(node, operands)
-        container[key] = item
-        return []
 
     def _attribute(self, node: Any, operands: list[Any]) -> Sequence[Any]:
         (owner,), name = operands, node.s("name")
-        if not isinstance(owner, _Object):
-            return self._op(node, operands)
+        if not isinstance(owner, _Module):  # an instance of a scripted class
+            return [self._containers.unknown([owner, *self._assigned.get(name, ())])]
         item = owner.handle.getattr(name)
-        return [_Object(item) if isinstance(item, torch.ScriptModule) else self._imported(item)]
+        if isinstance(item, torch.ScriptModule):
+            return [_Module(item)]
+        return [self._containers.either([self._imported(item), *self._assigned.get(name, ())])]
+
+    def _assign(self, node: Any, operands: list[Any]) -> Sequence[Any]:
+        self._assigned.setdefault(node.s("name"), []).append(self._containers.unknown(operands[1]))
+        return []
 
     def _if(self, node: Any, operands: list[Any]) -> Sequence[Any]:
         then, otherwise = node.blocks()
@@ -220,27 +169,39 @@ class Translator:
         branches = [self._block(then, []), self._block(otherwise, [])]
         self._builder.uncertain -= 1
         self._locate(node)
-        return [self._either(list(options)) for options in zip(*branches, strict=True)]
+        return [self._containers.either(list(options)) for options in zip(*branches, strict=True)]
 
     def _loop(self, node: Any, operands: list[Any]) -> Sequence[Any]:
+        """Unrolled for as long as it is certain to go on, as a loop over a list of modules is."""
+        (body,), (rounds, going, *carried) = node.blocks(), operands
+        for index in range(_MAX_UNROLLED):
+            if going is False or (isinstance(rounds, int) and index >= rounds):
+                return carried
+            if going is not True or not isinstance(rounds, int):
+                break
+            going, *carried = self._block(body, [index, *carried])
+        return self._any_rounds(body, carried, self._locate(node))
+
+    def _any_rounds(self, body: Any, initial: list[Any], place: Place) -> Sequence[Any]:
         """The body is read once. So whatever one round may hand to the next is unknown on entry."""
-        (body,), initial, place = node.blocks(), operands[2:], self._locate(node)
-
-        def unknown(item: Any) -> Value:
-            return self._builder.emit(ops.UNKNOWN, {"inputs": values_in(_settled([item]))}, [(None, None)], place)[0]
-
+        containers = self._containers
         inner = list(_nested_nodes(body))
-        if any("!)" in each.schema() for each in inner):
-            outer = {value.unique() for each in inner for value in each.inputs()} & self._env.keys()
-            for item in (self._env[key] for key in sorted(outer)):
+        for each in inner:
+            if each.kind() == "prim::SetAttr":
+                self._assign(each, [None, None])
+        if written := {each.inputsAt(0).unique() for each in inner if "!)" in each.schema()}:
+            used = {value.unique() for each in inner for value in each.inputs()}
+            own = {value.unique() for each in (*inner, body.paramNode()) for value in each.outputs()}
+            for key in sorted((used - own) & self._env.keys()):
+                item = self._env[key]
                 if isinstance(item, Value) and item.origin not in ("parameter", "buffer"):
                     self._builder.forget(item, place)
-                elif isinstance(item, list | dict) and (not item or values_in(_settled(item))):
-                    self._blurred.append(item)
+                elif isinstance(item, list | dict) and (key in written or values_in(settled(item))):
+                    containers.blurred.append(item)
         self._builder.uncertain += 1
-        _, *results = self._block(body, [unknown(None), *map(unknown, initial)])
+        _, *results = self._block(body, [containers.unknown(each) for each in (None, *initial)])
         self._builder.uncertain -= 1
-        return [self._either(list(options)) for options in zip(initial, results, strict=True)]
+        return [containers.either(list(options)) for options in zip(initial, results, strict=True)]
 
     def _python(self, node: Any, operands: list[Any]) -> Sequence[Any]:
         """An autograd function. The tracer keeps the ops of its forward, which an eager run sees too."""
@@ -256,23 +217,11 @@ class Translator:
         given = dict(zip((p.name for p in parameters), arguments.args, strict=False)) | arguments.kwargs
         operands = [self._imported(given.get(p.name, p.default_value)) for p in parameters]
         self._scripted = call.module
-        (result,) = self.graph(call.forward.inlined_graph, [_Object(call.forward.owner), *operands])
+        (result,) = self.graph(call.forward.inlined_graph, [_Module(call.forward.owner), *operands])
         self._scripted = None
-        leaves = values_in(_settled([result]))
-        return (
-            leaves if len(leaves) == len(results) and not self._blurred else [self._any_item(leaves) for _ in results]
-        )
-
-
-def _contents(container: Any) -> list[Any]:
-    return container if isinstance(container, list) else container.setdefault(object(), [])
-
-
-def _settled(operand: Any) -> Any:
-    """As a node holds it: a snapshot, with sizes as numbers."""
-    if isinstance(operand, list | dict):
-        return [_settled(item) for item in (operand.values() if isinstance(operand, dict) else operand)]
-    return operand.item() if isinstance(operand, Tensor) else None if isinstance(operand, _Object) else operand
+        leaves = values_in(settled([result]))
+        in_order = len(leaves) == len(results) and not self._containers.blurred
+        return leaves if in_order else [self._containers.any_item(leaves) for _ in results]
 
 
 def _nested_nodes(block: Any) -> Iterator[Any]:

@@ -18,7 +18,7 @@ def find_pyramid(graph: Graph, flow: Flow) -> set[Node]:
                 continue
             for fine, coarse in permutations(flow.activations(merge), 2):
                 lateral, top = _origin(fine, flow), _origin(coarse, flow)
-                resized = resize.output in upstream(coarse, flow.sole_activation)
+                resized = resize.output in _chain(coarse, flow)
                 if resized and lateral and top and _is_top_down(lateral, top, flow):
                     readers = _next(merge, flow) + (_next(top, flow) if flow.is_layer(top) else [])
                     found.update(node for node in (lateral, top, *readers) if _is_conv(node, flow))
@@ -60,16 +60,25 @@ def _selections(graph: Graph, flow: Flow, pyramid: set[Node]) -> Iterator[tuple[
             yield from ((node, features, value) for value in regions)
 
 
+def _chain(value: Value, flow: Flow) -> list[Value]:
+    """Back to the last layer or merge. A scripted resize has one branch per rank, and any of them will do."""
+    return list(upstream(value, lambda node: node.inputs[0] if _is_branch(node) else flow.sole_activation(node)))
+
+
+def _is_branch(node: Node) -> bool:
+    return node.op == ops.EITHER and bool(node.inputs)
+
+
 def _origin(value: Value, flow: Flow) -> Node | None:
     """The layer or merge that a value last came from."""
-    return list(upstream(value, flow.sole_activation))[-1].producer
+    return _chain(value, flow)[-1].producer
 
 
 def _next(node: Node, flow: Flow) -> list[Node]:
     """The layers and merges that a node's result meets first, at its own resolution."""
     return search(
         node,
-        target=lambda after: flow.sole_activation(after) is None,
+        target=lambda after: flow.sole_activation(after) is None and not _is_branch(after),
         stop=lambda after: after.op in ops.RESIZES,
         first_match=True,
     )
@@ -84,5 +93,5 @@ def _is_top_down(lateral: Node, top: Node, flow: Flow) -> bool:
     if not _is_conv(lateral, flow) or reaches(lateral, top):
         return False
     coarse = flow.calls[top][0].data if flow.is_layer(top) else top.output
-    source = list(upstream(coarse, flow.sole_activation))[-1]
+    source = _chain(coarse, flow)[-1]
     return lateral not in search(source, stop=lambda node: node.index >= lateral.index)

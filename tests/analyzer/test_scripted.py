@@ -40,7 +40,7 @@ class Loops(Parts):
 class WritesInLoop(Parts):
     def forward(self, x):
         y, z = self.first(x).relu(), x
-        for _ in range(x.size(1)):
+        for _ in range(int(x.abs().sum()) + 2):
             z = self.a(y)
             y.sub_(1.0)
         return self.last(z) + self.b(y)
@@ -54,10 +54,38 @@ class WritesInBranch(Parts):
         return self.last(y)
 
 
+class WritesThroughALoopVariable(Parts):
+    def forward(self, x):
+        y = self.first(x).relu()
+        z = y
+        for _ in range(int(x.abs().sum()) + 2):
+            z = z.sub_(1.0)
+        return self.last(y)
+
+
+class MaybeNone(Parts):
+    def forward(self, x):
+        extra = x if bool(x.sum() > 0) else None
+        y = self.first(x)
+        if extra is None:
+            y = self.a(y)
+        return self.last(y)
+
+
+class KeepsState(Parts):
+    def __init__(self):
+        super().__init__()
+        self.gain = 1.0
+
+    def forward(self, x):
+        self.gain = -self.gain
+        return self.last(self.first(x).relu() * self.gain)
+
+
 class GrowsAList(Parts):
     def forward(self, x):
         seen = [self.first(x).relu()]
-        for _ in range(x.size(1)):
+        for _ in range(int(x.abs().sum()) + 2):
             seen.append(self.a(seen[-1]))
         return self.last(self.b(torch.cat(seen)))
 
@@ -69,6 +97,9 @@ class GrowsAList(Parts):
         (Loops, {"first": False, "a": False, "b": False, "last": True}),
         (WritesInLoop, {"first": False, "a": False, "last": False, "b": False}),
         (WritesInBranch, {"first": False, "last": False}),
+        (WritesThroughALoopVariable, {"first": False, "last": False}),
+        (MaybeNone, {"first": False, "a": False, "last": False}),
+        (KeepsState, {"first": False, "last": False}),
         (GrowsAList, {"first": False, "a": False, "b": False, "last": False}),
     ],
 )
@@ -93,6 +124,14 @@ def test_a_saved_file_gets_the_plan_of_its_model(tmp_path, name, how, frontend):
         n: (v.roles, v.input_range, v.size) for n, v in wanted.layers.items()
     }
     assert plan.warnings == []
+
+
+def test_a_scripted_detector():
+    model, example = zoo.detector(rpn_post_nms_top_n_test=8)
+    scripted, plain = (analyze(capture(each, example, "jit")) for each in (script(model), model))
+    assert scripted.layers.keys() == plain.layers.keys()
+    for role in ("first", "last", "shortcut", "fpn", "rpn"):
+        assert scripted.with_role(role) == plain.with_role(role)
 
 
 def test_a_scripted_module_in_train_mode_is_not_changed():
