@@ -20,6 +20,7 @@ from analyzer import QuantplanError
 from . import building
 from .activations import Quantized, balance_of, dequantize, quantize, static_grid
 from .building import Builder, constant_of
+from .respelling import respell
 from .tracing import OPSET, ActivationMark, Mark, WeightMark, mark_index
 
 WEIGHTS_KEY = "quantplan.weights"  # in the file's metadata: for each layer, the names of its integer weights
@@ -52,10 +53,10 @@ def lower(model: ir.Model, marks: list[Mark]) -> None:
     lowering.rewrite_kernels()
     RemoveUnusedNodesPass()(model)
     lowering.rewrite_other_marks()
+    respell(model.graph)
     RemoveUnusedNodesPass()(model)
     if any(mark_index(node) is not None for node in model.graph.all_nodes()):
         raise QuantplanError("A quantized layer lies inside a branch or loop of the ONNX graph. Skip it in the plan.")
-    _keep_norms_apart(model.graph)
     model.graph.sort()
     model.metadata_props[WEIGHTS_KEY] = json.dumps(lowering.names)
 
@@ -240,13 +241,6 @@ def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | No
         return None
     gain = weight / np.sqrt(variance + np.float32(readers[0].attributes.get_float("epsilon", 1e-5)))
     return readers[0].outputs[0], gain, bias - mean * gain
-
-
-def _keep_norms_apart(graph: ir.Graph) -> None:
-    """ONNX Runtime fuses Add with LayerNormalization into a kernel that is several times slower than the two."""
-    for node in graph:
-        if node.op_type == "Add" and any(reader.op_type == "LayerNormalization" for reader in node.successors()):
-            node.op_type = "Sum"
 
 
 def _changes_nothing(node: ir.Node, scale: np.float32, zero: np.uint8) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from analyzer import QuantplanError
 
@@ -46,14 +46,6 @@ class Observer:
     def merge(self, other: "Observer") -> None:
         if other.counts is not None:
             self._add(other.low, other.high, other.counts, other.channel_peaks)
-
-    def merge_ranks(self) -> None:
-        """Every rank ends up with what one process would have seen. All ranks must call it."""
-        everyone: list[Observer] = [self] * distributed.get_world_size()
-        distributed.all_gather_object(everyone, self)
-        for rank, other in enumerate(everyone):
-            if rank != distributed.get_rank():
-                self.merge(other)
 
     def range(self, method: str, bounds: Bounds, quantize: Callable[[Tensor, float, float], Tensor]) -> Bounds:
         """The range to cover. `quantize(values, low, high)` shows what a candidate would do."""

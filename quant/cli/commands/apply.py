@@ -45,17 +45,18 @@ def command(
 
     from analyzer.capture.inputs import read_example
 
-    from ... import runtime, transforms
+    from ... import runtime
     from ...onnx import export_onnx
     from ...runtime.fidelity import measure_fidelity
     from ...runtime.storage import FILES, check_folder
     from ...sources.data import read_batches
+    from ...transforms import ConstantDiffer, GraphDiffer, Summary, Timing, Verifier
 
     if not to_onnx:
         check_folder(output)
     source = model.load(weights_matter=True)
 
-    instruments = [transforms.Timing(), transforms.Verifier(), transforms.GraphDiffer(), transforms.ConstantDiffer()]
+    instruments = [each() for each in (Summary, Timing, Verifier, GraphDiffer, ConstantDiffer)]
     prepared = runtime.prepare(source.model, plan, source.example, instruments=instruments if show_transforms else ())
     if show_transforms:
         say("\n\n".join(map(str, instruments)) + "\n" if plan.transforms else "The plan has no transforms.\n")
