@@ -15,7 +15,8 @@ phimoe qwen2_moe qwen3_moe switch_transformers
 bamba falcon_mamba jamba lfm2 mamba mamba2 qwen3_next recurrent_gemma rwkv
 beit bit convnext convnextv2 deit detr dinov2 mobilenet_v2 mobilevit poolformer regnet resnet segformer swin swinv2
 videomae vit yolos
-audio-spectrogram-transformer data2vec-audio encodec hubert moonshine speech_to_text wav2vec2 wav2vec2-bert wavlm whisper
+audio-spectrogram-transformer data2vec-audio encodec hubert moonshine speech_to_text wav2vec2 wav2vec2-bert wavlm
+whisper
 blip clip gemma3 idefics3 llava llava_next paligemma qwen2_5_vl qwen2_audio qwen2_vl siglip
 """.split()  # noqa: SIM905
 

@@ -1,5 +1,6 @@
 """YAML in and out: limits, duplicate keys, and errors that name the line."""
 
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ MAX_ALIASED_NODES = 200_000  # what aliases may expand to, in all
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _Dumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_PASTED_SPACES = re.compile(r"^[ \xa0]*\xa0|(?<=[:,-])\xa0", re.MULTILINE)  # no-break spaces, from a web page
 _TEXT = "tag:yaml.org,2002:str"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -70,6 +72,7 @@ def read_document(path: PathLike, max_bytes: int = MAX_BYTES) -> Document:
 
 
 def parse_document(text: str, name: str) -> Document:
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     try:
         _check_limits(text, name)
         loader = _Loader(text)

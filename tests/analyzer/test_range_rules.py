@@ -129,6 +129,13 @@ USES = {
         aten.norm(x),
         torch.linalg.norm(x),
     ],
+    "prelu": lambda x, y, k: F.prelu(x, torch.tensor([k], dtype=x.dtype)),
+    "many factors": lambda x, y, k: [torch.einsum("abij,abjk->ik", x, y), x.prod(1), x.cumprod(1)],
+    "sparse": lambda x, y, k: [
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+        F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2),
+        F.hardshrink(x),
+    ],
     "softmax": lambda x, y, k: [x.softmax(1), x.log_softmax(1)],
     "joins": lambda x, y, k: [torch.cat([x, y]), torch.stack([x, y]), torch.hstack([x, y]), torch.vstack([x, y])],
     "casts": lambda x, y, k: [x.to(t) for t in (torch.bool, torch.int8, torch.uint8, torch.int64, torch.float32)],

@@ -24,6 +24,10 @@ def test_files_as_people_save_them(load, encoding, line_end):
     assert recipe.skip == quant.load_recipe("int8").skip
 
 
+def test_text_pasted_from_a_web_page(load):
+    assert load("weights:\n  bits: 4".replace(" ", "\xa0")).weights.bits == 4
+
+
 def test_extends_a_file_beside_it(load, tmp_path):
     (tmp_path / "base.yaml").write_text("extends: w4a16\nrules: [{match: a, action: skip}]")
     recipe = load("extends: base.yaml\nweights: {bits: 3}\nrules: [{match: b, action: skip}]")

@@ -206,7 +206,7 @@ POINTWISE: dict[str, Rule] = {
 
 # Known ops whose output has no bound, whatever they read. They cause no "no rule" warning.
 UNBOUNDED = names(
-    "batch_norm layer_norm group_norm instance_norm rms_norm prelu linear addmm baddbmm addmv einsum "
+    "batch_norm layer_norm group_norm instance_norm rms_norm linear addmm baddbmm addmv "
     "quantplan::instance_norm_nhwc empty empty_like new_empty randn "
     "randn_like upsample_bicubic2d _upsample_bicubic2d_aa nan_to_num _weight_norm logsumexp size "
     "_shape_as_tensor as_strided linalg_solve_triangular view_as_complex view_as_real torchvision::nms"
@@ -236,6 +236,9 @@ RULES: dict[str, Rule] = {
     "min": _extreme(Interval.minimum),
     "softmax": _always(UNIT),
     "log_softmax": _always(-NON_NEGATIVE),
+    "prelu": lambda o: o.x if o.x.single_sided else ANY,
+    **_family("einsum prod cumprod", lambda o: NON_NEGATIVE if o.of("tensors", o.x).single_sided else ANY),
+    **_family("max_unpool2d max_unpool3d hardshrink", lambda o: o.x | ZERO),
     "glu": lambda o: o.x * UNIT,
     "where": lambda o: o.of("self") | o.of("other"),
     "masked_fill": _put("value"),
