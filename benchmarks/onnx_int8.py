@@ -88,6 +88,8 @@ def measure(name: str, data: Path, folder: Path, compare: bool, limit: int | Non
             f"{share:8.3f}{size_of(paths[route]) / 1e6:8.1f}",
             flush=True,
         )
+        del logits  # a language model's take gigabytes
+    del reference, sessions, session
     simulated = task.score(task.logits(prepared))
     print(
         f"prepared model: {task.metric} {simulated.quality:.2f}, "

@@ -3,9 +3,8 @@ target: onnxruntime
 activations: {bits: 8, granularity: token, asymmetric: false, balance: 0.5}
 skip: []
 rules:
-  # Norms and attention leave tokens of like size, so one scale will do, and that has the fastest kernel.
+  # A norm leaves tokens of one size, so one scale will do, and that has the fastest kernel. Logits need more care.
   - {after: layer_norm, activations: {granularity: tensor, asymmetric: true, balance: 0.7}}
-  - {after: scaled_dot_product_attention, activations: {granularity: tensor, asymmetric: true}}
   - {role: last, activations: {granularity: token, asymmetric: false, balance: 0.5}}
   # Rules win over `skip`, so what stays in float is a rule too.
   - {role: router, action: skip}

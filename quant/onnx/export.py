@@ -48,10 +48,10 @@ def check_exportable(plan: Plan) -> None:
     """Refuses, by layer, what ONNX cannot express."""
     for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
         require(module, "onnx")
-    refused = defaultdict(list)
+    refused: dict[str | None, list[str]] = defaultdict(list)
     for record in plan.transforms:
         if record.name == "to_nhwc":
-            refused["the ops of to_nhwc"] += [name for edit in record.edits for name in edit]
+            refused["the ops of to_nhwc"] += [name for edit in record.edits or () for name in edit]
     for name, layer in plan.layers.items():
         if layer.quantized:
             refused["fused experts" if layer.kind == "experts" else refusal(layer.weight, layer.input)].append(name)

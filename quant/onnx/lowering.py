@@ -194,7 +194,7 @@ class _Lowering:
 
     def _look_up(self, node: ir.Node) -> None:
         op, weight, indices = self.op, self._weights.get(node.inputs[0]), node.inputs[1]
-        if weight is None or weight.codes.ndim != 2 or node.attributes.get_int("axis", 0):
+        if weight is None or weight.codes.ndim != 2 or node.attributes.get_int("axis", 0) != 0:
             return
         scales, quantizer = weight.scales_along(0), weight.mark.quantizer
         is_table = quantizer.layout.summed_axes == (1,) and weight.codes.shape == quantizer.layout.shape
@@ -252,4 +252,4 @@ def _changes_nothing(node: ir.Node, scale: np.float32, zero: np.uint8) -> bool:
             bound if end is None else constant_of(end) for end, bound in zip(ends, (low, high), strict=True)
         )
         return floor is not None and ceiling is not None and bool(floor <= low and high - scale / 100 <= ceiling)
-    return node.op_type == "Relu" and low >= 0
+    return node.op_type == "Relu" and bool(low >= 0)

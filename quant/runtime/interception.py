@@ -180,7 +180,7 @@ class _Run(TorchFunctionMode):
             return self.runner.activation(taps[0], left, -1), self.runner.activation(taps[1], right, axis)
 
         if op == ops.ATTENTION:
-            return open_attention(*(partial(quantized, pair) for pair in pairs), *args, **kwargs)
+            return open_attention(partial(quantized, pairs[0]), partial(quantized, pairs[1]), *args, **kwargs)
         first = int(op in _ADDEND_FIRST)
         changed = iter([*tensors[:first], *quantized(pairs[0], *tensors[first : first + 2]), *tensors[first + 2 :]])
         args, kwargs = _mapped(args, kwargs, lambda _: next(changed))
