@@ -77,19 +77,19 @@ def measure(name: str, data: Path, folder: Path, compare: bool, limit: int | Non
     sessions = {route: Session(path) for route, path in paths.items()}
     calls = [read_example(batch) for batch in task.evaluation]
     times = relative_times(list(sessions.values()), calls, TIMED_RUNS.get(name, 12))
-    reference = task.logits(sessions["float"])
+    reference = task.logits(sessions.pop("float"))
     scores, float_score = {}, task.score(reference)
     print(f"\n{name}\n{'route':20}{task.metric:>12}{'agreement':>11}{'KL':>9}{'time':>8}{'MB':>8}")
-    for (route, session), share in zip(sessions.items(), times, strict=True):
-        logits = reference if route == "float" else task.logits(session)
+    for route, share in zip(paths, times, strict=True):
+        logits = reference if route == "float" else task.logits(sessions.pop(route))
         scores[route] = score = task.score(logits)
         print(
             f"{route:20}{score.quality:12.2f}{score.agreement(float_score):11.1f}{mean_kl(reference, logits):9.4f}"
             f"{share:8.3f}{size_of(paths[route]) / 1e6:8.1f}",
             flush=True,
         )
-        del logits  # a language model's take gigabytes
-    del reference, sessions, session
+        del logits  # a language model's take gigabytes, and their session keeps that memory
+    del reference
     simulated = task.score(task.logits(prepared))
     print(
         f"prepared model: {task.metric} {simulated.quality:.2f}, "
