@@ -124,7 +124,6 @@ def on_onnx_runtime(bench: Bench, options: argparse.Namespace) -> None:
     share = 1 - bench.plan(recipe).totals.macs_quantized
     bench.measure("recipe", partial(bench.plan, recipe), deploy)
     bench.measure("tuned", partial(bench.tuned, recipe, float_macs=share), deploy)
-    bench.measure("tuned", partial(bench.tuned, recipe, float_macs=0.1), deploy)
     calls = [read_example(batch) for batch in bench.task.evaluation[:8]]
     ratios = relative_times([Session(path) for path in paths], calls, 16)
     files = [f"{ratio:.2f} ({size_of(path) / 1e6:.0f} MB)" for ratio, path in zip(ratios, paths, strict=True)]
