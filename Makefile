@@ -28,12 +28,14 @@ $(VENV)/test-installed: setup.cfg | $(BIN)/python
 	touch $@
 
 # The whole suite on the oldest and the newest torch that we know to work, each in a throw-away environment.
+# torchao runs only on recent torch; where it cannot be imported, its tests are skipped.
 TORCH_VERSIONS ?= 2.6 2.16
 test-torch: $(BIN)/python
 	$(BIN)/pip install -q uv
 	set -e; for version in $(TORCH_VERSIONS); do \
 		$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-torch; \
 		$(BIN)/uv pip install -q --python .venv-torch -e '.[test]' "torch==$$version.*"; \
+		.venv-torch/bin/python -c 'import torchao' || $(BIN)/uv pip uninstall --python .venv-torch torchao; \
 		.venv-torch/bin/pytest -n 2; \
 	done
 	rm -r .venv-torch

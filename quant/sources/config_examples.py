@@ -53,6 +53,7 @@ def _candidates(model: nn.Module, config: Any) -> Iterator[Inputs]:
                 inputs["input_ids"] = torch.cat([ids[:, :1], placeholders, ids[:, 1:]], 1)
         if text and "attention_mask" in takes:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+            inputs["attention_mask"][:, -1] = 0  # without any padding, models skip the code that handles it
         if text and "mm_token_type_ids" in takes and "image_grid_thw" in inputs:
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == config.image_token_id).long()
         if inputs:

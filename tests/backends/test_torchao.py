@@ -4,13 +4,15 @@ import json
 
 import pytest
 import torch
-from torchao.core.config import config_from_dict
-from torchao.quantization import quantize_
-from torchao.utils import TorchAOBaseTensor
 from transformers import TorchAoConfig
 
 from quant import export_plan
 from tests.backends.cases import INT8, build, plan_for, planned, predicted, relative_error, shared, torchao
+
+# torchao does not run on the oldest torch that we support.
+config_from_dict = pytest.importorskip("torchao.core.config").config_from_dict
+quantize_ = pytest.importorskip("torchao.quantization").quantize_
+TorchAOBaseTensor = pytest.importorskip("torchao.utils").TorchAOBaseTensor
 
 
 def quantized_in(model):
