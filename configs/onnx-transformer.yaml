@@ -3,13 +3,10 @@ target: onnxruntime
 activations: {bits: 8, granularity: token, asymmetric: false, balance: 0.5}
 skip: []
 rules:
-  # One scale per tensor has the fastest kernel. It will do after a norm, which leaves tokens of one size.
+  # A norm leaves tokens of one size, so one scale will do, and that has the fastest kernel. Logits need more care.
   - {after: layer_norm, activations: {granularity: tensor, asymmetric: true, balance: 0.7}}
-  # After GELU it costs a little quality, but that input is the widest, and scaling it per token takes a tenth of the time.
-  - {after: gelu, activations: {granularity: tensor, asymmetric: true}}
-  # Logits need more care.
   - {role: last, activations: {granularity: token, asymmetric: false, balance: 0.5}}
-  # Rules win over `skip`, so what stays in float is a rule too.
+  # The rules above win over this file's `skip`, so what stays in float is a rule too.
   - {role: router, action: skip}
   - {role: expert_gate, action: skip}
   - {role: unused, action: skip}

@@ -58,6 +58,12 @@ class LayerPlan(Schema):
         return self.action == "quantize"
 
     @property
+    def stored_form(self) -> tuple[WeightSpec, bool] | None:
+        """Tied layers keep one copy of their weight only if this is the same. Balancing rescales a weight."""
+        balanced = bool(self.input and self.input.balance)
+        return (self.weight, balanced) if self.quantized and self.weight else None
+
+    @property
     def stored_bytes(self) -> int:
         if self.quantized and self.weight:
             return self.weight.stored_bytes(self.size.params, self.size.channels)
@@ -144,7 +150,7 @@ class Plan(Schema):
         for name, layer in self.layers.items():
             weight = frozenset([name, *layer.tied_to])
             before[weight] = layer.size
-            after[weight, layer.weight if layer.quantized else None] = layer.stored_bytes
+            after[weight, layer.stored_form] = layer.stored_bytes
         static = sum(bool(each.quantized and each.input and each.input.mode == "static") for each in layers)
         work = [(layer.size.macs, layer.quantized) for layer in layers]
         work += [(product.macs, product.quantized) for product in self.matmuls.values()]

@@ -159,7 +159,9 @@ def _resolve(document: Document, folder: Path, name: str, steps_left: int) -> Re
         raise QuantplanError(f"{document.name}: `extends` goes in a circle, or over {MAX_EXTENDS} steps. Break it.")
     base = _load(own.extends or "int8", folder, steps_left - 1)
     merged = {key: getattr(own if key in own.model_fields_set else base, key) for key in Recipe.model_fields}
-    merged["rules"] = base.rules + own.rules
+    # Rules win over `skip`, but inherited ones must not undo what this recipe asks for.
+    skips = [Rule(role=role, action="skip") for role in own.skip] if base.rules else []
+    merged["rules"] = base.rules + skips + own.rules
     merged["matmuls"] = base.matmuls.model_copy(
         update={key: getattr(own.matmuls, key) for key in own.matmuls.model_fields_set}
     )

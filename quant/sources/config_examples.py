@@ -51,12 +51,14 @@ def _candidates(model: nn.Module, config: Any) -> Iterator[Inputs]:
             if text:
                 ids = inputs["input_ids"]
                 inputs["input_ids"] = torch.cat([ids[:, :1], placeholders, ids[:, 1:]], 1)
-        if text and "attention_mask" in takes:
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-            inputs["attention_mask"][:, -1] = 0  # without any padding, models skip the code that handles it
         if text and "mm_token_type_ids" in takes and "image_grid_thw" in inputs:
             inputs["mm_token_type_ids"] = (inputs["input_ids"] == config.image_token_id).long()
-        if inputs:
+        if text and "attention_mask" in takes:
+            full = torch.ones_like(inputs["input_ids"])
+            # Without any padding, models skip the code that handles it. But some cannot merge media into padded text.
+            for mask in (nn.functional.pad(full[:, 1:], (0, 1)), *[full] * bool(chosen)):
+                yield inputs | {"attention_mask": mask} | decoder
+        elif inputs:
             yield inputs | decoder
 
 

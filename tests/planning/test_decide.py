@@ -110,6 +110,10 @@ def test_skip_replaces_the_default_roles():
     assert skipped(plan_of(zoo.residual, skip=["shortcut"])) == ["side"]
 
 
+def test_skip_wins_over_inherited_rules():
+    assert skipped(plan_of(zoo.residual, extends="int4", skip=["shortcut"])) == ["side"]
+
+
 def test_a_rule_can_select_by_the_op_before_a_layer():
     plan = plan_of(lambda: zoo.gpt2(num_hidden_layers=1), skip=[], rules=[{"after": "layer_norm", "action": "skip"}])
     assert skipped(plan) == ["transformer.h.0.attn.c_attn", "transformer.h.0.mlp.c_fc", "lm_head"]
@@ -159,6 +163,13 @@ def test_a_quantized_head_leaves_its_tied_embedding_alone():
     assert not head.layers["transformer.wte"].quantized
     assert "lm_head is tied to transformer.wte" in head.warnings[0]
     assert head.totals.bytes_after - default.totals.bytes_after == 100 * 32 + 100 * 4 + 4
+
+
+def test_a_balanced_head_is_stored_apart_from_its_embedding():
+    plain, balanced = (
+        plan_of(zoo.gpt2, extends="w8a8", skip=[], activations={"balance": balance}).totals for balance in (0, 0.5)
+    )
+    assert balanced.bytes_after - plain.bytes_after == 100 * 32 + 100 * 4
 
 
 def test_unreached_experts_get_their_siblings_decision():
