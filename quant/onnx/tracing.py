@@ -135,7 +135,7 @@ def trace(model: nn.Module, call: Arguments) -> tuple[ir.Model, list[Mark]]:
         except Exception as error:
             raise QuantplanError(
                 f"torch cannot export this model to ONNX on the example ({call.describe()}): {brief(_root(error))}. "
-                "Save a folder instead."
+                "Try a newer torch, or save a folder instead."
             ) from error
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # stack traces would carry this machine's paths

@@ -197,7 +197,9 @@ def _is_whole_module(slot: Slot, facts: Facts) -> bool:
 
 def _broken_ties(layers: dict[str, LayerPlan]) -> Iterator[str]:
     for name, layer in layers.items():
-        if layer.weight and (others := [other for other in layer.tied_to if layers[other].stored_form != layer.stored_form]):
+        if layer.weight and (
+            others := [other for other in layer.tied_to if layers[other].stored_form != layer.stored_form]
+        ):
             yield (
                 f"{name} is tied to {listed(others)}, with another setting. It gets a quantized copy of its own, "
                 "so the others do not change and the weight is stored twice."

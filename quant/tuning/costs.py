@@ -14,9 +14,8 @@ def stored_bits(layers: Mapping[str, LayerPlan]) -> int:
     for name, layer in layers.items():
         weight = layer.weight if layer.quantized else None
         scales = ceil(layer.size.params / weight.group_size) if weight and weight.group_size else 0
-        balanced = bool(weight and layer.input and layer.input.balance)
         bits = layer.size.params * weight.bits + 8 * SCALE_BYTES * scales if weight else 8 * layer.size.bytes
-        copies[frozenset([name, *layer.tied_to]), weight, balanced] = bits
+        copies[frozenset([name, *layer.tied_to]), layer.stored_form] = bits
     return sum(copies.values())
 
 

@@ -13,6 +13,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from quant import export_plan
 from quant.backends.transformers_skips import skipped_by
 from tests.backends.cases import bitsandbytes, plan_for, planned, predicted, relative_error, shared
+from tests.marks import needs_current_matcher
 
 
 def run(name, data, folder):
@@ -72,6 +73,7 @@ def test_replay_agrees(name, skips, tmp_path):
     assert predicted(name, bitsandbytes(*skips)) == quantized_in(run(name, bitsandbytes(*skips), tmp_path))
 
 
+@needs_current_matcher
 @given(st.lists(st.sampled_from(["a", "ab", "1", "10", ".", "_", ".*", "|", "$"]), min_size=1, max_size=4))
 def test_any_entry_matches_as_in_transformers(pieces):
     names, entry = ["a", "ab", "a.1", "a.10", "a.1.ab", "a.10.a_ab", "ab.a"], "".join(pieces)

@@ -8,6 +8,7 @@ import torch
 import quant
 from quant.onnx.session import Session
 from quant.sources.models import load_model
+from tests.marks import needs_sound_exporter
 from tests.runtime.support import error, run
 
 FACTORIES = """
@@ -39,6 +40,7 @@ def apply(cli, tmp_path):
     return invoke
 
 
+@needs_sound_exporter
 def test_onnx_is_written_run_and_reported(apply):
     recipe = {"extends": "onnx-cnn", "rules": [{"kind": "conv_transpose", "action": "quantize"}]}
     status, out, err = apply(recipe, "--data", "data.npz", "-o", "model.onnx", "--show-transforms")

@@ -13,6 +13,7 @@ from quant import QuantplanError
 from quant.onnx.session import Session, integer_layers
 from quant.runtime.quantization import quantization_of
 from tests import zoo
+from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, everything, run
 
 
@@ -71,6 +72,7 @@ def test_a_cnn_stays_in_integers_and_is_simulated(tmp_path):
     assert made.gap(images[:5]) < 0.001
 
 
+@needs_sound_exporter
 def test_the_default_recipe_keeps_skipped_layers_in_float(tmp_path):
     model, images = Cnn().eval(), torch.randn(8, 3, 12, 12)
     made = Exported(tmp_path, model, images[:1], "int8", [images])
@@ -80,6 +82,7 @@ def test_the_default_recipe_keeps_skipped_layers_in_float(tmp_path):
     assert any(np.array_equal(each, model.head.weight.detach()) for each in stored)
 
 
+@needs_sound_exporter
 @pytest.mark.parametrize(("make", "recipe"), [(zoo.gpt2, "onnx-transformer"), (zoo.bert, "w8a8")])
 def test_a_transformer_takes_any_batch_and_length(tmp_path, make, recipe):
     model, example = make(num_hidden_layers=1)
@@ -124,6 +127,7 @@ def test_weight_only_tables_and_matrices_are_stored_packed(tmp_path):
     assert made.path.stat().st_size < 256 * 64 * (1 + 2 * 0.5) + 12_000
 
 
+@needs_sound_exporter
 def test_attention_with_packed_weights_and_quantized_products(tmp_path):
     model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 5, 16)
     made = Exported(tmp_path, model, x, everything(extends="int8-attention"))
@@ -131,6 +135,7 @@ def test_attention_with_packed_weights_and_quantized_products(tmp_path):
     assert made.gap(torch.randn(3, 7, 16)) < 0.1
 
 
+@needs_sound_exporter
 def test_layers_without_an_integer_kernel_are_right_and_are_named(tmp_path):
     parts = {
         "table": nn.Embedding(10, 32),
@@ -165,6 +170,7 @@ def test_what_onnx_cannot_express_is_refused_by_layer(tmp_path, make, recipe, me
     assert not list(tmp_path.iterdir())
 
 
+@needs_sound_exporter
 def test_a_failed_export_keeps_the_old_file(tmp_path):
     model = zoo.Lambda(lambda m, x: m.fc(x) if x.sum() > 0 else -m.fc(x), fc=nn.Linear(4, 4))
     x, path = torch.ones(2, 4), tmp_path / "model.onnx"

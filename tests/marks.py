@@ -1,0 +1,13 @@
+"""Tests that an old version of another library cannot pass."""
+
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
+needs_sound_exporter = pytest.mark.skipif(
+    Version(version("torch")) < Version("2.7"), reason="torch 2.6's own ONNX exporter fails on this model"
+)
+needs_current_matcher = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="we replay the skip-list matcher of transformers 5.27"
+)
