@@ -97,8 +97,8 @@ def _escapes(graph: Graph, flow: Flow, ranges: Ranges) -> Iterator[str]:
         yield f"A tensor leaves torch for NumPy at {listed(places)}. What happens to it there was not seen."
     if ranges.leak:
         yield (
-            f"A tensor's data is read into Python at {ranges.leak.source or ranges.leak.scope}. Later control flow may depend on it, "
-            "and no range after it relies on a Python number."
+            f"A tensor's data is read into Python at {ranges.leak.source or ranges.leak.scope}. "
+            "Later control flow may depend on it, and no range after it relies on a Python number."
         )
 
 
