@@ -16,7 +16,9 @@ def run(name, folder, then=""):
     """Everything that the notebook printed, and the HTML of everything that it showed."""
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
     notebook.cells.append(nbformat.v4.new_code_cell(then))
-    client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}})
+    client = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}})
+    # Its stand-in for an Output widget writes to the socket that it waits on, and can then sleep through the reply.
+    client.widget_registry.clear()
     client.execute(env={**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"})
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert list(folder.iterdir()) == []
