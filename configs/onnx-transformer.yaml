@@ -1,5 +1,6 @@
 # Transformers on ONNX Runtime. Their inputs have outliers, so each token gets its own scale, and channels are balanced.
 target: onnxruntime
+weights: {bits: 8, reduce_range: true, rounding: gptq}  # the fastest kernels are then exact on any x86
 activations: {bits: 8, granularity: token, asymmetric: false, balance: 0.5}
 skip: []
 rules:

@@ -63,7 +63,12 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
 
 def _portable(layer: LayerPlan) -> LayerPlan:
     inputs = layer.input and layer.input.model_copy(update={"balance": 0.0})
-    return changed(layer.model_copy(update={"why": ""}), "only quantplan balances an input's channels", input=inputs)
+    layer = changed(layer.model_copy(update={"why": ""}), "only quantplan balances an input's channels", input=inputs)
+    if layer.weight and layer.weight.is_reduced:
+        return changed(
+            layer, "it uses all of int8's range", weight=layer.weight.model_copy(update={"reduce_range": False})
+        )
+    return layer
 
 
 def _how(layer: LayerPlan) -> str:

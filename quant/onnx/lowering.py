@@ -17,6 +17,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from analyzer import QuantplanError
 
+from ..runtime.quantizers import REDUCED_CODE, limits
 from . import building
 from .activations import Quantized, balance_of, dequantize, quantize, static_grid
 from .building import Builder, constant_of
@@ -117,6 +118,19 @@ class _Lowering:
         self.names[layer].append(str(value.name))
         return value
 
+    def _factor(self, weight: _Weight) -> tuple[ir.Value, np.integer]:
+        """Codes and zero point for an integer product that no processor gets wrong.
+
+        Without VNNI, x86 multiplies uint8 by int8 in pairs whose sum saturates at 16 bits. uint8 by uint8 is exact,
+        and slower there, so wide codes are shifted to uint8 when the file is loaded.
+        """
+        if limits(weight.mark.quantizer.spec)[1] <= REDUCED_CODE:
+            return self._codes(weight), np.int8(0)
+        octets = self.op("Cast", self._codes(weight), to=ir.DataType.UINT8)
+        shifted = self.op("BitwiseXor", octets, zero := np.uint8(128))
+        self.names[weight.mark.layer][-1] = str(shifted.name)
+        return shifted, zero
+
     def _follow(self, node: ir.Node) -> None:
         """Codes and scales go through a transpose or a slice as the weight would."""
         weight = self._weights[node.inputs[0]]
@@ -146,13 +160,13 @@ class _Lowering:
         building.replace(node.outputs[0], result if bias is None else op("Add", result, bias))
 
     def _integer_product(self, given: Quantized, weight: _Weight, scales: np.ndarray) -> ir.Value:
-        op, codes = self.op, self._codes(weight)
+        op, (codes, zero) = self.op, self._factor(weight)
         if given.span is None:
-            sums = op("Cast", op("MatMulInteger", given.codes, codes, given.zero), to=ir.DataType.FLOAT)
+            sums = op("Cast", op("MatMulInteger", given.codes, codes, given.zero, zero), to=ir.DataType.FLOAT)
             return op("Mul", sums, op("Mul", given.scale, scales))
         # With constant scales, only this spelling becomes one kernel. A bias straight after it would prevent that.
         left = op("DequantizeLinear", given.codes, given.scale, given.zero)
-        result = op("MatMul", left, op("DequantizeLinear", codes, scales, np.zeros(len(scales), np.int8), axis=1))
+        result = op("MatMul", left, op("DequantizeLinear", codes, scales, np.full(len(scales), zero), axis=1))
         if given.shift is not None:
             result = op(
                 "Sub", result, op("MatMul", given.shift, (weight.codes.sum(0, dtype=np.float32) * scales)[None])
@@ -186,8 +200,8 @@ class _Lowering:
         least = np.maximum(np.abs(bias) / input_scale / _MAX_BIAS_CODE, 1e-20).astype(np.float32)
         coarser = np.where(np.abs(scales) < least, least, scales)
         shrunk = (weight.codes.T * (scales / coarser)).T.round().astype(np.int8)
-        codes = self._codes(replace(weight, codes=shrunk))
-        kernel = op("DequantizeLinear", codes, coarser, np.zeros(len(scales), np.int8), axis=0)
+        codes, zero = self._factor(replace(weight, codes=shrunk))
+        kernel = op("DequantizeLinear", codes, coarser, np.full(len(scales), zero), axis=0)
         unit = coarser * input_scale
         offset = op("DequantizeLinear", (bias / unit).round().astype(np.int32), unit, axis=0)
         building.replace(result, op("Conv", node.inputs[0], kernel, offset, **node.attributes))

@@ -42,6 +42,7 @@ class WeightSpec(Spec):
     granularity: Literal["tensor", "channel", "group"] = "channel"
     group_size: Annotated[int, Field(strict=True, gt=0)] | None = None
     rounding: Literal["nearest", "gptq"] = "nearest"
+    reduce_range: bool = False  # int8 codes stay within ±64, as the fastest x86 kernels need without VNNI
 
     @model_validator(mode="before")
     @classmethod
@@ -56,6 +57,10 @@ class WeightSpec(Spec):
             return {**data, "group_size": DEFAULT_GROUP_SIZE if data["granularity"] == "group" else None}
         return data
 
+    @property
+    def is_reduced(self) -> bool:
+        return self.reduce_range and self.number_type == "int8"
+
     def stored_bytes(self, params: int, channels: int) -> int:
         """Packed weights and their scales."""
         groups = math.ceil(params / (self.group_size or 1))
@@ -64,7 +69,8 @@ class WeightSpec(Spec):
 
     def __str__(self) -> str:
         per = f"group {self.group_size}" if self.group_size else self.granularity
-        return f"{self.number_type} / {per}" + (", gptq" if self.rounding == "gptq" else "")
+        notes = ["gptq"] * (self.rounding == "gptq") + ["reduced"] * self.is_reduced
+        return ", ".join([f"{self.number_type} / {per}", *notes])
 
 
 class ActivationSpec(Spec):

@@ -15,6 +15,7 @@ from .observers import Observer
 
 FP8 = torch.float8_e4m3fn
 TINY = 1e-12  # the least scale, so that a tensor of zeros divides safely
+REDUCED_CODE = 64  # the largest for which two products with a byte add up within 16 bits
 
 
 def limits(spec: Spec) -> tuple[float, float]:
@@ -23,6 +24,8 @@ def limits(spec: Spec) -> tuple[float, float]:
         return -448, 448
     if isinstance(spec, InputSpec) and (spec.asymmetric or not spec.signed):
         return 0, 2**spec.bits - 1
+    if isinstance(spec, WeightSpec) and spec.is_reduced:
+        return -REDUCED_CODE, REDUCED_CODE
     return -(2 ** (spec.bits - 1)), 2 ** (spec.bits - 1) - 1
 
 

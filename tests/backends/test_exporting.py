@@ -40,6 +40,7 @@ def test_a_gap_has_its_cause_and_its_share_of_the_bytes():
     [
         ("torchao", "int8", "int8 / channel, input int8 dynamic / token"),
         ("torchao", {"extends": "w8a8", "weights": {"rounding": "gptq"}}, "int8 / channel, input int8 dynamic / token"),
+        ("llm-compressor", {"weights": {"reduce_range": True}}, "int8 / channel, input int8"),
         ("bitsandbytes", {"weights": {"bits": 3}}, "int4 / group 64, input float"),
         ("fms-mo", {"weights": {"bits": 3}, "activations": {"bits": 6}}, "int4 / channel, input int8"),
         ("torchao", "w8a8", None),

@@ -36,10 +36,13 @@ class Exported:
         return planned - integer_layers(self.path)
 
     def kernels(self):
+        return Counter(node.op_type for node in self.optimized().node)
+
+    def optimized(self):
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath, options.log_severity_level = str(self.path.with_name("optimized.onnx")), 3
         onnxruntime.InferenceSession(self.path, options)
-        return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+        return onnx.load(options.optimized_model_filepath).graph
 
 
 class Cnn(nn.Module):
@@ -115,6 +118,27 @@ def test_every_input_setting_and_weight_layout(tmp_path):
     made = Exported(tmp_path, model.eval(), x, everything(rules=rules))
     assert not made.in_float()
     assert made.gap(x[:2, :5]) < 0.01
+
+
+@pytest.mark.parametrize("reduce_range", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "shape", "inputs"),
+    [
+        (nn.Linear(64, 8, bias=False), (4, 64), {"mode": "static"}),
+        (nn.Linear(64, 8, bias=False), (2, 4, 64), {"granularity": "token"}),
+        (nn.Conv2d(64, 8, 1, bias=False), (2, 64, 4, 4), {"mode": "static"}),
+    ],
+)
+def test_the_largest_products_do_not_saturate(tmp_path, layer, shape, inputs, reduce_range):
+    nn.init.ones_(layer.weight)
+    model, x = nn.Sequential(nn.ReLU(), layer).eval(), torch.ones(shape)
+    made = Exported(tmp_path, model, x, everything(weights={"reduce_range": reduce_range}, activations=inputs))
+    assert not made.in_float()
+    assert error(run(made.session, x), run(model, x)) < 0.01
+    # A processor with VNNI never saturates, so this also looks at what its kernels are given.
+    stored = map(onnx.numpy_helper.to_array, made.optimized().initializer)
+    [codes] = (each for each in stored if each.size == layer.weight.numel())
+    assert (codes.dtype, codes.max()) == ((np.int8, 64) if reduce_range else (np.uint8, 255))
 
 
 def test_weight_only_tables_and_matrices_are_stored_packed(tmp_path):
