@@ -23,8 +23,14 @@ def within(stored, loaded):
     return stored == loaded
 
 
-def test_a_plan_of_format_1_opens_whole():
-    assert within(yaml.safe_load(SAMPLE.read_text()), yaml.safe_load(quant.load_plan(SAMPLE).to_yaml()))
+@pytest.mark.parametrize("path", [SAMPLE, SAMPLE.with_name("plan-1-tuned.yaml")], ids=lambda path: path.stem)
+def test_a_plan_of_format_1_opens_whole(path):
+    assert within(yaml.safe_load(path.read_text()), yaml.safe_load(quant.load_plan(path).to_yaml()))
+
+
+def test_a_stored_recipe_opens_whole():
+    path = SAMPLE.with_name("recipe-1.yaml")
+    assert within(yaml.safe_load(path.read_text()), quant.load_recipe(path).model_dump())
 
 
 def test_saving_and_loading_loses_nothing(tmp_path):

@@ -35,6 +35,14 @@ def test_weights_are_rounded_as_planned(bits, granularity):
     close(run(prepared, torch.eye(16)).T, symmetric(rows, bits, 1).reshape(6, 16))
 
 
+@pytest.mark.parametrize(("bits", "largest_code"), [(8, 64), (4, 7)])
+def test_a_reduced_range_narrows_int8_alone(bits, largest_code):
+    model, weights = nn.Linear(16, 6, bias=False), {"bits": bits, "reduce_range": True}
+    prepared = calibrated(model, torch.eye(16), everything(weights=weights, activations="none"))
+    step = model.weight.detach().abs().amax(1, keepdim=True) / largest_code
+    close(run(prepared, torch.eye(16)).T, (model.weight.detach() / step).round() * step)
+
+
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
