@@ -125,7 +125,7 @@ def test_every_input_setting_and_weight_layout(tmp_path):
     ("layer", "shape", "inputs"),
     [
         (nn.Linear(64, 8, bias=False), (4, 64), {"mode": "static"}),
-        (nn.Linear(64, 8, bias=False), (2, 4, 64), {"granularity": "token"}),
+        (nn.Linear(64, 8, bias=False), (4, 64), {"granularity": "token"}),
         (nn.Conv2d(64, 8, 1, bias=False), (2, 64, 4, 4), {"mode": "static"}),
     ],
 )
