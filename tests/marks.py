@@ -8,6 +8,9 @@ from packaging.version import Version
 needs_sound_exporter = pytest.mark.skipif(
     Version(version("torch")) < Version("2.7"), reason="torch 2.6's own ONNX exporter fails on this model"
 )
+needs_sliced_falcon = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="this Falcon picks heads by a list, which stops a scale"
+)
 needs_current_matcher = pytest.mark.skipif(
     Version(version("transformers")) < Version("5.27"), reason="we replay the skip-list matcher of transformers 5.27"
 )

@@ -45,7 +45,8 @@ class _Weight:
     def scales_along(self, axis: int) -> np.ndarray | None:
         """One for each index of this axis, if there are no more than that."""
         rows = np.moveaxis(self.scales, axis, 0)
-        first = rows[(slice(None), *[slice(1)] * (rows.ndim - 1))]
+        corner = (slice(None), *[slice(1)] * (rows.ndim - 1))
+        first = rows[corner]
         return first.flatten() if (rows == first).all() else None
 
 

@@ -9,11 +9,14 @@ from analyzer.capture.inputs import tensors_in
 from quant.transforms.pipeline import replay
 from quant.transforms.smooth import update_smoothing
 from tests import zoo
+from tests.marks import needs_sliced_falcon
 from tests.transforms.checks import assert_close, run, transformed
 from tests.transforms.families import FAMILIES, expected_pairs, family, randomised, second_block
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_sliced_falcon] * (name == "falcon")) for name in FAMILIES]
+)
 def test_the_right_pairs_keep_the_logits(name):
     model, example = family(name)
     plan = quant.make_plan(model, example, frontend="eager")
