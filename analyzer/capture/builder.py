@@ -55,6 +55,8 @@ class Builder:
                 self._write(target, outputs[position], whole=not self.uncertain)
             else:
                 self.forget(target, place, list(values_in(list(args.values()))))
+        if signature.op == "set" and (sources := values_in(args.get("source"))):  # its schema shows no view
+            self.share(outputs, sources)
         return outputs
 
     def emit(self, op: str, args: dict[str, Any], metas: Sequence[Meta], place: Place) -> tuple[Value, ...]:

@@ -4,8 +4,8 @@ import copy
 import random
 import sys
 import warnings
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -16,7 +16,8 @@ from torch import nn
 from ..errors import QuantplanError
 from .torchscript import is_scripted, original_name
 
-_CONTAINERS = (dict, OrderedDict, list, set)
+_CONTAINERS = (dict, OrderedDict, list, set, deque)
+_SEQUENCES = (list, tuple, deque)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -92,6 +93,17 @@ def scratch(model: nn.Module) -> Iterator[nn.Module]:
     finally:
         for module, attributes in originals:
             object.__setattr__(module, "__dict__", attributes)
+
+
+def stored_tensors(modules: Iterable[nn.Module]) -> dict[tuple[int, str], torch.Tensor]:
+    """For each buffer or plain attribute that holds a tensor, or a sequence that ends in one: that tensor."""
+    found = {}
+    for module in modules:
+        for name, item in chain(module.__dict__.items(), module._buffers.items()):
+            last = item[-1] if type(item) in _SEQUENCES and item else item
+            if isinstance(last, torch.Tensor):
+                found[id(module), name] = last
+    return found
 
 
 def _once(made: dict[int, Any], item: Any, make: Any) -> Any:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import QuantplanError, brief
+from ..ir import ops
 from ..ir.graph import Graph, Slot, Value
 from .builder import Builder, Meta, Place
 from .inputs import Arguments, map_tensors, tensors_in
-from .isolation import base_names, class_name, quiet_and_seeded, scratch
+from .isolation import base_names, class_name, quiet_and_seeded, scratch, stored_tensors
 from .normalise import normalise
 from .opaque import Opaque
 from .torchscript import is_scripted
@@ -24,6 +26,10 @@ _MARKERS.define("escape(Tensor self, str how) -> Tensor")
 _MARKERS.define("opaque(Tensor[] inputs, Tensor[] results, int tag) -> Tensor[]")
 _MARKERS.impl("escape", lambda tensor, how: torch.empty(()), "CompositeExplicitAutograd")
 _MARKERS.impl("opaque", lambda inputs, results, tag: [t.clone() for t in results], "CompositeExplicitAutograd")
+for _name in ops.CELLS:  # the tracer takes torch's own apart, but not these twins
+    _cell = getattr(torch.ops.aten, _name).default
+    _MARKERS.define(str(_cell._schema).removeprefix("aten::"))
+    _MARKERS.impl(_name, _cell, "CompositeExplicitAutograd")
 
 
 class ModelError(Exception):
@@ -79,13 +85,23 @@ class Run:
         functions = {
             o.target: tag for tag, o in enumerate(self.opaque) if not o.is_op and not isinstance(o.target, type)
         }
+        held = stored_tensors(self.modules.values())
         try:
             with Watcher(self, functions):
-                return tensors_in(self.arguments(self.model))
+                results = tensors_in(self.arguments(self.model))
         except QuantplanError:
             raise
         except Exception as error:
+            if any("_higher_order_ops" in frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)):
+                raise QuantplanError(
+                    "The model uses torch.cond or another higher-order operator, whose inside cannot be captured. "
+                    "Write that part with Python's own control flow."
+                ) from error
             raise ModelError(brief(error)) from error
+        for attribute, tensor in stored_tensors(self.modules.values()).items():
+            if attribute not in held:
+                self.escape(tensor, "state")
+        return results
 
     def finish(self, frontend: str, outputs: list[Value], kept: list[Value]) -> Graph:
         nodes, results = normalise(self.builder, self.builder.read(outputs, Place("", 0, "")), kept, self.opaque)
@@ -100,6 +116,7 @@ class Run:
             modules=classes,
             bases={cls: base_names(module) for cls, module in examples.items()},
             frontend=frontend,
+            writes_parameters=bool(self._backups),
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
         )
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..ir import ops
 from .torchscript import is_tracing
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class Watcher(TorchFunctionMode):
         if getattr(func, "__self__", None) is _DATA:
             # `.data` hides a view from the tracer. `detach` is the same view, in the open.
             return (lambda _, args, kwargs: args[0].detach()) if name == "__get__" else self._rebind
+        if name in ops.CELLS and is_tracing():
+            return lambda _, args, kwargs: getattr(torch.ops.quantplan, name)(*args, **kwargs)
         if name in _ESCAPES:
             return self._escape
         writes = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))

@@ -99,6 +99,7 @@ class Graph:
     bases: Mapping[str, tuple[str, ...]]  # qualified class name -> its own and its base classes' short names
     frontend: str
     notes: tuple[str, ...] = ()  # what the user should know about this capture
+    writes_parameters: bool = False  # the run did, and capture undid it
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)

@@ -10,15 +10,18 @@ def names(text: str) -> frozenset[str]:
 
 
 # Ops that capture adds.
-ESCAPE = "quantplan::escape"  # Python had a hand in a tensor; `how` is "branch", "number", "memory" or "unseen"
+ESCAPE = "quantplan::escape"  # Python had a hand in a tensor; `how` is branch, number, memory, unseen or state
 FROM_PYTHON = "quantplan::from_python"  # a tensor that Python made after a "memory" escape
 OVERWRITTEN = "quantplan::overwritten"  # `self`, after `written` went into memory that it may share
 EITHER = "quantplan::either"  # one of `options`, after a scripted branch or loop
 UNKNOWN = "quantplan::unknown"  # anything at all that is made from `inputs`
 OPAQUE = "quantplan::opaque"  # a module or function that the user keeps whole
 
+CELLS = names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+
 # The front ends spell these differently.
 SPELLINGS = {
+    **{f"quantplan::{name}": name for name in CELLS},
     **dict.fromkeys(names("_convolution _convolution_mode conv1d conv2d conv3d"), "convolution"),
     **dict.fromkeys(names("conv_transpose1d conv_transpose2d conv_transpose3d"), "convolution"),
     **dict.fromkeys(names("_to_copy type_as"), "to"),
@@ -105,9 +108,7 @@ WEIGHTED = {
     "embedding": EMBEDDING,
     "embedding_bag": EMBEDDING,
     **dict.fromkeys(names("lstm gru rnn_tanh rnn_relu"), RNN),
-    **dict.fromkeys(
-        names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"), Weighted("rnn", "input", ("w_ih", "w_hh"))
-    ),
+    **dict.fromkeys(CELLS, Weighted("rnn", "input", ("w_ih", "w_hh"))),
 }
 
 # Matrix products. Either operand may be a weight.

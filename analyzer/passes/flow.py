@@ -8,6 +8,8 @@ from ..ir.graph import Graph, Node, Value
 from .weights import Weight, derived
 
 _DECLARED = {"conv": ops.CONV, "conv_transpose": ops.CONV_TRANSPOSE, "embedding": ops.EMBEDDING}
+# A weight stays one when data picks from it, as a router picks experts, or updates it, as `max_norm` does.
+_KEEP_WEIGHT = ops.MOVES | {ops.OVERWRITTEN}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +53,7 @@ def trace_flow(graph: Graph) -> Flow:
             if calls := _calls(node, weights, depth):
                 flow.calls[node] = calls
                 deepest = max(deepest, 0) + 1
-            elif deepest < 0 or ops.moved_from(node) in weights:
-                # A weight stays one when data picks from it, as a router picks experts.
+            elif deepest < 0 or (node.op in _KEEP_WEIGHT and ops.first_operand(node) in weights):
                 weights.update(dict.fromkeys(node.outputs, derived(node, weights) if node.outputs else []))
         if deepest >= 0:
             for value in node.outputs:

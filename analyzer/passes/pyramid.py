@@ -19,7 +19,7 @@ def find_pyramid(graph: Graph, flow: Flow) -> set[Node]:
             for fine, coarse in permutations(flow.activations(merge), 2):
                 lateral, top = _origin(fine, flow), _origin(coarse, flow)
                 resized = resize.output in _chain(coarse, flow)
-                if resized and lateral and top and _is_top_down(lateral, top, flow):
+                if resized and lateral and top and _is_top_down(lateral, top, flow) and _is_native(fine, lateral, flow):
                     readers = _next(merge, flow) + (_next(top, flow) if flow.is_layer(top) else [])
                     found.update(node for node in (lateral, top, *readers) if _is_conv(node, flow))
     return found
@@ -88,8 +88,14 @@ def _is_conv(node: Node, flow: Flow) -> bool:
     return flow.is_layer(node) and flow.calls[node][0].kind == "conv"
 
 
+def _is_native(fine: Value, lateral: Node, flow: Flow) -> bool:
+    """Whether the fine branch has its resolution without being enlarged, as a residual block's second branch is."""
+    steps = (value.producer for end in (fine, flow.calls[lateral][0].data) for value in _chain(end, flow))
+    return not any(node and node.op in ops.RESIZES and node.output.numel > node.inputs[0].numel for node in steps)
+
+
 def _is_top_down(lateral: Node, top: Node, flow: Flow) -> bool:
-    """False for a plain skip connection, and for a residual block that resizes on both branches."""
+    """False for a plain skip connection, and for a residual block whose deeper branch is the fine one."""
     if not _is_conv(lateral, flow) or reaches(lateral, top):
         return False
     coarse = flow.calls[top][0].data if flow.is_layer(top) else top.output

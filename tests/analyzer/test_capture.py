@@ -196,3 +196,9 @@ def test_bad_input_names_the_cause(frontend, model, example, message):
 def test_no_warning_reaches_the_user(frontend, recwarn):
     capture(Lambda(lambda _, x: x if x.sum() > 0 else -x), torch.ones(2), frontend)
     assert not recwarn.list
+
+
+def test_a_higher_order_operator_is_refused_by_name(frontend):
+    model = zoo.Lambda(lambda s, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    with pytest.raises(QuantplanError, match=r"uses torch\.cond"):
+        capture(model, torch.ones(2), frontend)

@@ -110,3 +110,18 @@ def test_groups_that_read_one_tensor(frontend):
         ["q_proj", "k_proj", "v_proj"],
         ["gate_proj", "up_proj"],
     ]
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell(4, 3), nn.GRUCell(4, 3, bias=False), nn.RNNCell(4, 3, True, "relu")])
+def test_a_recurrent_cell_is_one_layer(frontend, cell):
+    model = Lambda(lambda s, x: s.cell(x, s.cell(x)), cell=cell)
+    (layer,) = analyze(capture(model, torch.randn(2, 4), frontend)).layers.values()
+    params = cell.weight_ih.numel() + cell.weight_hh.numel()
+    assert (layer.name, layer.kind, layer.params, layer.macs) == ("cell", "rnn", params, 4 * params)
+
+
+@pytest.mark.parametrize("cls", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding_that_renormalises_its_rows(frontend, cls):
+    model = nn.Sequential(cls(9, 4, max_norm=1.0), nn.Linear(4, 4))
+    facts = analyze(capture(model, torch.randint(9, (2, 3)), frontend))
+    assert (facts.with_role("embedding"), facts.with_role("first")) == (["0"], [])

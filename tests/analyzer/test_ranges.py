@@ -1,6 +1,7 @@
 """What reaches a layer, through everything that could hide a negative value."""
 
 import re
+from collections import deque
 from math import inf
 
 import pytest
@@ -55,6 +56,7 @@ def add_in_numpy(y, x):
     [
         after(lambda y, x: y[:, :2].sub_(1)),
         after(lambda y, x: y.data.sub_(1)),
+        after(lambda y, x: torch.empty(0).set_(y).sub_(1)),
         after(lambda y, x: y.detach().view(-1).chunk(2)[1].neg_()),
         after(lambda y, x: y.__setitem__((0, 0), -1.0)),
         after(lambda y, x: y.__setitem__(x < 0, -1.0)),
@@ -135,3 +137,34 @@ def test_what_was_not_seen_is_said(frontend, filling, parts, warning):
 def test_branches_on_shapes_and_even_joins_cause_no_warning(frontend):
     facts = facts_of(lambda _, x: torch.cat([x.relu(), x]) if x.size(0) > 1 else x, frontend)
     assert facts.warnings == []
+
+
+def last_frame(s, x):
+    if s.state is None:
+        s.state = torch.zeros_like(x)
+    previous, s.state = s.state, x
+    return previous
+
+
+def last_of_many(s, x):
+    previous = s.state[-1] if s.state else x.new_ones(4, 4)
+    s.state.append(x)
+    return previous
+
+
+@pytest.mark.parametrize(("filling", "state"), [(last_frame, None), (last_of_many, []), (last_of_many, deque())])
+def test_a_first_calls_state_proves_nothing(frontend, filling, state):
+    facts = facts_of(filling, frontend, state=state)
+    assert not facts.input_range("mid").single_sided
+    assert any("between calls" in line for line in facts.warnings)
+    assert not state
+
+
+def test_a_cached_constant_is_no_state(frontend):
+    def filling(s, x):
+        s.cache = torch.ones(4)
+        return x.relu() * s.cache
+
+    facts = facts_of(filling, frontend)
+    assert facts.input_range("mid").single_sided
+    assert not facts.warnings

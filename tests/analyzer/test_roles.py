@@ -90,6 +90,8 @@ def up(x):
     [
         lambda s, x: s.c((y := s.a(x)) + up(s.b(F.max_pool2d(y, 2)))),  # a skip connection
         lambda s, x: up(s.c(x)) + s.b(s.a(up(x))),  # a generator's residual block
+        lambda s, x: s.c(up(x)) + up(s.b(s.a(x))),
+        lambda s, x: up(s.c(x)) + up(s.b(s.a(x))),
     ],
 )
 def test_not_every_resize_and_add_is_a_pyramid(frontend, forward):

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...ir import ops
 from ...ir.graph import Graph, Node, Value
+from ...ir.search import search
 from .curves import MAX_SIZE, Curve, bound
 from .interval import ANY, Interval, hull
 from .rules import POINTWISE, RULES, Operands, as_dtype
@@ -34,10 +35,13 @@ def find_ranges(graph: Graph) -> Ranges:
     ranges = Ranges()
     curves: dict[Value, tuple[Value, Curve]] = {}
     variable = {*graph.inputs, *graph.parameters}
+    is_stateful = bool(kept_state(graph))
     for node in graph.nodes:
+        if is_stateful and not node.inputs:
+            continue  # such as zeros that stand in for the state on the first call
         if any(value in variable or value.origin == "buffer" for value in node.inputs):
             variable.update(node.outputs)
-            if node.op == ops.ESCAPE and node.args["how"] != "branch":
+            if node.op == ops.ESCAPE and node.args["how"] not in ("branch", "state"):
                 ranges.leak = ranges.leak or node
         if node.declared:
             ranges.proved.update(dict.fromkeys(node.outputs, Interval(node.declared.low, node.declared.high)))
@@ -48,6 +52,13 @@ def find_ranges(graph: Graph) -> Ranges:
             for value in node.outputs if node.op in ops.SPLITS else node.outputs[:1]:
                 ranges.proved[value] = as_dtype(result, value.dtype)
     return ranges
+
+
+def kept_state(graph: Graph) -> list[Node]:
+    """Where the model makes something of its inputs that it then keeps for its next call."""
+    stored = [node.inputs[0] for node in graph.find(ops.ESCAPE) if node.args["how"] == "state"]
+    fed = set(search(graph.inputs)) if stored else set()
+    return [value.producer or value.users[0] for value in stored if value.producer in fed or value in graph.inputs]
 
 
 def _may_be_cast(node: Node) -> bool:
