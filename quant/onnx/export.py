@@ -24,7 +24,7 @@ _MAX_BYTES_IN_ONE_FILE = 2 * 10**9  # protobuf's limit, with room for the graph
 def export_onnx(
     prepared: "nn.Module", example: Any, path: PathLike, *, to_inputs: Callable[[Any], Any] | None = None
 ) -> None:
-    """The file's inputs are the example's tensors, in order, with any batch size and sequence length."""
+    """The file's inputs are the example's tensors, in order, with any sizes that the model's code leaves free."""
     from analyzer.capture.inputs import read_example
 
     from ..runtime.quantization import quantization_of
@@ -34,14 +34,21 @@ def export_onnx(
     check_writable(path)
     quantization.check_calibrated()
 
+    from .axes import LIMITS_KEY
     from .lowering import lower
     from .tracing import trace
 
     model, marks = trace(quantization.model, read_example(example, to_inputs))
     lower(model, marks)
     write(model, path)
-    if all(isinstance(size, int) for value in model.graph.inputs for size in value.shape or ()):
-        warnings.warn(f"The model's code fixes its batch size, so {path} takes only the example's shape.", stacklevel=2)
+    if all(isinstance(value.shape[0], int) for value in model.graph.inputs if value.shape):
+        warnings.warn(f"The model's code fixes its batch size, so {path} takes only the example's.", stacklevel=2)
+    if limits := model.metadata_props.get(LIMITS_KEY):
+        warnings.warn(
+            f"The model's code branches on a size, so {path} is right only for {limits}. "
+            "For other sizes, export with an example that has them.",
+            stacklevel=2,
+        )
 
 
 def check_exportable(plan: Plan) -> None:

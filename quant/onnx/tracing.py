@@ -23,6 +23,7 @@ from ..runtime.outputs import outputs_of
 from ..runtime.quantization import PreparedLayer, Quantization, Tap, find_quantization
 from ..runtime.quantizers import ActivationQuantizer, WeightQuantizer
 from ..runtime.runners import Runner, evaluating, running
+from .axes import describe_axes
 
 OPSET = 21  # the first with 4-bit weights and scales per group
 
@@ -139,7 +140,7 @@ def trace(model: nn.Module, call: Arguments) -> tuple[ir.Model, list[Mark]]:
             ) from error
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # stack traces would carry this machine's paths
-    _name_axes(program.model.graph)
+    describe_axes(program.model, program.exported_program.range_constraints)
     return program.model, runner.marks if runner else []
 
 
@@ -156,23 +157,8 @@ def _widened(flat: _Flat, tensors: list[Tensor], axis: int) -> list[Tensor]:
 
 
 def _free_axes(tensor: Tensor) -> dict[int, Any]:
-    """Images keep their size. The exporter fixes any other axis that the model needs fixed."""
+    """Images keep their size. The exporter works out which other axes the model needs fixed."""
     return dict.fromkeys(range(tensor.dim() if tensor.dim() <= 3 else 1), torch.export.Dim.AUTO)
-
-
-def _name_axes(graph: ir.Graph) -> None:
-    """In place of the exporter's symbols. Only axes that it proved equal share a name."""
-    names: dict[str, str] = {}
-    for value in graph.inputs:
-        for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, ir.SymbolicDim) and size.value and size.value not in names:
-                word = ("batch", "sequence", "width")[axis]
-                names[size.value] = f"{value.name}_{word}" if word in names.values() else word
-    for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape(
-                [size if isinstance(size, int) else names.get(str(size), size) for size in value.shape]
-            )
 
 
 def _root(error: BaseException) -> BaseException:

@@ -120,6 +120,28 @@ def test_every_input_setting_and_weight_layout(tmp_path):
     assert made.gap(x[:2, :5]) < 0.01
 
 
+def test_an_axis_that_the_code_fixes_is_fixed_in_the_file(tmp_path):
+    model = zoo.Lambda(lambda m, x: sum(m.fc(x[:, step]) for step in range(x.shape[1])), fc=nn.Linear(4, 4))
+    made = Exported(tmp_path, model.eval(), torch.randn(2, 3, 4), "onnx-transformer")
+    axes = made.file.graph.input[0].type.tensor_type.shape.dim
+    assert [axis.dim_param or axis.dim_value for axis in axes] == ["batch", 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("function", "length", "message"),
+    [
+        (lambda m, x: m.fc(x[:, -1] if x.shape[1] > 8 else x.mean(1)), 6, "only for sequence <= 8"),
+        (lambda m, x: m.fc(x[:, -1] if x.shape[1] > 8 else x.mean(1)), 12, "only for sequence >= 9"),
+        (lambda m, x: m.fc(x.mean(1)) / len(x), 6, "fixes its batch size"),
+    ],
+)
+def test_code_that_depends_on_a_size_is_reported(tmp_path, function, length, message):
+    with pytest.warns(UserWarning, match=message):
+        Exported(
+            tmp_path, zoo.Lambda(function, fc=nn.Linear(4, 4)).eval(), torch.randn(2, length, 4), "onnx-transformer"
+        )
+
+
 @pytest.mark.parametrize("reduce_range", [False, True])
 @pytest.mark.parametrize(
     ("layer", "shape", "inputs"),
