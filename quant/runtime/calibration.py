@@ -23,6 +23,8 @@ from .rounding import Rounding
 from .runners import Float, Observing, Runner, evaluating, running
 from .sharding import gathered, share
 
+_SLACK = 0.01  # of a tensor's magnitude, for the rounding of half precision
+
 
 def calibrate(
     prepared: nn.Module, batches: Iterable[Any], *, to_inputs: Callable[[Any], Any] | None = None
@@ -43,6 +45,12 @@ def calibrate(
 
     fired = observe(quantization, data)
     Rounding(quantization, lambda runner: run_batches(runner, data("Gathering statistics"))).round()
+    if strays := _out_of_range(quantization):
+        warnings.warn(
+            f"These inputs went outside the range that the plan gives them, and are clipped: {listed(strays)}. "
+            "Unless that is meant, widen their `input_range` and set `signed: true`, or plan with another example.",
+            stacklevel=2,
+        )
     if silent := _never_fired(quantization, fired):
         warnings.warn(
             f"These quantizers never fired in calibration: {listed(silent)}. "
@@ -144,6 +152,20 @@ def _length(batches: Iterable[Any]) -> int | None:
         return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # a DataLoader over a stream
         return None
+
+
+def _out_of_range(quantization: Quantization) -> list[str]:
+    """A proof holds for the example's path, and a plan may be edited, so the data has the last word."""
+    strays = []
+    for tap in quantization.taps():
+        if tap.point in quantization.results:
+            continue  # that tensor is observed before its clamp
+        if tap.quantizer and (seen := quantization.observers.get(tap.point)) and seen.has_data:
+            (low, high), spec = tap.quantizer.bounds, tap.quantizer.spec
+            low = low if spec.signed or spec.asymmetric else max(low, 0)
+            if max(low - seen.low, seen.high - high) > _SLACK * max(seen.high, -seen.low):
+                strays.append(f"{tap.name or 'the model'} ({seen.low:.3g} to {seen.high:.3g})")
+    return strays
 
 
 def _never_fired(quantization: Quantization, fired: set[str]) -> list[str]:

@@ -24,6 +24,7 @@ class LayerPlace:
     ops: frozenset[str]  # the ops that they read it with
     channel_axis: int  # of the input
     computed: bool  # arithmetic lies between the parameter and the op, as in a weight norm
+    whole_rows: bool  # each call multiplies its input by whole rows, not by a transpose or by some of the columns
 
 
 @dataclass
@@ -48,6 +49,11 @@ def layer_place(layer: Layer, facts: Facts) -> LayerPlace:
         ops=frozenset(call.node.op for call in seen.calls),
         channel_axis=seen.calls[0].channel_axis,
         computed=any(_is_computed(weight, facts) for weight in seen.weights.values()),
+        whole_rows=all(
+            call.summed_axes == seen.summed_axes and [(call.data.shape or (0,))[call.channel_axis]] == seen.widths
+            for call in seen.calls
+            if call.kind == "linear"
+        ),
     )
 
 

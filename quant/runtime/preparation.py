@@ -19,6 +19,7 @@ from ..transforms.pipeline import replay
 from ..transforms.snapshot import copy_model
 from .interception import Scoped
 from .quantization import Quantization, find_quantization
+from .runners import evaluating
 
 
 def prepare(
@@ -40,7 +41,12 @@ def prepare(
     call = read_example(example, to_inputs)
     prepared = copy_model(model)
     replay(prepared, plan.transforms, call, instruments, opaque=opaque)
-    facts = analyze(capture(prepared, call, "eager", opaque=opaque))
+    graph = capture(prepared, call, "eager", opaque=opaque)
+    if graph.writes_parameters:  # some rescale their weights on the first call, which must come before any scale is set
+        with evaluating(prepared):
+            call.for_model(prepared)(prepared)
+        graph = capture(prepared, call, "eager", opaque=opaque)
+    facts = analyze(graph)
     _check_plan(plan, facts)
 
     quantization = Quantization(prepared, plan, facts)

@@ -144,7 +144,9 @@ class Quantization(nn.Module):
         self, layer: PreparedLayer, weight: WeightSpec | None, spec: InputSpec | None, bounds: Bounds
     ) -> None:
         place = layer.place
-        can_balance = weight and place.kind == "linear" and not place.computed and _is_matrix(place)
+        can_balance = (
+            weight and place.kind == "linear" and not place.computed and place.whole_rows and _is_matrix(place)
+        )
         if spec and spec.balance and not (can_balance and spec.mode == "dynamic"):
             spec = spec.model_copy(update={"balance": 0.0})
         layer.input.quantizer = self._activation(layer.input, None if place.kind == "embedding" else spec, bounds)

@@ -53,8 +53,19 @@ def test_bounds_tighten_what_was_observed():
     plan = quant.make_plan(model, x, everything(activations={"asymmetric": True}), "eager")
     plan.layers[""].input_range = (0.0, 2.0)
     prepared = quant.prepare(model, plan, x)
-    quant.calibrate(prepared, [x])
+    with pytest.warns(UserWarning, match="outside the range that the plan gives them"):
+        quant.calibrate(prepared, [x])
     assert ranges(prepared)[""] == pytest.approx((0, 2))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("recipe", [everything(), "onnx-cnn"])
+def test_data_that_takes_another_path_than_the_example_is_reported(recipe):
+    parts = {"a": nn.Conv1d(4, 4, 1), "b": nn.Conv1d(4, 4, 1), "c": nn.Conv1d(4, 4, 1)}
+    model = zoo.Lambda(lambda s, x: s.b(s.a(x).relu()) + s.c(x.relu() if len(x) == 1 else x), **parts)
+    prepared = calibrated(model, torch.randn(1, 4, 9), recipe)
+    with pytest.warns(UserWarning, match=r"are clipped: c \(-[^,]*\)\. "):
+        quant.calibrate(prepared, [torch.randn(2, 4, 9)])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

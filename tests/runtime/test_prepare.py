@@ -55,6 +55,7 @@ def test_a_reduced_range_narrows_int8_alone(bits, largest_code):
         ({"format": "fp8", "granularity": "token"}, lambda x: fp8(x, -1)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:These inputs went outside")
 def test_inputs_are_rounded_as_a_plan_edited_by_hand_says(setting, expected):
     model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 5, 8) + 0.5
     plan = quant.make_plan(model, x, "int8", "eager")
@@ -213,6 +214,18 @@ def test_balance_rescues_a_layer_with_one_loud_channel():
         for share in (0, 0.5)
     )
     assert balanced < 0.02 < 0.5 < plain
+
+
+@pytest.mark.parametrize(
+    "function", [lambda s, x: F.linear(s.fc(x), s.fc.weight.t()), lambda s, x: F.linear(x[:, :4], s.fc.weight[:6, :4])]
+)
+def test_a_weight_that_is_read_transposed_or_in_part_is_not_balanced(function):
+    model, x = Lambda(function, fc=nn.Linear(16, 8)), torch.randn(8, 16)
+    balanced, plain = (
+        run(calibrated(model, x, everything(activations={"mode": "dynamic", "balance": share})), x)
+        for share in (0.5, 0)
+    )
+    assert torch.equal(balanced, plain)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,10 @@ SAMPLE = Path(__file__).parent / "format_1"
         (zoo.gpt2, {"rules": [{"match": "lm_head", "weights": {"bits": 4, "rounding": "gptq"}}]}),
         (zoo.llama, {"extends": "int8-attention", "transforms": ["smooth"], "weights": {"bits": 5, "group_size": 8}}),
         (zoo.mixtral, "w8a8"),
+        (
+            partial(zoo.language, "RwkvForCausalLM", rescale_every=1),
+            "onnx-transformer",
+        ),  # it rescales on its first call
     ],
 )
 def test_a_trained_model_loads_to_the_same_outputs(tmp_path, make, recipe):
