@@ -138,7 +138,7 @@ def trace(model: nn.Module, call: Arguments) -> tuple[ir.Model, list[Mark]]:
                 f"torch cannot export this model to ONNX on the example ({call.describe()}): {brief(_root(error))}. "
                 "Try a newer torch, or save a folder instead."
             ) from error
-    assert program is not None
+    assert program is not None and program.exported_program is not None
     ClearMetadataAndDocStringPass()(program.model)  # stack traces would carry this machine's paths
     describe_axes(program.model, program.exported_program.range_constraints)
     return program.model, runner.marks if runner else []
