@@ -45,8 +45,8 @@ def export_onnx(
         warnings.warn(f"The model's code fixes its batch size, so {path} takes only the example's.", stacklevel=2)
     if limits := model.metadata_props.get(LIMITS_KEY):
         warnings.warn(
-            f"The model's code branches on a size, so {path} is right only for {limits}. "
-            "For other sizes, export with an example that has them.",
+            f"The model's code takes the example's path only for {limits}, so {path} is right only there. "
+            "If you need other sizes, export with an example that has them.",
             stacklevel=2,
         )
 
