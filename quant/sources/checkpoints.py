@@ -30,7 +30,10 @@ def load_checkpoint(model: nn.Module, path: Path, allow_pickle: bool) -> None:
         "of another shape": [key for key in state if key in own and state[key].shape != own[key].shape],
     }
     if found := "; ".join(f"{fault}: {listed(keys, 3)}" for fault, keys in faults.items() if keys):
-        raise QuantplanError(f"{path} does not fit the model ({found}). Build the model that it was saved from.")
+        raise QuantplanError(
+            f"{path} does not fit the model ({found}). Build the model that it was saved from. "
+            "If `save_pretrained` wrote it, give its folder as MODEL instead."
+        )
     model.load_state_dict(state, strict=False)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from analyzer import QuantplanError
 
@@ -32,7 +32,7 @@ def read_texts(path: Path, source: Source, samples: int) -> list[Any]:
     if tokenizer is None:
         raise QuantplanError(f"{source.name} comes with no tokenizer. {OWN_INPUTS}")
     config = source.model.config
-    length = min(WINDOW, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or WINDOW)
+    length = min(WINDOW, tokenizer.model_max_length, _positions(source.model))
     causal = "decoder_input_ids" not in inputs and getattr(source.model, "can_generate", bool)()
     if causal and suffix == ".txt":
         encoded = [{"input_ids": ids[None]} for ids in _windows(text, tokenizer, length, samples)]
@@ -40,6 +40,13 @@ def read_texts(path: Path, source: Source, samples: int) -> list[Any]:
         chosen = [("\n".join(record),) if causal else record for record in spread(records, samples)]
         encoded = [dict(tokenizer(*each, truncation=True, max_length=length, return_tensors="pt")) for each in chosen]
     return batches_like(source, [_completed(each, config) for each in encoded], path)
+
+
+def _positions(model: Any) -> int:
+    """A table of positions that has a padding row, as RoBERTa's does, starts counting after it."""
+    limit = getattr(model.config, "max_position_embeddings", None) or WINDOW
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding) and each.num_embeddings == limit]
+    return limit - max((table.padding_idx + 1 for table in tables if table.padding_idx is not None), default=0)
 
 
 def _records(text: str, path: Path) -> list[Record]:

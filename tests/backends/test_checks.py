@@ -108,6 +108,7 @@ MISTAKES = [
     ("unsigned", "cnn", fms(qsinglesided_name=["a", "stem"]), "input of stem is not"),
     ("unsigned", "dense", fms(qsinglesided_name=["model.layers.0.mlp.down_proj"]), "down_proj"),
     ("refused", "dense", compressor(config_groups={"FP8": ["Linear"]}, scheme="W8A8"), "both"),
+    ("refused", "dense", compressor(scheme="W4A61"), "no scheme W4A61"),
     ("refused", "dense", smoothquant([GATE_UP, "re:.*layernorm"]), "one producer"),
     ("refused", "dense", {"load_in_4bit": True, "load_in_8bit": True}, "exactly one"),
 ]

@@ -5,6 +5,7 @@ import torch
 import yaml
 
 from quant import export_plan
+from quant.backends.toolkits.llm_compressor import reading
 from tests import zoo
 from tests.backends.cases import FAMILIES, build, compressor, findings, plan_for, planned, predicted, relative_error
 
@@ -166,3 +167,9 @@ def test_a_row_of_its_own_tables_is_flagged_just_if_it_goes_wrong(family, smooth
     except (ValueError, AttributeError):  # it cannot resolve the mapping, or the producer has no weight
         goes_wrong = True
     assert bool(findings(family, recipe)) == goes_wrong
+
+
+def test_the_known_schemes_are_the_toolkits():
+    from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
+
+    assert set(reading._PRESETS) == set(PRESET_SCHEMES)

@@ -120,6 +120,13 @@ def test_text_as_it_is_really_stored(name, encoding, encoder, tmp_path):
     assert list(batches[0]) == list(encoder.example)
 
 
+def test_long_text_is_cut_to_the_positions_that_the_model_has(tmp_path):
+    source = with_tokenizer(tmp_path, lambda: zoo.language("RobertaModel", max_position_embeddings=32))
+    (tmp_path / "long.txt").write_text("word " * 100)
+    [batch] = read_batches(tmp_path / "long.txt", source, 1)
+    assert source.model(**batch).last_hidden_state.shape[1] == 30
+
+
 def test_two_columns_of_sentences_are_a_pair(encoder, tmp_path):
     (tmp_path / "pairs.csv").write_text("premise,hypothesis,label\nthe cat sat,the dog ran off,1\n")
     assert sentences(read_batches(tmp_path / "pairs.csv", encoder, 1)) == ["the cat sat the dog ran off"]

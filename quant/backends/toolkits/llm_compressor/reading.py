@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from analyzer import QuantplanError
+from analyzer.errors import suggest
 
 from ....planning.document import Document
 from ...replay import Foreign, Location, Replay, Scheme, Subject, inside
@@ -13,6 +14,11 @@ from .mappings import SMOOTHERS, replay_mappings
 from .names import SYNTAX, parts_as_loaded
 
 _STAGE = re.compile(r".*_stage(_\d+)?")
+_PRESETS = (
+    *(f"W{weights}A{inputs}" for weights in range(2, 9) for inputs in (4, 8, 16) if inputs > 4 or weights <= 4),
+    *("UNQUANTIZED", "W4A16_ASYM", "INT8", "W4AFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16"),
+    *("MXFP4", "MXFP4A16", "MXFP4XFP8", "MXFP6A8", "MXFP6A16", "MXFP8", "MXFP8A16"),
+)
 _Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
 
 
@@ -81,6 +87,13 @@ def replay(document: Document, subject: Subject) -> Replay:
 
 
 def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
+    presets = [modifier.scheme] if isinstance(modifier.scheme, str) else [*(modifier.scheme or ())]
+    presets += [key for key, group in (modifier.config_groups or {}).items() if isinstance(group, list)]
+    for name in presets:
+        if name.upper() not in _PRESETS:
+            found.report(
+                "refused", at, f"compressed-tensors 0.20 has no scheme {name}.", suggest(name, _PRESETS).strip()
+            )
     groups: list[tuple[Scheme | None, list[str], Location]] = []
     if isinstance(modifier.scheme, str):
         groups.append((_preset(modifier.scheme), modifier.targets, (*at, "targets")))
