@@ -44,8 +44,11 @@ def choose_metric(wanted: str | Distance, output: Any, facts: Facts) -> Metric:
         raise QuantplanError(f"There is no metric {wanted!r}. Give auto, kl, error or a function.")
     if not _floats(output):
         raise QuantplanError("The model returns no floats to compare. Return its logits, or give a metric of your own.")
+    named = _named_logits(output)
+    if wanted == "auto" and 0 < len(named) < len(facts.with_role("last")) and _beside_logits(output):
+        return Metric("KL + squared error", _kl_and_error)  # KL would be blind to the other heads, such as boxes
     if wanted == "auto":
-        wanted = "kl" if _named_logits(output) or _ends_in_logits(output, facts) else "error"
+        wanted = "kl" if named or _ends_in_logits(output, facts) else "error"
     return Metric("KL", _kl) if wanted == "kl" else Metric("squared error", _squared_error)
 
 
@@ -73,6 +76,11 @@ def _named_logits(output: Any) -> list[Tensor]:
     return [logits for logits in found if _has_classes(logits)]
 
 
+def _beside_logits(output: Any) -> list[Tensor]:
+    named = set(map(id, _named_logits(output)))
+    return [tensor for tensor in _floats(output) if id(tensor) not in named]
+
+
 def _ends_in_logits(output: Any, facts: Facts) -> bool:
     """A lone row of scores, straight from a layer."""
     if not isinstance(output, Tensor) or output.dim() > 3 or not _has_classes(output):
@@ -97,6 +105,10 @@ def _kl(output: Any, reference: Any) -> float:
         # Σ p (e^gap - 1 - gap) is the KL too, but no terms cancel, so float32 resolves a very small one.
         total += float(torch.where(p > 0, gap.expm1().sub_(gap).mul_(p), 0).sum(axis).mean())
     return total / len(pairs)
+
+
+def _kl_and_error(output: Any, reference: Any) -> float:
+    return _kl(output, reference) + _squared_error(_beside_logits(output), _beside_logits(reference))
 
 
 def _squared_error(output: Any, reference: Any) -> float:

@@ -70,6 +70,8 @@ def tune(
     samples = divide(calls, quantization, widest.totals.macs)
     trials = Trials(quantization, samples)
     output = trials.reference(samples.fit[0])
+    if not any(tensor.numel() for piece in samples.trial for tensor in tensors_in(trials.reference(piece))):
+        raise QuantplanError("The model's outputs are empty, so no damage would show. Give data that it responds to.")
     judge = choose_metric(metric, output, facts)
     folder = default_folder() if cache is True else cache or None
     scores = Scores(folder, _subject(model, widest, trials, output, judge) if folder else "")

@@ -263,3 +263,19 @@ def test_bad_input_is_refused(given, message):
     model, batches = chain()
     with pytest.raises(QuantplanError, match=message):
         quant.tune(model, **{"batches": batches, **given})
+
+
+def test_a_head_beside_the_logits_counts():
+    parts = {"classes": nn.Linear(8, 10), "boxes": nn.Linear(8, 4, bias=False)}
+    model = zoo.Lambda(lambda s, x: {"logits": s.classes(x), "boxes": s.boxes(x)}, **parts)
+    batches = [torch.randn(8, 8) for _ in range(8)]
+    prepared = quant.prepare(model, quant.tune(model, batches, max_kl=0.001, cache=False), batches[0])
+    quant.calibrate(prepared, batches)
+    found, expected = (each(batches[0])["boxes"] for each in (prepared, model))
+    assert (found - expected).norm() / expected.norm() < 0.06
+
+
+def test_empty_outputs_are_refused():
+    model = zoo.Lambda(lambda s, x: s.fc(x)[:0], fc=nn.Linear(8, 4))
+    with pytest.raises(QuantplanError, match="outputs are empty"):
+        quant.tune(model, [torch.randn(8, 8) for _ in range(4)], max_kl=0.001, cache=False)

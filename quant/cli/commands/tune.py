@@ -53,6 +53,8 @@ def command(
     show_plan(plan)
     assert plan.measured
     _show_result(plan.measured)
+    if metric == "auto" and plan.measured.metric == "KL":
+        note("The output was read as logits. If it is something else, such as a regression, add --metric error.")
     note(f"Wrote {output}." if output else "Add -o plan.yaml to save the plan.")
 
 
