@@ -32,5 +32,9 @@ def describe_axes(model: ir.Model, ranges: Mapping[Any, Any]) -> None:
             value.shape = ir.Shape(
                 [size if isinstance(size, int) else sizes.get(str(size), size) for size in value.shape]
             )
+    if any(node.op_type in ("LSTM", "GRU", "RNN") for node in graph):
+        # The exporter gives their results the example's length. The runtime can work the shapes out itself.
+        for value in (output for node in graph for output in node.outputs):
+            value.shape = value.shape and ir.Shape([None if isinstance(size, int) else size for size in value.shape])
     if limits:
         model.metadata_props[LIMITS_KEY] = " and ".join(limits)

@@ -21,6 +21,26 @@ def small():
     model[5].weight.data *= 50
     return model, torch.randn(1, 3, 8, 8)
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.boxes = nn.Linear(8, 10), nn.Linear(8, 4, bias=False)
+
+    def forward(self, input):
+        return {"logits": self.classes(input), "boxes": self.boxes(input)}
+
+def two_heads():
+    return TwoHeads(), torch.randn(16, 8)
+
+def any_size():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.randn(1, 3, 8, 8)
+
+def mixed_sizes():
+    return [torch.randn(1, 3, side, side) for side in (8, 9)]
+
+def larger():
+    return [torch.randn(1, 3, 11, 11) for _ in range(3)]
+
 def other():
     return nn.Linear(4, 4), torch.randn(1, 4)
 """
@@ -96,3 +116,26 @@ def test_without_the_extra_the_error_names_it(apply, monkeypatch):
     status, _, err = apply("w8a8", "-o", "out.onnx")
     assert status == 2
     assert "quantplan[onnx]" in err
+
+
+def test_every_output_is_checked_on_data_set_aside_from_large_batches(apply, cli, tmp_path):
+    source = load_model("models.py:two_heads")
+    recipe = {"skip": [], "rules": [{"match": "boxes", "weights": {"bits": 2, "granularity": "tensor"}}]}
+    quant.make_plan(source.model, source.example, recipe).save("two.yaml")
+    np.savez("rows.npz", input=torch.randn(96, 8).numpy())
+    status, out, err = cli("apply", "models.py:two_heads", "--plan", "two.yaml", "--data", "rows.npz", "-o", "out")
+    assert status == 0
+    assert float(re.search(r"output error +([\d.]+)%", out)[1]) < 5
+    assert float(re.search(r"at worst ([\d.]+)%, in boxes", out)[1]) > 25
+    assert "COLLAPSED" in err or "off: boxes" in err
+    assert "calibration did not see" in err
+
+
+@needs_sound_exporter
+def test_the_file_takes_images_of_the_datas_size(apply, cli, tmp_path):
+    assert cli("plan", "models.py:any_size", "-r", "onnx-cnn", "-o", "any.yaml")[0] == 0
+    command = "apply", "models.py:any_size", "--plan", "any.yaml", "-o", "any.onnx", "--data"
+    status, _, err = cli(*command, "models.py:mixed_sizes")
+    assert (status, "3x8x8, 3x9x9" in err, (tmp_path / "any.onnx").exists()) == (2, True, False)
+    assert cli(*command, "models.py:larger")[0] == 0
+    assert run(Session("any.onnx"), torch.randn(2, 3, 11, 11)).shape == (2, 4)

@@ -196,6 +196,7 @@ def test_layers_without_an_integer_kernel_are_right_and_are_named(tmp_path):
     ]
     made = Exported(tmp_path, model, torch.randint(10, (1, 5)), everything(rules=rules))
     assert made.in_float() == {"up", "dynamic", "rnn"}
+    assert not made.file.graph.output[0].type.tensor_type.shape.dim[1].dim_value
     assert made.gap(torch.randint(10, (3, 7))) < 0.01
 
 

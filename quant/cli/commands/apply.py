@@ -19,8 +19,9 @@ from ..options import ModelOptions, takes_model
 if TYPE_CHECKING:
     from ...onnx.check import Check
     from ...runtime.fidelity import Fidelity
+    from ...sources.models import Source
 
-_MIN_BATCHES_TO_SET_SOME_ASIDE = 12
+_MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
 
 
 @takes_model
@@ -62,18 +63,19 @@ def command(
         say("\n\n".join(map(str, instruments)) + "\n" if plan.transforms else "The plan has no transforms.\n")
     batches = read_batches(data, source, samples + (samples + 1) // 2) if data else []
     calibration, checked, origin = _split(batches, samples, source.example)
+    example = _sized_as(batches, source) if to_onnx else source.example
     with _showing_warnings():
         if calibration:
             runtime.calibrate(prepared, calibration)
         if to_onnx:
-            export_onnx(prepared, source.example, output)
+            export_onnx(prepared, example, output)
         else:
             runtime.save(prepared, output)
     note(f"Wrote {output}. Checking it on {origin}.")
     if to_onnx:
         from ...onnx.check import check_export
 
-        _show_check(check_export(output, source.model, plan, source.example, checked))
+        _show_check(check_export(output, source.model, plan, example, checked))
     else:
         size = sum((output / name).stat().st_size for name in FILES)
         fidelity = measure_fidelity(source.model, prepared, map(read_example, checked))
@@ -103,10 +105,31 @@ def _split(batches: list[Any], samples: int, example: Any) -> tuple[list[Any], l
     """Batches to calibrate on, batches to check on, and what the latter are."""
     if not batches:
         return [], [example], "the example alone; add --data for figures that mean more"
-    if len(batches) <= min(samples, _MIN_BATCHES_TO_SET_SOME_ASIDE):
+    if len(batches) < 2 or sum(map(_samples_in, batches)) <= min(samples, _MIN_SAMPLES_TO_SET_SOME_ASIDE):
         return batches, batches, "the calibration data, as there is too little to set some aside"
     aside = batches[1::3]
     return [batch for index, batch in enumerate(batches) if index % 3 != 1], aside, "data that calibration did not see"
+
+
+def _samples_in(batch: Any) -> int:
+    from analyzer.capture.inputs import tensors_in
+
+    return len(batch) if isinstance(batch, list) else (tensors_in(batch)[0].shape or (1,))[0]
+
+
+def _sized_as(batches: list[Any], source: "Source") -> Any:
+    """The example for export. The file fixes the size of images, and a preprocessor's may not be the config's."""
+    from analyzer.capture.inputs import tensors_in
+
+    def sizes(batch: Any) -> str:
+        return ", ".join("x".join(map(str, tensor.shape[1:])) for tensor in tensors_in(batch) if tensor.dim() > 3)
+
+    found = list(dict.fromkeys(map(sizes, batches)))
+    if len(found) > 1:
+        raise QuantplanError(
+            f"An ONNX file takes images of one size, but the data has {listed(found, 3)}. Crop them all to one shape."
+        )
+    return batches[0] if found and found[0] != sizes(source.example) else source.example
 
 
 def _show_check(check: "Check") -> None:
@@ -123,7 +146,13 @@ def _show_check(check: "Check") -> None:
 
 
 def _show(fidelity: "Fidelity", others: dict[str, str]) -> None:
-    rows = {"output error": f"{fidelity.error:.2%} against the float model", **others}
+    from ...runtime.fidelity import LARGE_ERROR
+
+    errors = list(fidelity.errors.items())
+    rows = {"output error": f"{errors[0][1]:.2%} against the float model"} if errors else {}
+    if errors[1:]:
+        rows["other outputs"] = "at worst {1:.2%}, in {0}".format(*max(errors[1:], key=lambda item: item[1]))
+    rows |= others
     if fidelity.agreement is not None:
         agreement = f"{fidelity.agreement:.1%} of {fidelity.predictions:,} predictions"
         rows = {"agreement": agreement, "KL": f"{fidelity.kl:.4f} nats per prediction", **rows}
@@ -133,6 +162,10 @@ def _show(fidelity: "Fidelity", others: dict[str, str]) -> None:
             "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it. "
             "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
         )
+    elif far := [name for name, error in errors if error > LARGE_ERROR]:
+        warn(f"Over {LARGE_ERROR:.0%} off: {listed(far)}. Agreement and KL mean something only for logits.")
+    elif not errors:
+        warn("The model's outputs were empty, so nothing was compared. Give data in which it finds something.")
 
 
 def _against_float(size: int, before: int) -> str:
