@@ -20,7 +20,9 @@ def describe_axes(model: ir.Model, ranges: Mapping[Any, Any]) -> None:
     limits = []
     for value in graph.inputs:
         for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, ir.SymbolicDim) and size.value and size.value not in sizes:
+            if str(size).isdigit():  # torch 2.6 spells a fixed size as a symbol
+                sizes[str(size)] = int(str(size))
+            elif isinstance(size, ir.SymbolicDim) and size.value and size.value not in sizes:
                 word = ("batch", "sequence", "width")[axis]
                 # Only axes that the exporter proved equal share a name.
                 sizes[size.value] = name = f"{value.name}_{word}" if word in sizes.values() else word
