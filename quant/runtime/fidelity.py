@@ -54,7 +54,7 @@ def measure_fidelity(model: nn.Module, quantized: Callable[..., Any], batches: I
                 pairs = _paired(result, part(quantized))
                 for name, (expected, found) in pairs.items():
                     if expected.numel() or found.numel():
-                        signal[name] += expected.square().sum().item()
+                        signal[name] += expected.nan_to_num(0, 0, 0).square().sum().item()
                         noise[name] += (_nearest_gap if is_unordered else _gap)(expected, found).item()
                 expected, found = next(iter(pairs.values()))
                 if not is_unordered and _may_be_logits(expected, found):
@@ -85,7 +85,8 @@ def _may_be_logits(expected: Tensor, found: Tensor) -> bool:
 def _gap(expected: Tensor, found: Tensor) -> Tensor:
     """Squared. Rows that only one side has count in full."""
     rows = min(len(expected), len(found))
-    return torch.cat([expected[:rows] - found[:rows], expected[rows:], found[rows:]]).square().sum()
+    gap = torch.where(expected[:rows] == found[:rows], 0, expected[:rows] - found[:rows])  # a mask's infinities agree
+    return torch.cat([gap, expected[rows:], found[rows:]]).square().sum()
 
 
 def _nearest_gap(expected: Tensor, found: Tensor) -> Tensor:

@@ -26,3 +26,10 @@ def test_lost_detections_count():
 
 def test_empty_outputs_have_no_error_to_show():
     assert compared(BOXES[:0], BOXES[:0]).errors == {}
+
+
+@pytest.mark.parametrize(("last", "collapsed"), [(torch.inf, False), (1.0, True)])
+def test_an_infinity_counts_only_where_the_models_differ(last, collapsed):
+    model = Lambda(lambda s, x: (x, torch.tensor([[2.0, torch.inf]])), fc=torch.nn.Linear(1, 1))
+    fidelity = measure_fidelity(model, lambda x: (x, torch.tensor([[2.0, last]])), [read_example(torch.ones(1, 2))])
+    assert fidelity.has_collapsed == collapsed
