@@ -115,6 +115,16 @@ def _map(item: Any, change: Callable[[torch.Tensor], Any], copies: dict[int, Any
     return clone
 
 
+def sample_count(batch: Arguments) -> int:
+    """How many samples it holds: 1 unless all of its tensors agree on it."""
+    if any(isinstance(each, list | tuple) for each in (*batch.args, *batch.kwargs.values())):
+        return 1
+    tensors = tensors_in((batch.args, batch.kwargs))
+    if len({tensor.shape[:1] for tensor in tensors}) > 1 or all(tensor.dim() < 2 for tensor in tensors):
+        return 1
+    return len(tensors[0])
+
+
 def tensors_in(item: Any) -> list[torch.Tensor]:
     """In the order that `map_tensors` meets them."""
     if isinstance(item, torch.Tensor):

@@ -7,7 +7,7 @@ from ..ir.graph import Graph, Node, Slot, Value
 from ..ir.search import search
 from .flow import Flow
 from .layers import Layer
-from .ranges.propagate import Ranges, kept_state
+from .ranges.propagate import Ranges
 from .ranges.rules import RULES
 from .towers import side_inputs
 
@@ -95,7 +95,7 @@ def _escapes(graph: Graph, flow: Flow, ranges: Ranges) -> Iterator[str]:
             yield f"Control flow depends on data at {listed(places)}. Only the example's path was seen."
     if places := [node.source for node in escapes if node.args["how"] == "memory"]:
         yield f"A tensor leaves torch for NumPy at {listed(places)}. What happens to it there was not seen."
-    if places := [node.source for node in kept_state(graph)]:
+    if places := [node.source for node in ranges.state]:
         yield f"The model keeps a tensor from {listed(places)} between calls. Only its first call was seen."
     if ranges.leak:
         yield (

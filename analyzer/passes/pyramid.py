@@ -89,7 +89,7 @@ def _is_conv(node: Node, flow: Flow) -> bool:
 
 
 def _is_native(fine: Value, lateral: Node, flow: Flow) -> bool:
-    """Whether the fine branch has its resolution without being enlarged, as a residual block's second branch is."""
+    """False if the fine branch is enlarged too, as in a residual block that resizes on both branches."""
     steps = (value.producer for end in (fine, flow.calls[lateral][0].data) for value in _chain(end, flow))
     return not any(node and node.op in ops.RESIZES and node.output.numel > node.inputs[0].numel for node in steps)
 

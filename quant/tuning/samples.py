@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments, tensors_in
+from analyzer.capture.inputs import Arguments, sample_count, tensors_in
 
 from ..runtime.calibration import runs, unpadded
 from ..runtime.quantization import Quantization
@@ -32,7 +32,7 @@ class Samples:
 
 def divide(batches: list[Arguments], quantization: Quantization, macs_of_first: int) -> Samples:
     """Every fourth piece is kept aside. Trials get up to a third of the others, as far as those are cheap to run."""
-    size = max(1, min(sum(map(count, batches)) // _PIECES, _PIECE_SIZE))
+    size = max(1, min(sum(map(sample_count, batches)) // _PIECES, _PIECE_SIZE))
     cut = _cut(batches, size) if runs(quantization, next(_cut(batches[:1], size))) else batches
     pieces = list(unpadded(quantization, cut))
     if len(pieces) < 2:
@@ -52,16 +52,6 @@ def divide(batches: list[Arguments], quantization: Quantization, macs_of_first: 
     return Samples(*(_stacked_images(part, quantization) for part in parts))
 
 
-def count(batch: Arguments) -> int:
-    """How many samples it holds: 1 unless all of its tensors agree on it."""
-    if any(isinstance(each, list | tuple) for each in (*batch.args, *batch.kwargs.values())):
-        return 1
-    tensors = _tensors(batch)
-    if len({tensor.shape[:1] for tensor in tensors}) > 1 or all(tensor.dim() < 2 for tensor in tensors):
-        return 1
-    return len(tensors[0])
-
-
 def _tensors(batch: Arguments) -> list[Tensor]:
     return tensors_in((batch.args, batch.kwargs))
 
@@ -72,15 +62,15 @@ def _elements(batch: Arguments) -> int:
 
 def _worth(piece: Arguments) -> float:
     first = _tensors(piece)[0]
-    return max(count(piece), 0 if first.is_floating_point() else first.numel() / _TOKENS_PER_SAMPLE)
+    return max(sample_count(piece), 0 if first.is_floating_point() else first.numel() / _TOKENS_PER_SAMPLE)
 
 
 def _cut(batches: Iterable[Arguments], size: int) -> Iterator[Arguments]:
     for batch in batches:
-        if count(batch) <= size:
+        if sample_count(batch) <= size:
             yield batch
         else:
-            for start in range(0, count(batch), size):
+            for start in range(0, sample_count(batch), size):
                 yield batch.map(lambda tensor, start=start: tensor[start : start + size])  # type: ignore[misc]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from analyzer.capture.inputs import Arguments
+from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.capture.isolation import quiet_and_seeded
 
 from ..planning.plan import Plan
@@ -18,7 +18,7 @@ from ..runtime.rounding import Rounding
 from ..runtime.runners import Runner, evaluating, running
 from ..runtime.sharding import gathered, share
 from .metrics import Metric
-from .samples import Samples, count
+from .samples import Samples
 
 MAX_RECORDED_BYTES = 2 * 2**30
 
@@ -100,9 +100,9 @@ class Trials:
         for piece, recording, reference in self._recorded:
             if any(name in layers for name, _ in recording.results):
                 runner = _Replaying(self.quantization, layers, recording)
-                total += count(piece) * metric(self._run(runner, piece), reference)
+                total += sample_count(piece) * metric(self._run(runner, piece), reference)
                 reached |= runner.reached
-        return total / sum(map(count, self.samples.trial)) if reached else None
+        return total / sum(map(sample_count, self.samples.trial)) if reached else None
 
     def whole(self, plan: Plan, metric: Metric) -> float:
         """The plan's damage on the data that was kept aside. All ranks must call it."""
@@ -111,11 +111,11 @@ class Trials:
 
         def work() -> list[float]:
             return [
-                count(piece) * metric(self._run(_Partial(self.quantization, None), piece), self.reference(piece))
+                sample_count(piece) * metric(self._run(_Partial(self.quantization, None), piece), self.reference(piece))
                 for piece in share(track(pieces, "Checking a whole plan", len(pieces)))
             ]
 
-        return fsum(damage for part in gathered(work) for damage in part) / sum(map(count, pieces))
+        return fsum(damage for part in gathered(work) for damage in part) / sum(map(sample_count, pieces))
 
     @cached_property
     def _rounding(self) -> Rounding:

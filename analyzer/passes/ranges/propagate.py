@@ -18,6 +18,7 @@ class Ranges:
     proved: dict[Value, Interval] = field(default_factory=dict)
     # Once the model has read a tensor into Python, any later Python number may have been made from it.
     leak: Node | None = None
+    state: list[Node] = field(default_factory=list)  # what makes the tensors that the model keeps between calls
 
     def __getitem__(self, value: Value) -> Interval:
         return self.proved.get(value) or as_dtype(ANY, value.dtype)
@@ -32,12 +33,11 @@ class Ranges:
 
 
 def find_ranges(graph: Graph) -> Ranges:
-    ranges = Ranges()
+    ranges = Ranges(state=_kept_state(graph))
     curves: dict[Value, tuple[Value, Curve]] = {}
     variable = {*graph.inputs, *graph.parameters}
-    is_stateful = bool(kept_state(graph))
     for node in graph.nodes:
-        if is_stateful and not node.inputs:
+        if ranges.state and not node.inputs:
             continue  # such as zeros that stand in for the state on the first call
         if any(value in variable or value.origin == "buffer" for value in node.inputs):
             variable.update(node.outputs)
@@ -54,7 +54,7 @@ def find_ranges(graph: Graph) -> Ranges:
     return ranges
 
 
-def kept_state(graph: Graph) -> list[Node]:
+def _kept_state(graph: Graph) -> list[Node]:
     """Where the model makes something of its inputs that it then keeps for its next call."""
     stored = [node.inputs[0] for node in graph.find(ops.ESCAPE) if node.args["how"] == "state"]
     fed = set(search(graph.inputs)) if stored else set()

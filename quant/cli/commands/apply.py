@@ -103,18 +103,15 @@ def _in_need_of_data(plan: Plan) -> list[str]:
 
 def _split(batches: list[Any], samples: int, example: Any) -> tuple[list[Any], list[Any], str]:
     """Batches to calibrate on, batches to check on, and what the latter are."""
+    from analyzer.capture.inputs import read_example, sample_count
+
     if not batches:
         return [], [example], "the example alone; add --data for figures that mean more"
-    if len(batches) < 2 or sum(map(_samples_in, batches)) <= min(samples, _MIN_SAMPLES_TO_SET_SOME_ASIDE):
+    count = sum(sample_count(read_example(batch)) for batch in batches)
+    if len(batches) < 2 or count <= min(samples, _MIN_SAMPLES_TO_SET_SOME_ASIDE):
         return batches, batches, "the calibration data, as there is too little to set some aside"
     aside = batches[1::3]
     return [batch for index, batch in enumerate(batches) if index % 3 != 1], aside, "data that calibration did not see"
-
-
-def _samples_in(batch: Any) -> int:
-    from analyzer.capture.inputs import tensors_in
-
-    return len(batch) if isinstance(batch, list) else (tensors_in(batch)[0].shape or (1,))[0]
 
 
 def _sized_as(batches: list[Any], source: "Source") -> Any:

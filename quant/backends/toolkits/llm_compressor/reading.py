@@ -87,21 +87,20 @@ def replay(document: Document, subject: Subject) -> Replay:
 
 
 def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
-    presets = [modifier.scheme] if isinstance(modifier.scheme, str) else [*(modifier.scheme or ())]
-    presets += [key for key, group in (modifier.config_groups or {}).items() if isinstance(group, list)]
-    for name in presets:
+    def preset(name: str) -> Scheme | None:
         if name.upper() not in _PRESETS:
-            found.report(
-                "refused", at, f"compressed-tensors 0.20 has no scheme {name}.", suggest(name, _PRESETS).strip()
-            )
+            cure = suggest(name, _PRESETS).strip()
+            found.report("refused", at, f"compressed-tensors 0.20 has no scheme {name}.", cure)
+        return _preset(name)
+
     groups: list[tuple[Scheme | None, list[str], Location]] = []
     if isinstance(modifier.scheme, str):
-        groups.append((_preset(modifier.scheme), modifier.targets, (*at, "targets")))
+        groups.append((preset(modifier.scheme), modifier.targets, (*at, "targets")))
     else:
-        groups += [(_preset(name), names, (*at, "scheme", name)) for name, names in (modifier.scheme or {}).items()]
+        groups += [(preset(name), names, (*at, "scheme", name)) for name, names in (modifier.scheme or {}).items()]
     for key, group in (modifier.config_groups or {}).items():
         if isinstance(group, list):
-            groups.append((_preset(key), group, (*at, "config_groups", key)))
+            groups.append((preset(key), group, (*at, "config_groups", key)))
         else:
             weights, inputs = group.weights, group.input_activations
             scheme = Scheme(f"{weights or 'float'}, input {inputs or 'float'}", weights.size if weights else None)
