@@ -1,4 +1,4 @@
 """A Graph and its labels become a picture. Nothing here knows of plans.
 
-boxes (what to show) -> flow (join them up) -> focus (keep a part) -> repeats (fold) -> dot -> drawing (Graphviz)
+boxes (what to show) -> links (join them up) -> focus (keep a part) -> repeats (fold) -> dot -> drawing (Graphviz)
 """

@@ -7,7 +7,7 @@ from ..errors import QuantplanError, suggest
 from ..ir.graph import Graph
 from . import focus
 from .boxes import Box, Picture, op_box, op_path
-from .flow import Taps, connect, tapped
+from .links import Taps, connect, tapped
 
 VIEWS = ("layers", "ops")
 DETAILS = ("names", "normal", "full")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from analyzer.passes.blind_spots import listed
 
-from ..planning.folding import fold
+from ..planning.name_patterns import fold
 
 
 def named(names: Iterable[str], most: int = 6) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .edits import TransformRecord
-from .folding import fold
+from .name_patterns import fold
 from .plan import LayerPlan, MatmulPlan, Plan
 from .specs import InputSpec
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import field_validator
+
 from .specs import Schema
 
 
@@ -12,6 +14,8 @@ class Point(Schema):
     float_macs: float  # a share, from 0 to 1
     bytes: int
     damage: float
+    predicted: float | None = None  # the sum of the layers' scores
+    ran: bool = True  # False if `damage` is only that prediction
 
 
 class Measured(Schema):
@@ -20,6 +24,17 @@ class Measured(Schema):
     budget: float
     tuned: Point  # this plan as a whole, on data kept aside from the search
     uniform: Point | None = None  # the same for the best untuned plan within the budget, if there is one
-    sensitivity: dict[str, float] = {}  # by layer: the damage when it alone is quantized, at `setting`
+    # By layer: the damage at `setting` when only it, and the layers that share its input or weight, are quantized.
+    sensitivity: dict[str, float] = {}
     setting: str = ""
-    curve: list[Point] = []  # the best plans at other budgets. Their damage is a sum over layers, not a run.
+    method: str = "Each score comes from a run of the model, with all other layers in float."
+    curve: list[Point] = []  # the best plans at other budgets
+
+    @field_validator("curve")
+    @classmethod
+    def _predicted_unless_told(cls, curve: list[Point]) -> list[Point]:
+        """A point of the curve that gives only one damage gives its prediction."""
+        return [
+            point.model_copy(update={"predicted": point.damage, "ran": False}) if point.predicted is None else point
+            for point in curve
+        ]

@@ -1,6 +1,6 @@
 """A plan in few words, for tables."""
 
-from .folding import fold
+from .name_patterns import fold
 from .plan import LayerPlan, Plan
 
 HEADER = ("layer", "count", "kind", "action", "weight", "input", "why")

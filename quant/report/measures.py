@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from analyzer import QuantplanError
 
 from ..planning.plan import UNBOUNDED, Bounds
-from .subject import Subject
+from .planned_model import PlannedModel
 
 
 class Spread(NamedTuple):
@@ -15,17 +15,17 @@ class Spread(NamedTuple):
     typical: float  # the median over output channels of a channel's largest magnitude
 
 
-def weight_ranges(subject: Subject) -> dict[str, Spread]:
+def weight_ranges(planned: PlannedModel) -> dict[str, Spread]:
     """Nothing for a layer without weights, or with an empty one."""
-    if subject.model is None:
+    if planned.model is None:
         return {}
     import torch
 
     from analyzer.capture.isolation import unwrap
 
-    parameters = dict(unwrap(subject.model).named_parameters(remove_duplicate=False))
+    parameters = dict(unwrap(planned.model).named_parameters(remove_duplicate=False))
     found = {}
-    for name, layer in subject.facts.layers.items():
+    for name, layer in planned.facts.layers.items():
         weights = [parameters[key].detach() for key in layer.weights]
         if all(weight.numel() and not weight.is_meta for weight in weights):
             # Reduced first, so that no weight is copied. Torch cannot reduce 8-bit floats.
@@ -37,27 +37,27 @@ def weight_ranges(subject: Subject) -> dict[str, Spread]:
 
 
 def activation_ranges(
-    subject: Subject, example: Any, batches: Iterable[Any] | None, **reading: Any
+    planned: PlannedModel, example: Any, batches: Iterable[Any] | None, **reading: Any
 ) -> dict[str, Bounds]:
     """What each layer's input holds on the batches, or held when a prepared model was calibrated."""
-    quantization = subject.quantization
+    quantization = planned.quantization
     if batches is not None:
-        if quantization or subject.model is None:
+        if quantization or planned.model is None:
             raise QuantplanError("Batches are run on the original model. Give that, or leave them out.")
         from ..runtime import calibrate, prepare
         from ..runtime.quantization import quantization_of
 
         # Ranges are seen in float, so the plan's slower work on weights would be wasted.
-        quick = subject.plan.model_copy(deep=True, update={"target": "any"})
+        quick = planned.plan.model_copy(deep=True, update={"target": "any"})
         for layer in quick.layers.values():
             layer.weight = layer.weight and layer.weight.model_copy(update={"rounding": "nearest"})
-        prepared = prepare(subject.model, quick, example, **reading)
+        prepared = prepare(planned.model, quick, example, **reading)
         calibrate(prepared, batches, to_inputs=reading["to_inputs"])
         quantization = quantization_of(prepared)
     if quantization is None:
         return {}
     ranges = {}
-    for name, layer in subject.plan.layers.items():
+    for name, layer in planned.plan.layers.items():
         seen = quantization.observers.get(quantization.layers[name].input.point)
         if seen and seen.has_data:
             # Between integer kernels a tensor is observed before its clamp.

@@ -19,8 +19,8 @@ from ..planning.recipe import RecipeLike
 from ..planning.summary import in_bytes
 from .labels import range_text, settings, style_of
 from .measures import Spread, activation_ranges, weight_ranges
-from .pictures import draw_subject
-from .subject import Subject, subject_of
+from .pictures import draw_planned
+from .planned_model import PlannedModel, planned_model
 
 if TYPE_CHECKING:
     from torch import nn
@@ -64,14 +64,14 @@ def write_report(
     from .charts import charts
 
     check_writable(path)
-    with subject_of(model, example, plan, recipe, frontend, to_inputs=to_inputs, opaque=opaque) as subject:
-        weights = weight_ranges(subject)
-    activations = activation_ranges(subject, example, batches, to_inputs=to_inputs, opaque=opaque)
-    plan, warnings = subject.plan, list(subject.plan.warnings)
+    with planned_model(model, example, plan, recipe, frontend, to_inputs=to_inputs, opaque=opaque) as planned:
+        weights = weight_ranges(planned)
+    activations = activation_ranges(planned, example, batches, to_inputs=to_inputs, opaque=opaque)
+    plan, warnings = planned.plan, list(planned.plan.warnings)
     if broken := [name for name, spread in weights.items() if not isfinite(sum(spread))]:
         warnings.append(f"These layers have weights that are NaN or infinite: {listed(broken)}.")
     try:
-        drawing = draw_subject(replace(subject, quantization=None), View(module=module), heading=False)
+        drawing = draw_planned(replace(planned, quantization=None), View(module=module), heading=False)
         svg, boxes = drawing.svg, drawing.boxes
     except NotDrawable as error:
         svg, boxes = "", {}
@@ -79,7 +79,7 @@ def write_report(
 
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"bytes": in_bytes, "count": _count, "text": printable, "image": _image}
-    rows = [*_layer_rows(subject, weights, activations), *_product_rows(subject)]
+    rows = [*_layer_rows(planned, weights, activations), *_product_rows(planned)]
     page = templates.get_template("report.html").render(
         title=title or plan.model.name,
         plan=plan,
@@ -96,8 +96,10 @@ def write_report(
     return warnings
 
 
-def _layer_rows(subject: Subject, weights: Mapping[str, Spread], activations: Mapping[str, Bounds]) -> Iterator[Row]:
-    plan, facts = subject.plan, subject.facts
+def _layer_rows(
+    planned: PlannedModel, weights: Mapping[str, Spread], activations: Mapping[str, Bounds]
+) -> Iterator[Row]:
+    plan, facts = planned.plan, planned.facts
     chains = {name: item.chain for item in plan.evidence for name in item.layers}
     sharing = {name: group for group in plan.shared_inputs for name in group}
     scores = plan.measured.sensitivity if plan.measured else {}
@@ -125,8 +127,8 @@ def _layer_rows(subject: Subject, weights: Mapping[str, Spread], activations: Ma
         )
 
 
-def _product_rows(subject: Subject) -> Iterator[Row]:
-    for name, product in subject.plan.matmuls.items():
+def _product_rows(planned: PlannedModel) -> Iterator[Row]:
+    for name, product in planned.plan.matmuls.items():
         operands = " \N{MULTIPLICATION SIGN} ".join(str(spec or "float") for spec in settings(product).values())
         details = {
             "Decision": f"quantized: {operands}" if product.quantized else "skipped: it stays in float",
@@ -134,7 +136,7 @@ def _product_rows(subject: Subject) -> Iterator[Row]:
             "Proved left range": _proved(product.left.input_range, product.left.single_sided),
             "Proved right range": _proved(product.right.input_range, product.right.single_sided),
         }
-        if found := subject.facts.products.get(name):
+        if found := planned.facts.products.get(name):
             details["Source"] = found.calls[0][0].source
         shown = operands if product.quantized else "float"
         yield Row(name, "product", style_of(product), [product.role], "none", shown, 0, product.macs, details)

@@ -15,8 +15,8 @@ from ..planning.plan import Plan
 from ..planning.recipe import RecipeLike
 from ..planning.summary import in_bytes
 from .labels import plan_boxes
+from .planned_model import PlannedModel, planned_model
 from .quantizers import input_taps, with_own_quantizers
-from .subject import Subject, subject_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -62,20 +62,20 @@ def draw(
     A prepared model is drawn with its quantizers. Facts in place of the model and example save capturing it again.
     """
     chosen = View(view, ops, module, around, radius, detail, fold)
-    with subject_of(model, example, plan, recipe, frontend, to_inputs=to_inputs, opaque=opaque) as subject:
-        return draw_subject(subject, chosen)
+    with planned_model(model, example, plan, recipe, frontend, to_inputs=to_inputs, opaque=opaque) as planned:
+        return draw_planned(planned, chosen)
 
 
 @no_collection()
-def draw_subject(subject: Subject, view: View, heading: bool = True) -> PlanDrawing:
-    facts, plan, quantization = subject.facts, subject.plan, subject.quantization
+def draw_planned(planned: PlannedModel, view: View, heading: bool = True) -> PlanDrawing:
+    facts, plan, quantization = planned.facts, planned.plan, planned.quantization
     boxes, taps = plan_boxes(facts, plan, view.detail), None
     if quantization:
         boxes = [with_own_quantizers(box, quantization, view.detail) for box in boxes]
         taps = input_taps(facts, quantization, view.detail)
     wording = Wording(
         title=plan.model.name + ", prepared" * bool(quantization) if heading else "",
-        caption=_caption(subject) if heading else (),
+        caption=_caption(planned) if heading else (),
         legend=heading,
         detail=view.detail,
         single_sided=lambda value: facts.ranges[value].single_sided,
@@ -83,12 +83,12 @@ def draw_subject(subject: Subject, view: View, heading: bool = True) -> PlanDraw
     return PlanDrawing(view.picture(facts.graph, boxes, taps), wording, view.fold)
 
 
-def _caption(subject: Subject) -> list[str]:
-    totals = subject.plan.totals
+def _caption(planned: PlannedModel) -> list[str]:
+    totals = planned.plan.totals
     lines = [
         f"{totals.quantized:,} of {totals.layers:,} layers and {totals.macs_quantized:.1%} of MACs quantized, "
         f"{in_bytes(totals.bytes_before)} \N{RIGHTWARDS ARROW} {in_bytes(totals.bytes_after)}"
     ]
-    if unseen := len(subject.facts.inferred):
+    if unseen := len(planned.facts.inferred):
         lines.append(f"{unseen:,} expert layers are not drawn, as the example never reached them")
     return lines

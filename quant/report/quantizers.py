@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from analyzer import Facts
 from analyzer.draw.boxes import Box, Style
-from analyzer.draw.flow import Taps
+from analyzer.draw.links import Taps
 
 from .labels import range_text
 

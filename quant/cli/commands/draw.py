@@ -47,8 +47,8 @@ def command(
     no_weights: NoWeightsOption = False,
 ) -> None:
     """Draw a plan on the model's graph."""
-    from ...report.pictures import draw_subject, picture_format
-    from ...report.subject import subject_of
+    from ...report.pictures import draw_planned, picture_format
+    from ...report.planned_model import planned_model
 
     picture_format(output)
     chosen = View(view, op or (), module, around, radius, detail, fold)
@@ -64,9 +64,9 @@ def command(
         if batches is not None:
             calibrate(shown, batches)
         given = wanted = None
-    with subject_of(shown, source.example, given, wanted, frontend) as subject:
-        drawing = draw_subject(subject, chosen)
+    with planned_model(shown, source.example, given, wanted, frontend) as planned:
+        drawing = draw_planned(planned, chosen)
     drawing.save(output)
-    for warning in subject.plan.warnings:
+    for warning in planned.plan.warnings:
         warn(warning)
     note(f"Wrote {output}, with {len(drawing.boxes):,} boxes.")

@@ -7,7 +7,7 @@ from analyzer import QuantplanError
 
 from ...backends import Gap, export_plan
 from ...backends.toolkits import NAMES
-from ...planning.folding import fold
+from ...planning.name_patterns import fold
 from ...planning.plan import load_plan
 from ...planning.summary import in_bytes
 from ..console import note, say, table, warn

@@ -25,7 +25,7 @@ _ORDER = "Give a torch.nn.Module, an example input, and then the plan."
 
 
 @dataclass(frozen=True)
-class Subject:
+class PlannedModel:
     facts: Facts
     plan: Plan
     model: "nn.Module | None" = None
@@ -33,20 +33,20 @@ class Subject:
 
 
 @contextmanager
-def subject_of(
+def planned_model(
     model: "nn.Module | Facts",
     example: Any,
     plan: Plan | PathLike | None,
     recipe: RecipeLike | None,
     frontend: str,
     **reading: Any,
-) -> Iterator[Subject]:
+) -> Iterator[PlannedModel]:
     """Inside the block, the model has the plan's transforms."""
     wanted = _plan_or_recipe(plan, recipe)
     if isinstance(model, Facts):
         if wanted.transforms:
             raise QuantplanError("Transforms change the graph, so facts are not enough. Give the model and an example.")
-        yield Subject(model, _plan_for(model, wanted, []))
+        yield PlannedModel(model, _plan_for(model, wanted, []))
         return
 
     from torch import nn
@@ -59,12 +59,12 @@ def subject_of(
         if plan is not None or recipe is not None:
             raise QuantplanError("A prepared model has its own plan. Give no other, or give the original model.")
         with _in_float(model), examined(model, example, [], "eager", **reading) as (facts, _):
-            yield Subject(facts, quantization.plan, model, quantization)
+            yield PlannedModel(facts, quantization.plan, model, quantization)
         return
     if isinstance(wanted, Plan):
         check_made_for(model, wanted)
     with examined(model, example, wanted.transforms, frontend, **reading) as (facts, records):
-        yield Subject(facts, _plan_for(facts, wanted, records), model)
+        yield PlannedModel(facts, _plan_for(facts, wanted, records), model)
 
 
 def _plan_or_recipe(plan: Plan | PathLike | None, recipe: RecipeLike | None) -> Plan | Recipe:
