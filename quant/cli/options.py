@@ -40,7 +40,7 @@ class ModelOptions:
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model repository's code.")] = False
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Read pickled weights, which can run code.")] = False
 
-    def load(self, *, no_weights: bool = False, weights_matter: bool = False) -> "Source":
+    def load(self, *, no_weights: bool = False, weights_matter: bool = False, lazy: bool = False) -> "Source":
         from ..sources.models import load_model
 
         source = load_model(
@@ -51,6 +51,7 @@ class ModelOptions:
             no_weights=no_weights,
             trust_remote_code=self.trust_remote_code,
             allow_pickle=self.allow_pickle,
+            lazy=lazy,
         )
         if weights_matter and source.weights == "random":
             warn(f"{source.name} has random weights, so the result means little. Add --pretrained or --checkpoint.")

@@ -2,18 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from analyzer import QuantplanError
 from analyzer.errors import brief
 
 from ..files import read_text
+from .lazy import LazyWeights, Unread
+from .shards import Shards
 
 _MAX_CONFIG_BYTES = 16 * 2**20
 _NAMES = "Give a Hugging Face id or folder, torchvision:NAME, timm:NAME, file.py:factory or a TorchScript file."
@@ -48,9 +51,63 @@ def with_weights(name: str, trust_remote_code: bool, allow_pickle: bool) -> tupl
             config=config,
             use_safetensors=None if allow_pickle else True,
             trust_remote_code=trust_remote_code,
+            use_kernels=False,  # they are code from the hub
             output_loading_info=True,
         )
     return model, not report["missing_keys"]
+
+
+def lazily(name: str, trust_remote_code: bool) -> tuple[nn.Module, bool, Callable[[str], Tensor]] | None:
+    """As `with_weights`, but with the parameters on the meta device, and a function that reads one by name.
+
+    None if the weights are anything but plain safetensors.
+    """
+    from transformers import GenerationConfig
+
+    with _loading(name):
+        config = _config(name, trust_remote_code)
+        special = ("quantization_config", "transformers_weights", "extra_files")
+        if any(getattr(config, key, None) for key in special) or _found(name, "adapter_config.json"):
+            return None
+        if not (paths := _safetensors_files(name)):
+            return None
+        shards = Shards(paths)
+        model, report = model_class(config).from_pretrained(
+            None,
+            config=config,
+            state_dict={key: Unread(outline) for key, outline in shards.outline.items()},
+            trust_remote_code=trust_remote_code,
+            use_kernels=False,  # they are code from the hub
+            output_loading_info=True,
+        )
+        model.name_or_path = model.config.name_or_path = name
+        if model.can_generate():
+            saved = _found(name, "generation_config.json")
+            model.generation_config = (
+                GenerationConfig.from_pretrained(saved.parent)
+                if saved
+                else GenerationConfig.from_dict(read_config(name), _from_model_config=True)
+            )
+        return model, not report["missing_keys"], LazyWeights(model, shards).read
+
+
+def _safetensors_files(name: str) -> list[Path]:
+    if single := _found(name, "model.safetensors"):
+        return [single]
+    if index := _found(name, "model.safetensors.index.json"):
+        shards = set(json.loads(read_text(index, 4 * _MAX_CONFIG_BYTES))["weight_map"].values())
+        return [Path(_file(name, shard)) for shard in sorted(shards)]
+    return []
+
+
+def _found(name: str, filename: str) -> Path | None:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = Path(_file(name, filename))
+    except EntryNotFoundError:
+        return None
+    return path if path.is_file() else None
 
 
 def from_config(name: str, trust_remote_code: bool, device: str) -> nn.Module:

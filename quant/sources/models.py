@@ -2,13 +2,13 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from analyzer import QuantplanError
 from analyzer.capture import torchscript
@@ -24,13 +24,17 @@ from .shapes import example_from, random_tensor
 
 @dataclass
 class Source:
-    """A loaded model, in eval mode."""
+    """A loaded model, in eval mode.
+
+    If it has `read`, the model's parameters are on the meta device, and `read(name)` gets one from disk.
+    """
 
     name: str
     library: Literal["transformers", "timm", "torchvision", "user"]
     model: nn.Module
     example: Any = None
     weights: Literal["trained", "random", "none"] = "trained"
+    read: Callable[[str], Tensor] | None = None
 
 
 def load_model(
@@ -42,6 +46,7 @@ def load_model(
     no_weights: bool = False,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    lazy: bool = False,
 ) -> Source:
     if no_weights and (pretrained or checkpoint):
         raise QuantplanError("--no-weights cannot go with --pretrained or --checkpoint. Drop one.")
@@ -59,7 +64,7 @@ def load_model(
             source = _torchscript(name)
         else:
             name = str(Path(name).parent) if os.path.isfile(name) else name
-            source = _hub(name, no_weights, bool(checkpoint), trust_remote_code, allow_pickle)
+            source = _hub(name, no_weights, bool(checkpoint), trust_remote_code, allow_pickle, lazy)
     if checkpoint:
         load_checkpoint(source.model, checkpoint, allow_pickle)
         source.weights = "trained"
@@ -124,7 +129,9 @@ def _torchscript(path: str) -> Source:
     return Source(path, "user", model)
 
 
-def _hub(name: str, no_weights: bool, has_checkpoint: bool, trust_remote_code: bool, allow_pickle: bool) -> Source:
+def _hub(
+    name: str, no_weights: bool, has_checkpoint: bool, trust_remote_code: bool, allow_pickle: bool, lazy: bool
+) -> Source:
     settings = hub.read_config(name)
     wanted = not (no_weights or has_checkpoint)
     if "model_type" not in settings and "architecture" in settings:
@@ -133,6 +140,9 @@ def _hub(name: str, no_weights: bool, has_checkpoint: bool, trust_remote_code: b
         source = _timm(f"{'local-dir' if os.path.isdir(name) else 'hf-hub'}:{name}", wanted)
         source.name = name
         return source
+    if wanted and lazy and (unread := hub.lazily(name, trust_remote_code)):
+        model, complete, read = unread
+        return Source(name, "transformers", model, weights="trained" if complete else "random", read=read)
     if wanted:
         model, complete = hub.with_weights(name, trust_remote_code, allow_pickle)
         return Source(name, "transformers", model, weights="trained" if complete else "random")

@@ -1,0 +1,38 @@
+"""Tensors in safetensors files, read one at a time."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import _TYPES as _DTYPES
+from torch import Tensor
+
+from analyzer import QuantplanError
+from analyzer.errors import brief
+
+
+class Shards:
+    """No file stays open, and none is mapped: a shard may be larger than memory."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.outline: dict[str, Tensor] = {}  # each tensor's shape and dtype, on the meta device
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as shard:
+                for name in shard.offset_keys():
+                    stored = shard.get_slice(name)
+                    dtype = _DTYPES.get(stored.get_dtype(), torch.uint8)  # what torch has no type for is packed
+                    self.outline[name] = torch.empty(stored.get_shape(), dtype=dtype, device="meta")
+                    self._paths[name] = path
+
+    def read(self, name: str) -> Tensor:
+        with _opened(self._paths[name]) as shard:
+            return shard.get_tensor(name)
+
+
+def _opened(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt", backend="pread")
+    except (OSError, SafetensorError) as error:
+        raise QuantplanError(f"Cannot read {path} ({brief(error)}). Copy or download it again.") from error
