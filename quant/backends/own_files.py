@@ -4,6 +4,7 @@ from ..planning.decide import decide, rules_for
 from ..planning.document import Document
 from ..planning.plan import Plan
 from ..planning.recipe import Recipe, combined
+from ..targets import TARGETS
 from .patterns import EXACT, Syntax, glob, in_full
 from .replay import Location, Mapping, Replay, Scheme, Subject
 
@@ -64,8 +65,7 @@ def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in
 
 
 def _adopt(found: Replay, plan: Plan) -> None:
-    if plan.target == "onnxruntime":  # such a plan quantizes from end to end by design
-        found.allowed = ("head", "tied")
+    found.allowed = TARGETS[plan.target].allowed_findings
     for name, layer in plan.layers.items():
         if layer.quantized and name in found.reachable:
             weight = layer.weight and layer.weight.model_copy(update={"rounding": "nearest"})

@@ -12,7 +12,7 @@ from analyzer.passes.blind_spots import listed
 from ..extras import require
 from ..files import PathLike, check_writable, replacing
 from ..planning.plan import Plan
-from .limits import refusal
+from ..targets.onnxruntime import missing_form
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -61,10 +61,12 @@ def check_exportable(plan: Plan) -> None:
             refused["the ops of to_nhwc"] += [name for edit in record.edits or () for name in edit]
     for name, layer in plan.layers.items():
         if layer.quantized:
-            refused["fused experts" if layer.kind == "experts" else refusal(layer.weight, layer.input)].append(name)
+            refused["fused experts" if layer.kind == "experts" else missing_form(layer.weight, layer.input)].append(
+                name
+            )
     for name, product in plan.matmuls.items():
         if product.quantized:
-            refused[refusal(None, product.left.input, product.right.input)].append(name)
+            refused[missing_form(None, product.left.input, product.right.input)].append(name)
     if faults := [f"{reason} ({listed(names)})" for reason, names in refused.items() if reason and names]:
         raise QuantplanError(
             f"ONNX Runtime has no form for {'; '.join(faults)}. It takes int8 or int4 weights and int8 inputs: "

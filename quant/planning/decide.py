@@ -13,6 +13,7 @@ from analyzer.passes.blind_spots import idle_weights, left_alone, listed
 from analyzer.passes.evidence import Step, cause
 from analyzer.passes.ranges.interval import Interval
 
+from ..targets import TARGETS
 from .plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, Size
 from .recipe import Recipe, Rule, combined
 from .specs import ActivationSpec, InputSpec, WeightSpec, input_spec
@@ -42,22 +43,22 @@ _TORCH_LAYERS = names(
 def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
     for rule in recipe.rules:
         _check_rule(rule, facts)
+    target = TARGETS[recipe.target]
     layers, chains = {}, defaultdict(list)
     ungrouped: dict[str, list[str]] = defaultdict(list)
     for name in facts.layers:
         steps = facts.evidence(name)
         chains[tuple(steps)].append(name)
-        layers[name] = layer = _decide_layer(name, facts, recipe, steps)
-        size = layer.weight.group_size if layer.weight else None
-        if layer.weight and size and (odd := [width for width in facts.layers[name].widths if width % size]):
-            fault = f"group size {size} does not divide width {odd[0]}"
-            layer.weight = combined(layer.weight, WeightSpec(granularity="channel"), name)
+        layer = _decide_layer(name, facts, recipe, steps)
+        layers[name] = layer = target.settle(layer) if layer.quantized else layer
+        if layer.weight and (fault := _misfit(layer.weight, facts.layers[name].widths)):
+            layer.weight = _per_channel(layer.weight)
             layer.why += f"; per channel, as {fault}"
             ungrouped[fault].append(name)
 
     others = left_alone(facts.graph, facts.layers)
     idle = [slot.module for slot in idle_weights(facts.graph, facts.layers) if _is_whole_module(slot, facts)]
-    return Plan(
+    plan = Plan(
         model=ModelSummary(
             name=_class_name(facts, ""),
             fingerprint=fingerprint,
@@ -84,11 +85,26 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
             *_broken_ties(layers),
         ],
     )
+    plan.warnings += target.warnings(plan)
+    return plan
 
 
 def rules_for(name: str, facts: Facts, recipe: Recipe) -> list[Rule]:
     """The rules that apply to a layer, in order."""
     return [rule for rule in recipe.rules if rule.selects(name, facts)]
+
+
+def _misfit(weight: WeightSpec, widths: list[int]) -> str | None:
+    odd = next((width for width in widths if width % weight.width_step), None)
+    what = f"{weight.format} block" if weight.blocks else "group"
+    return None if odd is None else f"{what} size {weight.width_step} does not divide width {odd}"
+
+
+def _per_channel(weight: WeightSpec) -> WeightSpec:
+    """A format that exists only in blocks gives way to int8."""
+    if weight.blocks:
+        return WeightSpec(rounding=weight.rounding)
+    return weight.model_copy(update={"granularity": "channel", "group_size": None})
 
 
 def _check_rule(rule: Rule, facts: Facts) -> None:

@@ -13,7 +13,7 @@ from ..files import PathLike, write_text
 from .document import Document, Inline, Lines, dump, read_document
 from .edits import Smoothing, TransformRecord
 from .measured import Measured
-from .specs import SCALE_BYTES, Action, InputSpec, Kind, Schema, Target, WeightSpec
+from .specs import FLOAT32_BYTES, Action, InputSpec, Kind, Schema, TargetName, WeightSpec
 
 FORMAT = "quantplan/1"
 _MAX_LAYERS_IN_BLOCK_STYLE = 200
@@ -27,6 +27,11 @@ class Size(Schema):
     channels: int = 0  # output channels, over all of the layer's matrices
     bytes: int = 0  # in float
     macs: int = 0  # on the example
+
+    @property
+    def width(self) -> int:
+        """How many weights make one output channel."""
+        return self.params // max(self.channels, 1)
 
 
 class LayerPlan(Schema):
@@ -65,9 +70,11 @@ class LayerPlan(Schema):
 
     @property
     def stored_bytes(self) -> int:
-        if self.quantized and self.weight:
-            return self.weight.stored_bytes(self.size.params, self.size.channels)
-        return self.size.bytes
+        if not (self.quantized and self.weight):
+            return self.size.bytes
+        is_balanced = self.kind == "linear" and self.input and self.input.balance and self.input.mode == "dynamic"
+        balance = FLOAT32_BYTES * self.size.width if is_balanced else 0
+        return self.weight.stored_bytes(self.size.params, self.size.channels) + balance
 
 
 class Operand(Schema):
@@ -127,7 +134,7 @@ class Plan(Schema):
     model: ModelSummary = Field(default_factory=ModelSummary)
     recipe: str = ""
     frontend: str = ""
-    target: Target = "any"
+    target: TargetName = "any"
     transforms: list[TransformRecord] = []
     warnings: list[str] = []
     layers: dict[str, LayerPlan]
@@ -162,7 +169,7 @@ class Plan(Schema):
             skipped=len(layers) - quantized,
             params=sum(size.params for size in before.values()) + self.model.other_params,
             bytes_before=sum(size.bytes for size in before.values()) + self.model.other_bytes,
-            bytes_after=sum(after.values()) + static * SCALE_BYTES + self.model.other_bytes,
+            bytes_after=sum(after.values()) + static * FLOAT32_BYTES + self.model.other_bytes,
             macs=macs,
             macs_quantized=round(sum(count for count, done in work if done) / (macs or 1), 4),
         )

@@ -15,7 +15,7 @@ from analyzer.passes.facts import ROLES
 from ..files import PathLike
 from .document import Document, read_document
 from .edits import TransformRecord
-from .specs import Action, ActivationSpec, AnySpec, Kind, Schema, Target, WeightSpec
+from .specs import Action, ActivationSpec, AnySpec, Kind, Schema, TargetName, WeightSpec
 
 MAX_BYTES = 2**20
 MAX_EXTENDS = 16
@@ -99,7 +99,7 @@ class Matmuls(Schema):
 
 class Recipe(Schema):
     extends: str | None = None
-    target: Target = "any"
+    target: TargetName = "any"
     transforms: list[TransformRecord] = []
     weights: WeightSpec = WeightSpec()
     activations: Inputs = ActivationSpec()

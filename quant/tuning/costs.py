@@ -5,7 +5,7 @@ from math import ceil
 
 from ..planning.measured import Point
 from ..planning.plan import LayerPlan, Plan
-from ..planning.specs import SCALE_BYTES
+from ..planning.specs import FLOAT32_BYTES
 
 
 def stored_bits(layers: Mapping[str, LayerPlan]) -> int:
@@ -14,7 +14,7 @@ def stored_bits(layers: Mapping[str, LayerPlan]) -> int:
     for name, layer in layers.items():
         weight = layer.weight if layer.quantized else None
         scales = ceil(layer.size.params / weight.group_size) if weight and weight.group_size else 0
-        bits = layer.size.params * weight.bits + 8 * SCALE_BYTES * scales if weight else 8 * layer.size.bytes
+        bits = layer.size.params * weight.bits + 8 * FLOAT32_BYTES * scales if weight else 8 * layer.size.bytes
         copies[frozenset([name, *layer.tied_to]), layer.stored_form] = bits
     return sum(copies.values())
 

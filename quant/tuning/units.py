@@ -8,11 +8,11 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from analyzer import Facts
 
-from ..onnx.limits import has_integer_kernel, refusal
 from ..planning.decide import rules_for
 from ..planning.plan import LayerPlan, Plan
 from ..planning.recipe import Recipe, Rule, built_in_recipes, load_recipe
 from ..planning.specs import InputSpec, WeightSpec
+from ..targets import TARGETS
 
 Inputs = Literal["float", "planned", "token", "balanced"]
 
@@ -56,11 +56,7 @@ class Unit:
 
     def runs(self, setting: Setting) -> bool:
         """Whether the recipe's target can run it."""
-        layers = self.planned(setting).values()
-        return self.target != "onnxruntime" or all(
-            has_integer_kernel(each.kind, each.weight, each.input) if each.input else not refusal(each.weight)
-            for each in layers
-        )
+        return not any(map(TARGETS[self.target].refusal, self.planned(setting).values()))
 
     def weight(self, **changes: Any) -> WeightSpec:
         """The recipe's setting, with those of the changes that no rule forbids."""

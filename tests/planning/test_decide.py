@@ -169,7 +169,8 @@ def test_a_balanced_head_is_stored_apart_from_its_embedding():
     plain, balanced = (
         plan_of(zoo.gpt2, extends="w8a8", skip=[], activations={"balance": balance}).totals for balance in (0, 0.5)
     )
-    assert balanced.bytes_after - plain.bytes_after == 100 * 32 + 100 * 4
+    columns = 2 * (3 * 32 + 128) + 32  # of all linears, each with its balance
+    assert balanced.bytes_after - plain.bytes_after == 100 * 32 + 100 * 4 + columns * 4
 
 
 def test_unreached_experts_get_their_siblings_decision():

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quant
 from quant import QuantplanError
-from quant.onnx.limits import has_integer_kernel
+from quant.targets.onnxruntime import has_integer_kernel
 from quant.tuning.trials import Trials
 from tests import zoo
 from tests.tuning.models import average_bits, calibrated, chain, kl

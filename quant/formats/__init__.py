@@ -1,0 +1,1 @@
+"""Number formats for weights. `catalogue` lists them without importing torch; each other file holds one."""

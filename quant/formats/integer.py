@@ -1,0 +1,76 @@
+"""Integers of 2 to 8 bits, symmetric or with a zero point."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .grid import Grid
+from .layout import Layout
+from .number_format import NumberFormat, Scales, as_scale
+from .packing import pack_bits, unpack_bits
+
+if TYPE_CHECKING:
+    from ..planning.specs import WeightSpec
+
+REDUCED_CODE = 64  # the largest for which two products with a byte add up within 16 bits
+
+_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)  # shares of a group's range that the codes may cover
+_MAX_CLIPPED_BITS = 6
+_MAX_MIRRORED_BITS = 3  # wider weights can go to runtimes that want positive scales
+
+
+class Integer(NumberFormat):
+    has_free_scale = True
+
+    def __init__(self, spec: "WeightSpec") -> None:
+        super().__init__(spec)
+        half = 2 ** (spec.bits - 1)
+        self.low, self.high = (-REDUCED_CODE, REDUCED_CODE) if spec.is_reduced else (-half, half - 1)
+        self.error_power = 3.0 if spec.bits < 4 else 2.5  # clipping is a bias, and squares would allow too much of it
+
+    def nearest(self, steps: Tensor) -> Tensor:
+        return steps.round_().clamp_(self.low, self.high)
+
+    def fit_groups(self, groups: Tensor, importance: Tensor | None, peak: Tensor) -> Scales:
+        least, most = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+        is_searched = importance is not None and self.spec.bits <= _MAX_CLIPPED_BITS
+        if self.spec.asymmetric:
+            candidates = [self._covering(least * clip, most * clip) for clip in _CLIPS[: None if is_searched else 1]]
+        else:
+            candidates = self._symmetric(least, most, is_searched)
+        return self.best(candidates, groups, importance) if importance is not None and is_searched else candidates[0]
+
+    def grid(self, scales: Scales) -> Grid:
+        return Grid(scales["scale"].float(), scales["zero"].float() if "zero" in scales else None)
+
+    def pack(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+        zero = {"zero": self._packed(scales["zero"])} if "zero" in scales else {}
+        return {"codes": self._packed(codes), "scale": scales["scale"], **zero}
+
+    def unpack(self, packed: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Scales]:
+        scales = {"scale": packed["scale"]}
+        if self.spec.asymmetric:
+            scales["zero"] = self._unpacked(packed["zero"], *packed["scale"].shape)
+        return self._unpacked(packed["codes"], layout.height, layout.width), scales
+
+    def _symmetric(self, least: Tensor, most: Tensor, is_searched: bool) -> list[Scales]:
+        reach = most.maximum(-least)
+        if is_searched and self.spec.bits <= _MAX_MIRRORED_BITS:
+            reach = torch.where(most > -least, -reach, reach)  # there is one more code below zero
+        scales = [reach / self.high]
+        if is_searched:
+            scales += [reach * clip / (self.high + 0.5) for clip in _CLIPS]
+        return [{"scale": as_scale(scale, self.spec.scale_type)} for scale in scales]
+
+    def _covering(self, least: Tensor, most: Tensor) -> Scales:
+        scale = as_scale((most - least) / (self.high - self.low), self.spec.scale_type)
+        return {"scale": scale, "zero": self.nearest(self.low - least / scale.float()).to(torch.int8)}
+
+    def _packed(self, numbers: Tensor) -> Tensor:
+        return numbers.flatten() if self.spec.bits == 8 else pack_bits(numbers, self.spec.bits)
+
+    def _unpacked(self, packed: Tensor, height: int, width: int) -> Tensor:
+        numbers = packed if self.spec.bits == 8 else unpack_bits(packed, self.spec.bits, height * width, signed=True)
+        return numbers.view(height, width)

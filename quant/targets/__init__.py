@@ -1,0 +1,8 @@
+"""One file for each runtime, with what it can run. No module outside this package tests for a runtime's name."""
+
+from .onnxruntime import OnnxRuntime
+from .target import Target
+
+TARGETS = {target.name: target for target in (Target(), OnnxRuntime())}
+
+__all__ = ["TARGETS", "Target"]

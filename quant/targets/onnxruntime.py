@@ -1,0 +1,38 @@
+"""ONNX Runtime's CPU provider: what an ONNX file can hold, and what runs on integer kernels."""
+
+from ..planning.plan import LayerPlan
+from ..planning.specs import InputSpec, WeightSpec
+from .target import Target
+
+
+class OnnxRuntime(Target):
+    name = "onnxruntime"
+    file_format = "onnx"
+    rounds_outputs = True
+    allowed_findings = ("head", "tied")  # its plans quantize from end to end
+
+    def refusal(self, layer: LayerPlan) -> str | None:
+        if reason := missing_form(layer.weight, layer.input):
+            return f"ONNX Runtime has no form for {reason}"
+        if layer.input and not has_integer_kernel(layer.kind, layer.weight, layer.input):
+            return "ONNX Runtime has no integer kernel for it"
+        return None
+
+
+def missing_form(weight: WeightSpec | None, *inputs: InputSpec | None) -> str | None:
+    """Which of these settings cannot be exported, if any."""
+    if weight and weight.number_type not in ("int4", "int8"):
+        return f"{weight.number_type} weights"
+    if weight and weight.asymmetric:
+        return "asymmetric weights"
+    return next((f"{spec.number_type} inputs" for spec in inputs if spec and spec.number_type != "int8"), None)
+
+
+def has_integer_kernel(kind: str, weight: WeightSpec | None, given: InputSpec | None) -> bool:
+    if weight is None or missing_form(weight, given):
+        return False
+    if kind == "embedding":
+        return True
+    if given is None or weight.granularity == "group":
+        return False
+    return kind == "linear" or (kind == "conv" and given.mode == "static")

@@ -1,0 +1,61 @@
+"""What the rest of quantplan may ask of a runtime."""
+
+from collections.abc import Iterator
+
+from ..planning.plan import LayerPlan, Plan
+from ..planning.specs import WeightSpec
+
+WIDTHS = range(2, 9)
+
+_GROUP_SIZES = (128, 64, 32)
+_GROUPED_KINDS = ("linear", "experts", "embedding")
+
+
+class Target:
+    """The target `any`: the prepared model, which runs every setting. A real runtime overrides what it narrows."""
+
+    name = "any"
+    file_format = "quantplan"  # the writer whose files it loads
+    rounds_outputs = False  # its integer kernels write integers, and the prepared model does the same
+    allowed_findings: tuple[str, ...] = ()  # what `check` would flag in other plans, but is usual here
+
+    def refusal(self, layer: LayerPlan) -> str | None:
+        """Why it cannot run a quantized layer as it is planned, on the kernels that it is used for."""
+        return None
+
+    def fused(self, plan: Plan) -> list[list[str]]:
+        """Groups of layers that it runs as one, and that must have one setting."""
+        return []
+
+    def settle(self, layer: LayerPlan) -> LayerPlan:
+        """A layer as the recipe decided it, moved to the nearest setting that this runtime has.
+
+        `weight` may not divide the layer's width yet. Whatever is changed is said in `why`.
+        """
+        return layer
+
+    def warnings(self, plan: Plan) -> list[str]:
+        """What a user should know of this plan on this runtime, such as what it will not load."""
+        return []
+
+    def weight_choices(self, layer: LayerPlan) -> Iterator[WeightSpec]:
+        """What tuning may give a layer's weight if widths are free. Those that `refusal` rules out are dropped."""
+        planned = layer.weight
+        assert planned
+        if planned.format != "int":
+            yield planned
+            return
+        for bits in WIDTHS:
+            weight = planned.model_copy(update={"bits": bits})
+            yield weight
+            yield from regrouped(layer, weight)
+
+
+def regrouped(layer: LayerPlan, weight: WeightSpec) -> Iterator[WeightSpec]:
+    """The same weight with its scales per channel, or in each usual group that fits the layer."""
+    if weight.granularity == "tensor" or weight.blocks or layer.kind not in _GROUPED_KINDS:
+        return
+    width = layer.size.width
+    for size in (None, *(size for size in _GROUP_SIZES if width % size == 0 and width > size)):
+        if size != weight.group_size:
+            yield weight.model_copy(update={"granularity": "group" if size else "channel", "group_size": size})
