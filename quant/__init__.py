@@ -18,6 +18,7 @@ _LAZY = {
     "save": ".runtime",
     "load": ".runtime",
     "export_onnx": ".onnx",
+    "evaluate": ".evaluation",
     "tune": ".tuning",
     "export_plan": ".backends",
     "check": ".backends",

@@ -14,9 +14,9 @@ from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, read_example
 from analyzer.errors import brief
 
+from ..evaluation import Evaluation, evaluate
 from ..files import PathLike
 from ..planning.plan import Plan
-from ..runtime.fidelity import Fidelity, measure_fidelity
 from .export import write
 from .session import Session, integer_layers
 from .tracing import trace
@@ -27,7 +27,7 @@ _TIMED_RUNS = 24
 
 @dataclass(frozen=True)
 class Check:
-    fidelity: Fidelity
+    fidelity: Evaluation
     size: int  # in bytes
     float_size: int
     time: float  # as a share of the float ONNX model's
@@ -43,7 +43,7 @@ def check_export(path: PathLike, model: nn.Module, plan: Plan, example: Any, bat
         export_float(model, example, reference)
         try:
             sessions = Session(reference), Session(path)
-            fidelity = measure_fidelity(model, sessions[1], calls)
+            fidelity = evaluate(model, sessions[1], calls)
             _, ratio = relative_times(sessions, calls[:_TIMED_BATCHES], _TIMED_RUNS)
         except Exception as error:
             raise QuantplanError(f"{path} was written, but ONNX Runtime cannot run it ({brief(error)}).") from error

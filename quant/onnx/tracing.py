@@ -19,10 +19,11 @@ from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments
 from analyzer.errors import brief
 
-from ..runtime.outputs import outputs_of
+from ..evaluation import outputs_of
+from ..execution.running import evaluating
 from ..runtime.quantization import PreparedLayer, Quantization, Tap, find_quantization
 from ..runtime.quantizers import ActivationQuantizer, WeightQuantizer
-from ..runtime.runners import Runner, evaluating, running
+from ..runtime.runners import Runner, running
 from .axes import describe_axes
 
 OPSET = 21  # the first with 4-bit weights and scales per group

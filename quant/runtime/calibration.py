@@ -2,25 +2,24 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from math import inf
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import nn
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments, read_example, without_labels
-from analyzer.errors import brief
+from analyzer.capture.inputs import Arguments
 from analyzer.passes.blind_spots import listed
 
+from ..execution.padding import without_padding
+from ..execution.running import evaluating, examples, run_batch
 from ..progress import track
 from ..transforms.smooth import update_smoothing
 from .observers import Observer
-from .padding import without_padding
 from .quantization import Quantization, quantization_of
 from .rounding import Rounding
-from .runners import Float, Observing, Runner, evaluating, running
+from .runners import Float, Observing, Runner, running
 from .sharding import gathered, share
 
 _SLACK = 0.01  # of a tensor's magnitude, for the rounding of half precision
@@ -86,14 +85,6 @@ def observe(quantization: Quantization, data: Callable[[str], Iterable[Arguments
     return set().union(*fired)
 
 
-def examples(batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> Iterator[Arguments]:
-    if isinstance(batches, Tensor | Mapping):
-        raise QuantplanError("`batches` is one example. Give an iterable of them, such as [example].")
-    if to_inputs is None and isinstance(batches, DataLoader):
-        to_inputs = without_labels
-    return (read_example(batch, to_inputs) for batch in batches)
-
-
 def run_batches(runner: Runner, batches: Iterable[Arguments]) -> int:
     """Runs the model on each batch, without its padding. Returns how many runs there were."""
     model, count = runner.quantization.model, 0
@@ -130,17 +121,6 @@ def runs(quantization: Quantization, batch: Arguments) -> bool:
         except QuantplanError:
             return False
     return True
-
-
-def run_batch(model: nn.Module, batch: Arguments) -> Any:
-    try:
-        return batch(model)
-    except QuantplanError:
-        raise
-    except Exception as error:
-        raise QuantplanError(
-            f"The model failed on a batch ({batch.describe()}) with {brief(error)}. Give batches like the example."
-        ) from error
 
 
 def _smooths(quantization: Quantization) -> bool:

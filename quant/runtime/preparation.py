@@ -11,6 +11,7 @@ from analyzer.capture.isolation import lacks_weights, unwrap
 from analyzer.capture.torchscript import is_scripted
 from analyzer.errors import suggest
 
+from ..execution.running import evaluating
 from ..files import PathLike
 from ..fingerprint import check_layers, check_made_for
 from ..planning.plan import Plan, load_plan
@@ -19,7 +20,6 @@ from ..transforms.pipeline import replay
 from ..transforms.snapshot import copy_model
 from .interception import Scoped
 from .quantization import Quantization, find_quantization
-from .runners import evaluating
 
 
 def prepare(

@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from analyzer import QuantplanError
@@ -113,19 +112,6 @@ def running(runner: Runner) -> Iterator[None]:
 def runner_for(quantization: Quantization) -> Runner:
     chosen = _CHOSEN.get()
     return chosen if chosen and chosen.quantization is quantization else Runner(quantization)
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode without gradients, and each module's own mode back afterwards."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _check_ready(tap: Tap) -> None:

@@ -1,7 +1,6 @@
 """Holds each transform to its promise, by running the real model."""
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,6 +16,7 @@ from analyzer.capture.isolation import lacks_weights, quiet_and_seeded, scratch
 from analyzer.errors import brief
 from analyzer.ir import ops
 
+from ..evaluation import outputs_of
 from .core import Step, Subject
 from .instruments import Instrument
 
@@ -92,15 +92,12 @@ class Baseline:
         return error
 
     def _outputs(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> list[Tensor]:
-        """Of one eval-mode run that leaves no trace. A transformers cache is state, and is left out."""
+        """Of one eval-mode run that leaves no trace."""
         with quiet_and_seeded(self._model), torch.no_grad(), scratch(self._model) as lent:
             call = self._example.map(change).for_model(lent)
             with self._ties:
                 result = call(lent)
-        if caches := sys.modules.get("transformers.cache_utils"):
-            parts = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
-            result = [part for part in parts if not isinstance(part, caches.Cache)]
-        return [tensor.detach().clone() for tensor in tensors_in(result)]
+        return [tensor.detach().clone() for tensor in outputs_of(result).values()]
 
 
 class _Ties(TorchFunctionMode):

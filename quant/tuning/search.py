@@ -1,7 +1,7 @@
 """From a model, a little data and one goal to a measured plan."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,18 +11,18 @@ from analyzer.capture.inputs import map_tensors, tensors_in
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import brief
 
+from ..evaluation import Distance, Metric, choose_metric
+from ..execution.running import examples
 from ..files import PathLike
 from ..planner import examined, make_plan
 from ..planning.decide import decide
 from ..planning.plan import Plan
 from ..planning.recipe import RecipeLike, load_recipe
-from ..runtime.calibration import examples
 from ..runtime.preparation import prepare
 from ..runtime.quantization import quantization_of
 from .choosing import Chooser
 from .explaining import explained
 from .goals import read_goal
-from .metrics import Distance, Metric, choose_metric
 from .options import menu_for
 from .samples import divide
 from .scores import Scores, default_folder, digest
@@ -39,7 +39,7 @@ def tune(
     weight_bits: float | None = None,
     float_macs: float | None = None,
     max_kl: float | None = None,
-    metric: Literal["auto", "kl", "error"] | Distance = "auto",
+    metric: str | Distance = "auto",
     cache: PathLike | bool = True,
     device: str | torch.device | None = None,
     to_inputs: Callable[[Any], Any] | None = None,

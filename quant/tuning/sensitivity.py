@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
+from ..evaluation import Metric
 from ..planning.plan import LayerPlan, Plan
 from ..progress import track
 from ..runtime.sharding import gathered, ranks, share
-from .metrics import Metric
 from .options import Menu
 from .scores import Scores, digest
 from .trials import Trials

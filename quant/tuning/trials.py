@@ -10,14 +10,15 @@ from torch import Tensor
 from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.capture.isolation import quiet_and_seeded
 
+from ..evaluation import Metric
+from ..execution.running import evaluating, run_batch
 from ..planning.plan import Plan
 from ..progress import track
-from ..runtime.calibration import observe, run_batch, run_batches
+from ..runtime.calibration import observe, run_batches
 from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.rounding import Rounding
-from ..runtime.runners import Runner, evaluating, running
+from ..runtime.runners import Runner, running
 from ..runtime.sharding import gathered, share
-from .metrics import Metric
 from .samples import Samples
 
 MAX_RECORDED_BYTES = 2 * 2**30

@@ -17,8 +17,8 @@ from ..console import note, say, warn
 from ..options import ModelOptions, takes_model
 
 if TYPE_CHECKING:
+    from ...evaluation import Evaluation
     from ...onnx.check import Check
-    from ...runtime.fidelity import Fidelity
     from ...sources.models import Source
 
 _MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
@@ -44,11 +44,9 @@ def command(
     if data is None and (names := _in_need_of_data(plan)):
         raise QuantplanError(f"The plan needs calibration data, for {listed(names)}. Add --data.")
 
-    from analyzer.capture.inputs import read_example
-
     from ... import runtime
+    from ...evaluation import evaluate
     from ...onnx import export_onnx
-    from ...runtime.fidelity import measure_fidelity
     from ...runtime.storage import FILES, check_folder
     from ...sources.data import read_batches
     from ...transforms import ConstantDiffer, GraphDiffer, Summary, Timing, Verifier
@@ -78,7 +76,7 @@ def command(
         _show_check(check_export(output, source.model, plan, example, checked))
     else:
         size = sum((output / name).stat().st_size for name in FILES)
-        fidelity = measure_fidelity(source.model, prepared, map(read_example, checked))
+        fidelity = evaluate(source.model, prepared, checked)
         _show(fidelity, {"size": _against_float(size, plan.totals.bytes_before)})
 
 
@@ -142,27 +140,10 @@ def _show_check(check: "Check") -> None:
     )
 
 
-def _show(fidelity: "Fidelity", others: dict[str, str]) -> None:
-    from ...runtime.fidelity import LARGE_ERROR
-
-    errors = list(fidelity.errors.items())
-    rows = {"output error": f"{errors[0][1]:.2%} against the float model"} if errors else {}
-    if errors[1:]:
-        rows["other outputs"] = "at worst {1:.2%}, in {0}".format(*max(errors[1:], key=lambda item: item[1]))
-    rows |= others
-    if fidelity.agreement is not None:
-        agreement = f"{fidelity.agreement:.1%} of {fidelity.predictions:,} predictions"
-        rows = {"agreement": agreement, "KL": f"{fidelity.kl:.4f} nats per prediction", **rows}
-    say("\n".join(f"{name:17}{text}" for name, text in rows.items()))
-    if fidelity.has_collapsed:
-        warn(
-            "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it. "
-            "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
-        )
-    elif far := [name for name, error in errors if error > LARGE_ERROR]:
-        warn(f"Over {LARGE_ERROR:.0%} off: {listed(far)}. Agreement and KL mean something only for logits.")
-    elif not errors:
-        warn("The model's outputs were empty, so nothing was compared. Give data in which it finds something.")
+def _show(evaluation: "Evaluation", others: dict[str, str]) -> None:
+    say("\n".join(f"{name:17}{text}" for name, text in (evaluation.rows() | others).items()))
+    for warning in evaluation.warnings:
+        warn(warning)
 
 
 def _against_float(size: int, before: int) -> str:

@@ -23,7 +23,7 @@ def command(
     max_kl: Annotated[float | None, Option(help="Goal: the smallest model with at most this damage.")] = None,
     output: Annotated[Path | None, Option("-o", "--output", help="Write the plan here.")] = None,
     samples: Annotated[int, Option(help="How many samples of DATA to use.")] = 64,
-    metric: Annotated[str, Option(metavar="auto|kl|error", help="KL for logits, or else squared error.")] = "auto",
+    metric: Annotated[str, Option(metavar="auto|kl|error|cosine|boxes", help="What judges the damage.")] = "auto",
     cache: Annotated[Path | None, Option(metavar="FOLDER", help="Keep scores here, not in ~/.cache/quantplan.")] = None,
     device: Annotated[str | None, Option(help="Where to run, such as cuda or mps.")] = None,
 ) -> None:
