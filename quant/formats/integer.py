@@ -26,7 +26,7 @@ class Integer(NumberFormat):
 
     def __init__(self, spec: "WeightSpec") -> None:
         super().__init__(spec)
-        half = 2 ** (spec.bits - 1)
+        half: int = 2 ** (spec.bits - 1)
         self.low, self.high = (-REDUCED_CODE, REDUCED_CODE) if spec.is_reduced else (-half, half - 1)
         self.error_power = 3.0 if spec.bits < 4 else 2.5  # clipping is a bias, and squares would allow too much of it
 

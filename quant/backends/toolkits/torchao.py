@@ -35,7 +35,7 @@ def _nearest(layer: LayerPlan) -> LayerPlan:
     if inputs is None:
         return layer
     lopsided = weight.format == "int" and (inputs.asymmetric or not inputs.signed or not _is_plain_int8(weight))
-    possible = InputSpec(format=weight.format, granularity="token", asymmetric=lopsided)
+    possible = InputSpec(format="fp8" if weight.format == "fp8" else "int", granularity="token", asymmetric=lopsided)
     if lopsided and not inputs.signed:
         possible = InputSpec(granularity="token", signed=False)  # a zero point gives the same range
     return changed(layer, "its inputs have 8 bits, and are scaled per token at run time", input=possible)
