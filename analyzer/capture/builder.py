@@ -74,7 +74,7 @@ class Builder:
             return [self.read(item, place) for item in arg]
         if type(arg) is not Value:
             return arg
-        value = self._latest(arg)
+        value = self.latest(arg)
         writes = self._writes.get(value)
         if not writes or len(writes) == self._writes_seen.get(value, 0):
             return value
@@ -87,7 +87,7 @@ class Builder:
 
     def share(self, views: Iterable[Value], bases: Iterable[Value]) -> None:
         """Notes that `views` may be the memory of any of `bases`."""
-        first, *others = (self._latest(base) for base in bases)
+        first, *others = (self.latest(base) for base in bases)
         writes = self._writes.setdefault(first, [])
         for other in others:
             self._merge(self._writes.setdefault(other, []), writes)
@@ -102,14 +102,14 @@ class Builder:
         self._write(target, unknown[0], whole=False)
 
     def _write(self, target: Value, result: Value, whole: bool) -> None:
-        target = self._latest(target)
+        target = self.latest(target)
         writes = self._writes[result] = self._writes.setdefault(target, [])
         writes.append(result)
         self._writes_seen[result] = len(writes)
         if whole:
             self._successor[target] = result
 
-    def _latest(self, value: Value) -> Value:
+    def latest(self, value: Value) -> Value:
         while value in self._successor:
             value = self._successor[value]
         return value

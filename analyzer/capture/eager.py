@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ir import ops
-from ..ir.graph import Graph, Value
+from ..ir.graph import Graph, ModuleCall, Value
 from .builder import Place
 from .inputs import Arguments, tensors_in
 from .run import Run, meta_of
@@ -29,7 +29,7 @@ def record(run: Run) -> Graph:
         results = run.execute(recorder)
     end = Place("", 0, "")
     outputs, kept = ([recorder.value(tensor, end) for tensor in tensors] for tensors in (results, run.kept))
-    return run.finish("eager", outputs, kept)
+    return run.finish("eager", outputs, kept, [call for _, call in sorted(recorder.finished.items())])
 
 
 class _Recorder(TorchDispatchMode):
@@ -37,6 +37,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._run = run
         self._calls = [0]
+        self.finished = {0: ModuleCall("", 0, ())}
         self._signatures: dict[Any, Signature] = {}
         # Weak, so that activations are freed as usual. The reference tells a reused id from the old one.
         self._values = {id(tensor): (weakref.ref(tensor), value) for tensor, value in run.sources}
@@ -48,17 +49,23 @@ class _Recorder(TorchDispatchMode):
     def enter(self, call: int) -> None:
         self._calls.append(call)
 
-    def leave(self) -> None:
-        self._calls.pop()
+    def leave(self, result: object) -> None:
+        call = self._calls.pop()
+        values = [self._known(tensor) for tensor in tensors_in(result)]
+        returned = tuple(value and self._run.builder.latest(value) for value in values)
+        self.finished[call] = ModuleCall(self._run.scopes[call], self._calls[-1], returned)
 
     def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any:
         with unoptimized():
             return arguments(forward)
 
-    def value(self, tensor: Tensor, place: Place) -> Value:
+    def _known(self, tensor: Tensor) -> Value | None:
         known = self._values.get(id(tensor))
-        if known and known[0]() is tensor:
-            return known[1]
+        return known[1] if known and known[0]() is tensor else None
+
+    def value(self, tensor: Tensor, place: Place) -> Value:
+        if known := self._known(tensor):
+            return known
         number = tensor.item() if tensor.dim() == 0 and not tensor.is_meta and not tensor.is_complex() else None
         value = self._run.builder.constant(meta_of(tensor), number, place)
         self._values[id(tensor)] = weakref.ref(tensor), value

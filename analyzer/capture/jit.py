@@ -44,7 +44,7 @@ class _Tracer:
     def enter(self, call: int) -> None:
         torchscript.push_scope(str(call))
 
-    def leave(self) -> None:
+    def leave(self, result: object) -> None:
         torchscript.pop_scope()
 
     def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any:

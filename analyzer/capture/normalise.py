@@ -4,15 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..ir import ops
-from ..ir.graph import Node, Value
+from ..ir.graph import ModuleCall, Node, Value
 from .builder import Builder
 from .opaque import Opaque
 
 
 def normalise(
-    builder: Builder, outputs: list[Value], layer_results: list[Value], opaque: Sequence[Opaque]
-) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
-    """Drops ops that change nothing or that nothing needs, and links the rest. Returns them and the outputs."""
+    builder: Builder,
+    outputs: list[Value],
+    layer_results: list[Value],
+    opaque: Sequence[Opaque],
+    calls: Sequence[ModuleCall],
+) -> tuple[tuple[Node, ...], tuple[Value, ...], tuple[ModuleCall, ...]]:
+    """Drops ops that change nothing or that nothing needs, and links the rest. Returns them, the outputs and calls."""
     same: dict[Value, Any] = dict(builder.numbers)
     declared = {each.name: each.declaration for each in opaque if each.is_op}
     kept = []
@@ -33,7 +37,13 @@ def normalise(
         node.inputs = tuple(inputs)
         kept.append(node)
     results = tuple(value for output in outputs if isinstance(value := same.get(output, output), Value))
-    return _linked(_needed(kept, results, {same.get(value, value) for value in layer_results})), results
+    nodes = _linked(_needed(kept, results, {same.get(value, value) for value in layer_results}))
+    return nodes, results, tuple(_rewired_call(call, same) for call in calls)
+
+
+def _rewired_call(call: ModuleCall, same: Mapping[Value, Any]) -> ModuleCall:
+    returned = (value and same.get(value, value) for value in call.returned)
+    return call._replace(returned=tuple(value if isinstance(value, Value) else None for value in returned))
 
 
 def _rewired(arg: Any, same: Mapping[Value, Any], inputs: dict[Value, None]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import QuantplanError, brief
 from ..ir import ops
-from ..ir.graph import Graph, Slot, Value
+from ..ir.graph import Graph, ModuleCall, Slot, Value
 from .builder import Builder, Meta, Place
 from .inputs import Arguments, map_tensors, tensors_in
 from .isolation import base_names, class_name, quiet_and_seeded, scratch, stored_tensors
@@ -39,7 +39,7 @@ class ModelError(Exception):
 class FrontEnd(Protocol):
     def enter(self, call: int) -> None: ...
 
-    def leave(self) -> None: ...
+    def leave(self, result: object) -> None: ...
 
     def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any: ...
 
@@ -103,8 +103,9 @@ class Run:
                 self.escape(tensor, "state")
         return results
 
-    def finish(self, frontend: str, outputs: list[Value], kept: list[Value]) -> Graph:
-        nodes, results = normalise(self.builder, self.builder.read(outputs, Place("", 0, "")), kept, self.opaque)
+    def finish(self, frontend: str, outputs: list[Value], kept: list[Value], calls: Sequence[ModuleCall] = ()) -> Graph:
+        outputs = self.builder.read(outputs, Place("", 0, ""))
+        nodes, results, calls = normalise(self.builder, outputs, kept, self.opaque, calls)
         classes = {name: class_name(module) for name, module in self.modules.items()}
         examples = {cls: self.modules[name] for name, cls in classes.items()}
         met = {node.op for node in nodes if node.declared}
@@ -116,6 +117,7 @@ class Run:
             modules=classes,
             bases={cls: base_names(module) for cls, module in examples.items()},
             frontend=frontend,
+            calls=calls,
             writes_parameters=bool(self._backups),
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
         )
@@ -164,10 +166,11 @@ class Run:
         def announce(*args: Any, **kwargs: Any) -> Any:
             front_end.enter(len(self.scopes))
             self.scopes.append(name)
+            result = None
             try:
                 result = inner(*args, **kwargs)
             finally:
-                front_end.leave()
+                front_end.leave(result)
             if has_matrix and not self.hiding and isinstance(result, Tensor):
                 self.kept.append(result)
             return result

@@ -89,6 +89,14 @@ class Slot(NamedTuple):
     layer: str  # the module's name if the parameter makes up its `weight`, or else `name`
 
 
+class ModuleCall(NamedTuple):
+    """One call of a module's forward. Calls are numbered as they start, and `Node.call` holds that number."""
+
+    module: str
+    parent: int  # the call that made it
+    returned: tuple[Value | None, ...]  # one for each tensor in its result; None where the graph has no such value
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     nodes: tuple[Node, ...]
@@ -100,6 +108,7 @@ class Graph:
     frontend: str
     notes: tuple[str, ...] = ()  # what the user should know about this capture
     writes_parameters: bool = False  # the run did, and capture undid it
+    calls: tuple[ModuleCall, ...] = ()  # by number, from the eager front end alone. Call 0 is the caller's own.
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
