@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..runtime.quantizers import TINY, ActivationQuantizer
-from .building import Builder
+from .editor import GraphEditor
 
 
 class Quantized(NamedTuple):
@@ -31,7 +31,7 @@ def balance_of(quantizer: ActivationQuantizer, axis: int) -> np.ndarray | None:
     return None if quantizer.balance is None else quantizer.balance.numpy().reshape(-1, *[1] * (-1 - axis))
 
 
-def quantize(op: Builder, tensor: ir.Value, quantizer: ActivationQuantizer, axis: int) -> Quantized:
+def quantize(op: GraphEditor, tensor: ir.Value, quantizer: ActivationQuantizer, axis: int) -> Quantized:
     spec = quantizer.spec
     if spec.mode == "static":
         scale, zero = static_grid(quantizer)
@@ -59,7 +59,7 @@ def quantize(op: Builder, tensor: ir.Value, quantizer: ActivationQuantizer, axis
     return Quantized(op("QuantizeLinear", tensor, step, middle), step, middle)
 
 
-def dequantize(op: Builder, given: Quantized, balance: np.ndarray | None) -> ir.Value:
+def dequantize(op: GraphEditor, given: Quantized, balance: np.ndarray | None) -> ir.Value:
     tensor = op("DequantizeLinear", given.codes, given.scale, given.zero)
     for name, operand in (("Sub", given.shift), ("Mul", given.span), ("Mul", balance)):
         tensor = tensor if operand is None else op(name, tensor, operand)

@@ -18,11 +18,12 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from analyzer import QuantplanError
 
 from ..runtime.quantizers import REDUCED_CODE, limits
-from . import building
+from . import editor
 from .activations import Quantized, balance_of, dequantize, quantize, static_grid
-from .building import Builder, constant_of
+from .editor import GraphEditor, constant_of
+from .marks import ActivationMark, Mark, WeightMark, mark_index
 from .respelling import respell
-from .tracing import OPSET, ActivationMark, Mark, WeightMark, mark_index
+from .tracing import OPSET
 
 WEIGHTS_KEY = "quantplan.weights"  # in the file's metadata: for each layer, the names of its integer weights
 
@@ -65,7 +66,7 @@ def lower(model: ir.Model, marks: list[Mark]) -> None:
 
 class _Lowering:
     def __init__(self, graph: ir.Graph, marks: list[Mark]) -> None:
-        self.graph, self.marks, self.op = graph, marks, Builder(graph)
+        self.graph, self.marks, self.op = graph, marks, GraphEditor(graph)
         self.names: dict[str, list[str]] = defaultdict(list)
         self._weights: dict[ir.Value | None, _Weight] = {}
         self._quantized: dict[Any, Quantized] = {}
@@ -87,16 +88,16 @@ class _Lowering:
             self.op.before, source, result = node, node.inputs[0] if node.inputs else None, node.outputs[0]
             mark = self._mark(result)
             if isinstance(mark, WeightMark):
-                building.replace(result, self._dequantized(mark))
+                editor.replace(result, self._dequantized(mark))
             elif mark and source:
                 grid = static_grid(mark.quantizer) if mark.quantizer.spec.mode == "static" else None
                 if grid is None or grids.get(source) != grid:
                     given = self._quantize(source, mark)
                     source = dequantize(self.op, given, balance_of(mark.quantizer, mark.channel_axis))
                     grids[source] = grid
-                building.replace(result, source)
+                editor.replace(result, source)
             elif source and (grid := grids.get(source)) and _changes_nothing(node, *grid):
-                building.replace(result, source)
+                editor.replace(result, source)
 
     def _mark(self, value: ir.Value | None) -> Mark | None:
         index = mark_index(node) if value is not None and (node := value.producer()) else None
@@ -158,7 +159,7 @@ class _Lowering:
         else:
             return
         bias = node.inputs[2] if len(node.inputs) > 2 else None
-        building.replace(node.outputs[0], result if bias is None else op("Add", result, bias))
+        editor.replace(node.outputs[0], result if bias is None else op("Add", result, bias))
 
     def _integer_product(self, given: Quantized, weight: _Weight, scales: np.ndarray) -> ir.Value:
         op, (codes, zero) = self.op, self._factor(weight)
@@ -205,7 +206,7 @@ class _Lowering:
         kernel = op("DequantizeLinear", codes, coarser, np.full(len(scales), zero), axis=0)
         unit = coarser * input_scale
         offset = op("DequantizeLinear", (bias / unit).round().astype(np.int32), unit, axis=0)
-        building.replace(result, op("Conv", node.inputs[0], kernel, offset, **node.attributes))
+        editor.replace(result, op("Conv", node.inputs[0], kernel, offset, **node.attributes))
 
     def _look_up(self, node: ir.Node) -> None:
         op, weight, indices = self.op, self._weights.get(node.inputs[0]), node.inputs[1]
@@ -221,7 +222,7 @@ class _Lowering:
         else:
             blocks = op("Gather", quantizer.scale.detach().numpy(), indices)
             result = op("DequantizeLinear", rows, blocks, axis=-1, block_size=quantizer.spec.group_size)
-        building.replace(node.outputs[0], result)
+        editor.replace(node.outputs[0], result)
 
     @torch.no_grad()
     def _dequantized(self, mark: WeightMark) -> ir.Value:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from .building import constant_of, replace
+from .editor import constant_of, replace
 
 
 def respell(graph: ir.Graph) -> None:

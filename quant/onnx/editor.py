@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 
-class Builder:
+class GraphEditor:
     """Nodes go in before `self.before`. An operand may be an array or a number, which becomes a constant."""
 
     before: ir.Node
