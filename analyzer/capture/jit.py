@@ -23,7 +23,7 @@ def trace(run: Run) -> Graph:
     def traced(*_: Tensor) -> tuple[Tensor, ...]:
         tracer.enter(0)
         results = run.execute(tracer)
-        tracer.leave()
+        tracer.leave(results)
         ends.extend([len(results), len(results) + len(run.kept)])
         # The tracer drops what nothing reads, and that includes writes through views that it does not know of.
         return (*results, *run.kept, *run.written, torch.empty(()))
