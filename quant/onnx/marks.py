@@ -37,7 +37,7 @@ def _mark_in_onnx(self: Any, index: int) -> Any:
     return opset18.RandomNormalLike(self, seed=float(index), scale=0.0)
 
 
-TRANSLATIONS = {torch.ops.quantplan.mark.default: _mark_in_onnx}
+TRANSLATIONS: dict[Any, Any] = {torch.ops.quantplan.mark.default: _mark_in_onnx}
 
 
 def mark_index(node: ir.Node) -> int | None:
