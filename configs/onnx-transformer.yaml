@@ -11,6 +11,7 @@ rules:
   - {role: router, action: skip}
   - {role: expert_gate, action: skip}
   - {role: unused, action: skip}
+  - {role: decoding, action: skip}
   # The runtime has no fast integer kernels for these, with scales that are computed at run time.
   - {kind: conv, action: skip}
   - {kind: conv_transpose, action: skip}

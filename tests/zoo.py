@@ -83,3 +83,47 @@ class Lambda(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+class OneStageDetector(nn.Module):
+    """A detector whose pyramid joins by concatenation, down and up again, and whose boxes are decoded from bins."""
+
+    BINS = 6
+
+    def __init__(self):
+        super().__init__()
+
+        def conv(inputs, stride=1):
+            return nn.Sequential(nn.Conv2d(inputs, 8, 3, stride, 1), nn.SiLU())
+
+        def block():
+            def forward(s, x):
+                kept, worked = s.enter(x).chunk(2, 1)
+                return s.leave(torch.cat([kept, worked, s.work(worked)], 1))
+
+            return Lambda(forward, enter=conv(16), work=conv(4), leave=conv(16))
+
+        def heads(outputs):
+            return nn.ModuleList(nn.Sequential(conv(8), nn.Conv2d(8, outputs, 1)) for _ in range(2))
+
+        self.backbone = nn.ModuleList([conv(3, 2), conv(8, 2), conv(8, 2)])
+        self.neck = nn.ModuleDict({"top_down": block(), "reduce": conv(8, 2), "bottom_up": block()})
+        self.boxes, self.scores = heads(4 * self.BINS), heads(3)
+        self.decode = nn.Conv2d(self.BINS, 1, 1, bias=False).requires_grad_(False)
+        self.decode.weight.copy_(torch.arange(self.BINS).view(1, -1, 1, 1))
+
+    def forward(self, x):
+        fine = self.backbone[1](self.backbone[0](x))
+        coarse = self.backbone[2](fine)
+        fine = self.neck.top_down(torch.cat([nn.functional.interpolate(coarse, scale_factor=2.0), fine], 1))
+        coarse = self.neck.bottom_up(torch.cat([self.neck.reduce(fine), coarse], 1))
+        bins, scores = (
+            torch.cat([head(level).flatten(2) for head, level in zip(heads, (fine, coarse), strict=True)], 2)
+            for heads in (self.boxes, self.scores)
+        )
+        distances = self.decode(bins.unflatten(1, (4, self.BINS)).transpose(1, 2).softmax(1)).squeeze(1)
+        return torch.cat([distances, scores.sigmoid()], 1)
+
+
+def one_stage_detector():
+    return OneStageDetector().eval(), torch.randn(1, 3, 32, 32)

@@ -14,7 +14,8 @@ from .flow import Flow, trace_flow
 from .layers import Layer, find_layers, find_ties, structural_roles
 from .outline import outline
 from .products import Product, find_products
-from .pyramid import find_proposal_heads, find_pyramid
+from .proposals import find_proposal_heads
+from .pyramid import find_pyramid
 from .ranges.interval import UNIT, Interval, hull
 from .ranges.propagate import Ranges, find_ranges
 from .routers import find_mixtures, with_all_experts
@@ -24,7 +25,7 @@ from .towers import find_towers
 
 ROLES = (
     "first", "last", "shortcut", "depthwise", "fpn", "rpn", "router", "expert_gate", "expert",
-    "embedding", "tied", "tower", "direct", "unused",
+    "embedding", "tied", "tower", "direct", "unused", "decoding",
 )  # fmt: skip
 
 
@@ -96,7 +97,8 @@ def analyze(graph: Graph) -> Facts:
     towers = find_towers(graph, flow, ran)
     towers |= {name: towers[sibling] for name, sibling in inferred.items() if sibling in towers}
 
-    pyramid = find_pyramid(graph, flow)
+    boundary = boundary_roles(graph, flow, ran)
+    pyramid = find_pyramid(graph, flow, {call.node for name in boundary["last"] for call in ran[name].calls})
     nodes = {
         "fpn": pyramid,
         "rpn": find_proposal_heads(graph, flow, pyramid),
@@ -108,7 +110,7 @@ def analyze(graph: Graph) -> Facts:
             for role, found in nodes.items()
         },
         **structural_roles(graph, ran),
-        **boundary_roles(graph, flow, ran),
+        **boundary,
         **mixtures.roles,
         "tied": set(ties),
         "tower": set(towers),

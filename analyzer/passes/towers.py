@@ -10,19 +10,26 @@ Inputs = frozenset[Value]
 
 
 def find_towers(graph: Graph, flow: Flow, layers: dict[str, Layer]) -> dict[str, str]:
-    """Layer name -> input name. An input counts only if some layer reads it, which leaves out masks."""
+    """Layer name -> input name."""
     if len(graph.inputs) < 2:
         return {}
+    reach = streams(graph, flow)
+    entered = frozenset[Value]().union(*reach.values())
+    towers = {}
+    for name, layer in layers.items():
+        inputs = {value for call in layer.calls for value in reach.get(call.data, ())}
+        if len(inputs) == 1 < len(entered) and layer.kind != "embedding":
+            towers[name] = inputs.pop().name
+    return towers
+
+
+def streams(graph: Graph, flow: Flow) -> dict[Value, Inputs]:
+    """The model inputs behind each value. An input counts only if some layer reads it, which leaves out masks."""
     reach = _reach(graph)
     entered = frozenset[Value]().union(
         *(reach[calls[0].data] for calls in flow.calls.values() if flow.depth.get(calls[0].data) == 0)
     )
-    towers = {}
-    for name, layer in layers.items():
-        inputs = {value for call in layer.calls for value in reach.get(call.data, ())} & entered
-        if len(inputs) == 1 < len(entered) and layer.kind != "embedding":
-            towers[name] = inputs.pop().name
-    return towers
+    return {value: inputs & entered for value, inputs in reach.items()}
 
 
 def side_inputs(graph: Graph, flow: Flow) -> set[Value]:

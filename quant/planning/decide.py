@@ -33,6 +33,7 @@ _REASONS = {
     "tower": "tower: only one input reaches it",
     "direct": "direct: another module reads its weight",
     "unused": "unused: it runs, but nothing reads its result",
+    "decoding": "decoding: it turns a softmax into a coordinate, by fixed weights",
 }
 _TORCH_LAYERS = names(
     "Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding EmbeddingBag RNN LSTM GRU"

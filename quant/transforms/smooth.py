@@ -20,10 +20,10 @@ from analyzer.passes.scaling import Scaling, find_scalings
 from .core import Declined, Edit, Subject
 from .pipeline import Batches
 from .sites import Site, intercept, sites_of
+from .smoothing_scales import smoothing_scales
 from .verifier import Baseline
 
 _WAITING = "_quantplan_smoothing"  # the model's attribute for pairs whose scales come later
-_FLOOR = 1e-5  # a channel that is quieter than this share of the loudest is not boosted further
 
 
 class _Consumer(NamedTuple):
@@ -157,8 +157,7 @@ def _rescale(model: nn.Module, pair: _Pair, ranges: dict[str, Tensor]) -> None:
         weights.scatter_reduce_(0, channels, weight.abs().flatten(0, -2).amax(0).cpu().double(), "amax")
         if consumer.name in ranges:
             inputs.scatter_reduce_(0, channels, ranges[consumer.name].cpu().double(), "amax")
-    floored = [peak.clamp_min(_FLOOR * peak.max()) for peak in (inputs, weights)]
-    scales = torch.where((inputs > 0) & (weights > 0), floored[0] ** pair.alpha / floored[1] ** (1 - pair.alpha), 1.0)
+    scales = smoothing_scales(inputs, weights, pair.alpha)
 
     gain, *biases = (
         _stored(model, name).movedim(axis, -1) for name, axis in pair.parameters.items() if _exists(model, name)

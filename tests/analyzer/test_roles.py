@@ -48,6 +48,33 @@ def test_shortcuts(frontend, block, shortcuts):
     assert analyze(capture(model, tuple(torch.randn(2, 1, 4, 3, 3)), frontend)).with_role("shortcut") == shortcuts
 
 
+@pytest.mark.parametrize(
+    ("outputs", "rank", "between", "shortcuts"),
+    [(32, 2, nn.Identity(), []), (32, 2, nn.ReLU(), []), (4, 8, nn.Identity(), []), (32, 24, nn.ReLU(), ["base"])],
+)
+def test_a_layer_beside_an_adapter_is_no_shortcut(frontend, outputs, rank, between, shortcuts):
+    branch = nn.Sequential(nn.Linear(32, rank), between, nn.Linear(rank, outputs))
+    model = Lambda(lambda s, x: s.base(x) + 2 * s.branch(x), base=nn.Linear(32, outputs), branch=branch)
+    assert analyze(capture(model, torch.randn(3, 32), frontend)).with_role("shortcut") == shortcuts
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 4), (2, 1, 4)])
+def test_the_projection_of_a_time_step_is_no_shortcut(frontend, shape):
+    def block(s, x, time):
+        return s.skip(x) + s.b((s.a(x) + s.project(time)[:, None]).relu())
+
+    def forward(s, x, step):
+        x, time = s.stem(x), s.embed(step).relu()
+        for each in s.blocks:
+            x = each(x, time)
+        return x
+
+    blocks = nn.ModuleList(Lambda(block, **linears("a b skip project")) for _ in range(3))
+    model = Lambda(forward, blocks=blocks, stem=nn.Linear(4, 4), embed=nn.Linear(1, 4))
+    facts = analyze(capture(model, (torch.randn(shape), torch.rand(2, 1)), frontend))
+    assert facts.with_role("shortcut") == named(facts, r".*\.skip")
+
+
 def test_first_and_last_whatever_else_is_returned(frontend):
     def forward(s, x, y):
         features = s.mid(s.left(x) + s.right(y.type_as(x)))
@@ -81,6 +108,23 @@ def test_a_pyramid_on_its_own(frontend):
     assert facts.with_role("fpn") == list(facts.layers)
 
 
+def test_a_pyramid_by_concatenation_and_its_decoding(frontend):
+    facts = analyze(capture(*zoo.one_stage_detector(), frontend))
+    assert facts.with_role("fpn") == named(facts, r"neck\..*")
+    assert facts.with_role("decoding") == ["decode"]
+    assert facts.with_role("last") == named(facts, r"(boxes|scores)\.\d\.1|decode")
+
+
+@pytest.mark.parametrize(
+    ("forward", "outputs"),
+    [(lambda s, x: s.b(s.a(x).softmax(0)), 1), (lambda s, x: s.b(s.a(x).softmax(1)), 4), (lambda s, x: s.b(s.a(x)), 1)],
+)
+def test_not_every_weighted_sum_is_decoding(frontend, forward, outputs):
+    model = Lambda(forward, a=nn.Linear(4, 4), b=nn.Linear(4, outputs, bias=False))
+    facts = analyze(capture(model, torch.randn(3, 4), frontend))
+    assert facts.roles == {"a": ["first"], "b": ["last"]}
+
+
 def up(x):
     return F.interpolate(x, scale_factor=2)
 
@@ -92,10 +136,13 @@ def up(x):
         lambda s, x: up(s.c(x)) + s.b(s.a(up(x))),  # a generator's residual block
         lambda s, x: s.c(up(x)) + up(s.b(s.a(x))),
         lambda s, x: up(s.c(x)) + up(s.b(s.a(x))),
+        lambda s, x: s.c(s.wide(torch.cat([y := s.a(x), up(s.b(F.max_pool2d(y, 2)))], 1))),  # a U-Net
+        lambda s, x: (s.c(s.wide(torch.cat([y := s.a(x), up(s.b(F.max_pool2d(y, 2)))], 1))), y),  # pooled context
     ],
 )
-def test_not_every_resize_and_add_is_a_pyramid(frontend, forward):
-    assert analyze(capture(Lambda(forward, **convs("a b c")), torch.ones(1, 4, 4, 4), frontend)).with_role("fpn") == []
+def test_not_every_resize_and_join_is_a_pyramid(frontend, forward):
+    model = Lambda(forward, wide=nn.Conv2d(8, 4, 1), **convs("a b c"))
+    assert analyze(capture(model, torch.ones(1, 4, 4, 4), frontend)).with_role("fpn") == []
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])

@@ -197,3 +197,9 @@ def test_every_built_in_recipe_plans(name):
     plan = quant.make_plan(*zoo.llama(), name, "eager")
     assert plan.layers["model.layers.0.mlp.up_proj"].quantized
     assert plan.recipe == name
+
+
+@pytest.mark.parametrize("recipe", built_in_recipes())
+def test_every_built_in_recipe_leaves_decoding_in_float(recipe):
+    plan = quant.make_plan(*zoo.one_stage_detector(), recipe, "eager")
+    assert not plan.layers["decode"].quantized

@@ -47,6 +47,21 @@ def test_a_dead_channel_keeps_its_scale():
     assert torch.equal(smoothed[2].weight[:, 1], model[2].weight[:, 1])
 
 
+@pytest.mark.parametrize("alpha", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize(("gain", "column"), [(1, 0), (0, 1), (0, 0), (1e-9, 1), (1, 1e-9)])
+@pytest.mark.parametrize("loudness", [1e-3, 30])
+def test_a_dead_or_pruned_channel_widens_no_range(alpha, gain, column, loudness):
+    def peaks(gain, column):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16)), torch.randn(64, 16)
+        model[0].weight.data.fill_(loudness)[3] *= gain
+        model[1].weight.data[:, 3] *= column
+        smoothed = quant.transform(model, x, [{"smooth": {"alpha": alpha}}]).model
+        return torch.stack([smoothed[0](x).abs().max(), smoothed[1].weight.abs().max()])
+
+    assert (peaks(gain, column) <= 1.001 * peaks(1, 1)).all()
+
+
 def test_a_returned_cache_stays_as_it_was_unless_asked():
     model, example = family("llama")
     result = quant.transform(model, example, "smooth")
