@@ -18,9 +18,29 @@ class Format(NamedTuple):
     blocks: Blocks | None = None  # None if the plan chooses the groups and the type of their scales
 
 
+def _ggml(name: str, bits: int, group_size: int, size: int, block_bytes: int) -> Format:
+    return Format(f"ggml.types.{name}", bits, Blocks(group_size, size, block_bytes))
+
+
+GGML_FORMATS = {
+    "q2_k": _ggml("Q2_K", 2, 16, 256, 84),
+    "q3_k": _ggml("Q3_K", 3, 16, 256, 110),
+    "iq4_xs": _ggml("IQ4_XS", 4, 32, 256, 136),
+    "q4_k": _ggml("Q4_K", 4, 32, 256, 144),
+    "iq4_nl": _ggml("IQ4_NL", 4, 32, 32, 18),
+    "q4_0": _ggml("Q4_0", 4, 32, 32, 18),
+    "q4_1": _ggml("Q4_1", 4, 32, 32, 20),
+    "q5_k": _ggml("Q5_K", 5, 32, 256, 176),
+    "q5_0": _ggml("Q5_0", 5, 32, 32, 22),
+    "q5_1": _ggml("Q5_1", 5, 32, 32, 24),
+    "q6_k": _ggml("Q6_K", 6, 16, 256, 210),
+    "q8_0": _ggml("Q8_0", 8, 32, 32, 34),
+}
+
 FORMATS = {
     "int": Format("integer.Integer"),
     "fp8": Format("fp8.Fp8", 8),
     "mxfp4": Format("mxfp4.Mxfp4", 4, Blocks(group_size=32, size=32, bytes=17)),
     "nvfp4": Format("nvfp4.Nvfp4", 4, Blocks(group_size=16, size=16, bytes=9, bytes_per_tensor=4)),
+    **GGML_FORMATS,
 }

@@ -130,6 +130,6 @@ def as_scale(scale: Tensor, scale_type: str) -> Tensor:
 
 
 def _chosen(is_better: Tensor, candidate: Tensor, kept: Tensor) -> Tensor:
-    if kept.dim() < 2:  # one for the whole tensor
+    if kept.shape != is_better.shape:  # several groups share it
         return kept
     return torch.where(is_better, candidate.float(), kept.float()).to(kept.dtype)
