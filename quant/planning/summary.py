@@ -30,6 +30,11 @@ def in_bytes(count: int) -> str:
     return f"{count} B"
 
 
+def in_units(count: int) -> str:
+    """Such as `1.8 G`."""
+    return in_bytes(count).removesuffix("B").strip()
+
+
 def _cells(layer: LayerPlan) -> tuple[str, ...]:
     settings = (str(spec) if layer.quantized and spec else "-" for spec in (layer.weight, layer.input))
     return layer.kind, layer.action, *settings, layer.why

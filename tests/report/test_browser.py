@@ -1,19 +1,24 @@
 """The report in a real browser."""
 
 import os
+import re
 import shutil
 from itertools import combinations
 
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 import quant
 from analyzer.draw import drawing
+from quant.planning.measured import Measured, Point
+from quant.planning.summary import in_bytes
 from tests import zoo
 from tests.draw.reading import AWKWARD_NAMES, Block, awkward, stack
 
 NAMES = "#layers tbody tr:visible bdi"
+DOWN = "model.layers.{}.mlp.down_proj"
+LONG_WARNING = "This warning goes on, " * 30 + "and ends here."
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +41,16 @@ def visit(browser):
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("request", lambda request: requests.append(request.url))
 
-    def go(path):
+    def go(path, width=1400):
         files.append(path.as_uri())
+        page.set_viewport_size({"width": width, "height": 900})
         page.goto(files[-1])
         return page
 
     yield go
     page.close()
     assert faults == []
-    assert [url for url in requests if not url.startswith("data:")] == files
+    assert set(requests) == set(files)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +58,55 @@ def report(tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "report.html"
     quant.write_report(stack(*(Block() for _ in range(11))), torch.ones(1, 3), path, notes=["Mind the gap."])
     return path
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Like a small language model: a tied head, many blocks, and a group size that holds a block's number."""
+    model, example = zoo.llama(num_hidden_layers=18, tie_word_embeddings=True)
+    recipe = quant.load_recipe("w4a16")
+    recipe.weights = recipe.weights.model_copy(update={"group_size": 16})
+    return model, example, quant.make_plan(model, example, recipe, frontend="eager")
+
+
+@pytest.fixture(scope="module")
+def tuned(llama, tmp_path_factory):
+    model, example, plan = llama
+    plan = plan.model_copy(deep=True)
+    plan.warnings = [LONG_WARNING]
+    scores = {DOWN.format(block): 0.001 * (block + 1) for block in range(18)}
+    point = Point(weight_bits=4, float_macs=0, bytes=1000, damage=0.25, predicted=0.171)
+    plan.measured = Measured(metric="KL", goal="weight_bits", budget=4, tuned=point, sensitivity=scores)
+    path = tmp_path_factory.mktemp("tuned") / "report.html"
+    quant.write_report(model, example, path, plan, frontend="eager")
+    return path
+
+
+def search(page, text):
+    page.click("#search")
+    page.keyboard.press("Control+A")
+    page.keyboard.type(text)
+    return page.locator(NAMES).all_inner_texts()
+
+
+def focused(page):
+    return page.locator("tr:focus bdi").all_inner_texts()
+
+
+def selection(page):
+    """The layer in the details, which the table must agree with."""
+    shown = page.locator("#details h2:visible").all_inner_texts()
+    assert page.locator("tr.selected:visible bdi").all_inner_texts() == shown
+    return shown
+
+
+def is_inside(inner, outer):
+    sides = (("x", "width"), ("y", "height"))
+    return all(outer[at] <= inner[at] <= outer[at] + outer[size] - inner[size] for at, size in sides)
+
+
+def in_graph(page, locator):
+    return is_inside(locator.bounding_box(), page.locator("#graph").bounding_box())
 
 
 def box(page, title):
@@ -62,7 +117,7 @@ def test_summary_warnings_and_charts(visit, report):
     page = visit(report)
     assert "22 of 24" in page.inner_text("#summary")
     assert page.inner_text("#warnings") == "Mind the gap."
-    assert page.eval_on_selector_all("#charts img", "all => all.map(image => image.naturalWidth > 0)") == [True] * 3
+    assert page.locator("#charts svg:visible").count() == 3
 
 
 def test_a_click_in_the_graph_shows_the_layer(visit, report):
@@ -71,8 +126,6 @@ def test_a_click_in_the_graph_shows_the_layer(visit, report):
     shown = page.inner_text("#details")
     for expected in ("blocks.0.down", "non-negative after relu", "[0, inf], single-sided", "reading.py:"):
         assert expected in shown
-    page.select_option("#details select", index=10)
-    assert page.inner_text("tr.selected bdi") == "blocks.10.down"
 
 
 def test_a_click_in_the_table_shows_the_layer_and_finds_it_in_the_graph(visit, report):
@@ -82,8 +135,7 @@ def test_a_click_in_the_table_shows_the_layer_and_finds_it_in_the_graph(visit, r
     page.locator(NAMES, has_text="head").click()
     assert "no layer comes after it" in page.inner_text("#details")
     assert "head" in page.text_content("#graph .selected")
-    frame, place = (page.locator(each).bounding_box() for each in ("#graph", "#graph .selected"))
-    assert frame["y"] < place["y"] < frame["y"] + frame["height"] - place["height"]
+    assert in_graph(page, page.locator("#graph .selected"))
 
 
 def test_search_and_sort(visit, report):
@@ -118,10 +170,160 @@ def test_pan_and_zoom(visit, report):
     assert box(page, "up").bounding_box() == pytest.approx(start, abs=1)
 
 
+def test_the_table_takes_keys(visit, report):
+    page = visit(report)
+    page.get_by_role("button", name="Reason").press("Tab")
+    assert focused(page) == ["stem"]
+    for key, name in (("ArrowDown", "blocks.0.up"), ("End", "head"), ("ArrowUp", "blocks.10.down")):
+        page.keyboard.press(key)
+        assert focused(page) == selection(page) == [name]
+    page.keyboard.press("Tab")
+    assert focused(page) == []
+    page.keyboard.press("Shift+Tab")
+    assert focused(page) == ["blocks.10.down"]
+    page.keyboard.press("Escape")
+    assert selection(page) == []
+
+
+def test_control_c_copies_marked_text_or_else_the_row(visit, report):
+    def copied():
+        page.keyboard.press("Control+C")
+        page.locator("#search").press("Control+V")
+        text = page.input_value("#search")
+        page.fill("#search", "")
+        return text
+
+    page = visit(report)
+    page.get_by_role("button", name="Reason").press("Tab")
+    assert copied().split()[:4] == ["1", "stem", "first", "linear"]
+    page.locator(NAMES, has_text="head").dblclick()
+    assert copied().strip() == "head"
+
+
+def test_the_graph_takes_keys(visit, report):
+    page = visit(report)
+    page.locator("#fit").press("Tab")
+    page.keyboard.press("0")
+    start = box(page, "up").bounding_box()
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("ArrowLeft")
+    assert box(page, "up").bounding_box() == pytest.approx(start | {"x": start["x"] + 80, "y": start["y"] - 80}, abs=1)
+    page.keyboard.press("+")
+    assert box(page, "up").bounding_box()["width"] > 1.2 * start["width"]
+    for key, name in (("Enter", "stem"), ("Enter", "blocks.0.up"), ("Shift+Enter", "stem"), ("Shift+Enter", "head")):
+        page.keyboard.press(key)
+        assert selection(page) == [name]
+    page.keyboard.press("Tab")
+    expect(page.locator("#search")).to_be_focused()
+
+
+def test_a_search_brings_its_matches_into_the_graph(visit, tuned):
+    page = visit(tuned)
+    assert not in_graph(page, box(page, "down_proj"))
+    search(page, "mlp")
+    lit = page.locator("#graph .layer:not(.faded)").all()
+    assert [in_graph(page, each) for each in lit] == [True] * 3
+    page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    assert selection(page) == ["model.layers.0.mlp.up_proj"]
+
+
+def test_numbers_mean_blocks_and_float_means_skipped(visit, tuned, llama):
+    page, plan = visit(tuned), llama[2]
+    assert search(page, "16 down_proj") == [DOWN.format(16)]  # every one has "group 16"
+    assert search(page, "down_proj 1") == search(page, "layers.1 down_") == [DOWN.format(1)]
+    assert search(page, "group 16 down_") == [DOWN.format(block) for block in range(18)]
+    assert search(page, "float") == ["model.embed_tokens", "lm_head", *plan.matmuls]
+    assert page.inner_text("#count") == "2 of 128 layers, 36 products"
+    assert search(page, "(a [") == []
+
+
+def test_a_folded_box_keeps_the_block_and_lists_its_layers(visit, tuned):
+    page = visit(tuned)
+    search(page, "17 down_proj")
+    page.click(NAMES)
+    page.click("#graph .selected")
+    assert selection(page) == [DOWN.format(17)]
+    assert page.locator("#details option").all_inner_texts() == [DOWN.format(block) for block in range(18)]
+    page.locator("#details select").press("ArrowUp")
+    page.keyboard.press("ArrowUp")
+    assert selection(page) == [DOWN.format(15)]
+    box(page, "up_proj").click()
+    assert selection(page) == ["model.layers.15.mlp.up_proj"]
+
+
+def test_the_address_keeps_the_selection_and_the_search(visit, tuned):
+    def shown():
+        return page.input_value("#search"), page.locator(NAMES).count(), selection(page)
+
+    page = visit(tuned)
+    search(page, "down_proj")
+    for block in (3, 5):
+        page.locator(NAMES).nth(block).click()
+    page.reload()
+    assert shown() == ("down_proj", 18, [DOWN.format(5)])
+    assert in_graph(page, page.locator("#graph .selected"))
+    for expected in (("down_proj", 18, [DOWN.format(3)]), ("down_proj", 18, []), ("", 164, [])):
+        page.go_back()
+        assert shown() == expected
+    page.go_forward()
+    assert shown() == ("down_proj", 18, [])
+
+
+@pytest.mark.parametrize("height", [200, 850])
+def test_details_are_in_view_in_a_narrow_window_and_nothing_jumps(visit, tuned, height):
+    page = visit(tuned, width=400)
+    row = page.locator("#layers tbody tr").nth(6)
+    page.evaluate("down => scrollBy(0, down)", row.bounding_box()["y"] - height)
+    before = row.bounding_box()
+    page.mouse.click(before["x"] + 20, before["y"] + 10)
+    details = page.locator("#details").bounding_box()
+    assert selection(page) == ["model.layers.0.mlp.up_proj"]
+    assert row.bounding_box() == before
+    assert is_inside(details, {"x": 0, "y": 0, "width": 400, "height": 900})
+    assert not details["y"] < before["y"] < details["y"] + details["height"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_the_header_and_the_table_add_up(visit, tuned, llama):
+    page, (model, _, plan) = visit(tuned), llama
+    summary = " ".join(page.inner_text("#summary").split())
+    assert re.search(r"layers quantized 126 of 128 products quantized 0 of 36", summary)
+    assert page.inner_text("#count") == "128 layers, 36 products"
+    *sizes, rest = page.eval_on_selector_all("td[data-value]:nth-child(6)", "all => all.map(td => +td.dataset.value)")
+    assert rest == sum(each.nbytes for each in model.parameters() if each.dim() == 1)
+    assert sum(sizes) + rest == plan.totals.bytes_after
+    assert in_bytes(sum(sizes) + rest) in summary
+    assert page.locator(".reason").nth(1).inner_text() == plan.layers["model.layers.0.self_attn.q_proj"].why
+    assert "0.25 measured, 0.171 predicted" in summary
+
+
+def test_a_long_warning_opens(visit, tuned):
+    warning = visit(tuned).locator("#warnings summary")
+    assert warning.evaluate("line => line.scrollWidth > line.clientWidth")
+    warning.press("Enter")
+    assert warning.evaluate("line => line.scrollWidth === line.clientWidth")
+    assert warning.inner_text() == LONG_WARNING
+
+
+@pytest.mark.parametrize("title", ["Weight ranges", "The most sensitive layers", "Sensitivity by block"])
+def test_a_bar_is_named_on_hover_and_selects_its_layer(visit, tuned, title):
+    page = visit(tuned)
+    bar = page.locator("figure", has=page.get_by_text(title)).locator(f'[data-layer="{DOWN.format(9)}"]')
+    bar.hover(force=True)
+    assert page.inner_text("#tip").splitlines()[0] == DOWN.format(9)
+    bar.click(force=True)
+    assert selection(page) == [DOWN.format(9)]
+    expect(page.locator("#details h2")).to_be_in_viewport()
+
+
 def test_names_stay_text(visit, tmp_path):
     model, example = awkward(), torch.ones(1, 4)
     plan = quant.make_plan(model, example)
     plan.warnings, plan.model.name = AWKWARD_NAMES, AWKWARD_NAMES[0]
+    point = Point(weight_bits=4, float_macs=0, bytes=100, damage=0.1)
+    scores = dict.fromkeys(plan.layers, 0.1)
+    plan.measured = Measured(metric=AWKWARD_NAMES[0], goal="max_kl", budget=4, tuned=point, sensitivity=scores)
     quant.write_report(model, example, tmp_path / "report.html", plan)
     page = visit(tmp_path / "report.html")
     assert page.locator(NAMES).all_inner_texts() == list(plan.layers)
@@ -131,6 +333,10 @@ def test_names_stay_text(visit, tmp_path):
     for name in AWKWARD_NAMES:
         box(page, name).click()
         assert page.inner_text("#details h2") == f"{name}.{name}"
+    page.reload()
+    assert selection(page) == [f"{name}.{name}"]
+    marked = page.eval_on_selector_all("[data-layer]", "all => all.map(mark => mark.dataset.layer)")
+    assert set(marked) == set(plan.layers)
     assert page.locator("script").count() == 2
 
 
@@ -138,7 +344,7 @@ def test_the_table_works_without_the_graph(visit, tmp_path, monkeypatch):
     monkeypatch.setattr(drawing, "MAX_BOXES", 3)
     quant.write_report(*zoo.residual(), tmp_path / "report.html")
     page = visit(tmp_path / "report.html")
-    page.locator("tbody tr").nth(3).press("Enter")
+    page.locator("#layers tbody tr").nth(3).press("Enter")
     assert "shortcut" in page.inner_text("#details")
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from base64 import b64decode
+from html import unescape
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ import quant
 from analyzer.draw import drawing
 from quant.planning.measured import Measured, Point
 from quant.planning.summary import in_bytes
+from quant.report.block_maps import lay_out
 from tests import zoo
 from tests.draw.reading import AWKWARD_NAMES, awkward, texts
 
@@ -24,14 +25,22 @@ def report(tmp_path):
     return write
 
 
+def figures(page):
+    return dict(re.findall(r"<figure[^>]*>\s*<h2>(.*?)</h2>(.*?)</figure>", page, re.S))
+
+
 def charts(page):
-    found = re.findall(r'<img src="data:image/svg\+xml;base64,([^"]*)" alt="([^"]*)"', page)
-    return {title: texts(b64decode(image)) for image, title in found}
+    found = {title: re.search(r"<svg.*</svg>", html, re.S) for title, html in figures(page).items()}
+    return {title: texts(svg[0]) for title, svg in found.items() if svg}
+
+
+def tips(figure):
+    return [unescape(tip).splitlines() for tip in re.findall(r'data-tip="([^"]*)"', figure)]
 
 
 def details(page):
     data = json.loads(re.search(r'type="application/json">(.*?)</script>', page, re.S)[1])
-    return {name: dict(pairs) for name, pairs in zip(data["names"], data["details"], strict=True)}
+    return {row["name"]: dict(row["details"]) for row in data["rows"]}
 
 
 def test_ranges_are_the_real_ones(report):
@@ -66,8 +75,69 @@ def test_a_tuned_plan_has_its_charts_and_names_stay_text_in_them(report):
         metric="KL", goal="weight_bits", budget=4, tuned=points[1], sensitivity=scores, curve=points
     )
     found = charts(report(model, example, plan))
-    assert [text for text in found["Sensitivity"] if text in scores] == list(scores)[::-1]
-    assert {"this plan", "best plans, predicted"} <= set(found["Quality against size"])
+    assert [text for text in found["The most sensitive layers"] if text in scores] == list(scores)[::-1]
+    assert {"this plan, measured", "other budgets, predicted", "size"} <= set(found["Damage against size"])
+
+
+def test_a_tuned_plan_says_what_was_measured(report):
+    model, example = zoo.llama()
+    plan = quant.make_plan(model, example, "int8")
+    q, k, v, o = (f"model.layers.1.self_attn.{letter}_proj" for letter in "qkvo")
+    plan.measured = Measured(
+        metric="KL",
+        goal="float_macs",
+        budget=0.1,
+        tuned=Point(weight_bits=8, float_macs=0.1, bytes=100, damage=0.5, predicted=0.5, ran=False),
+        sensitivity={q: 0.3, k: 0.3, v: 0.3, o: 0.2, "lm_head": 0.0},
+        setting="int4 weights",
+        method="It comes from gradients.",
+    )
+    page = report(model, example, plan)
+    ranking = figures(page)["The most sensitive layers"]
+    assert tips(ranking)[:2] == [
+        [q, f"KL 0.3 with int4 weights, together with {k}, {v}"],
+        [o, "KL 0.2 with int4 weights, alone"],
+    ]
+    assert f"It comes from gradients. 5 of {len(plan.layers)} layers have a score" in ranking
+    assert details(page)[v]["Sensitivity"].endswith(f"together with {q}, {k}")
+    assert "predicted, not measured" in page
+    curve = charts(page)["Damage against MACs left in float"]
+    assert [text for text in curve if text.startswith("this plan")] == ["this plan, predicted"]
+    weight = model.get_submodule(q).weight
+    bits = 8 + 32 / weight.shape[1]  # a float scale for each row
+    assert [q, f"int8 / channel, {bits:.3g} bits a weight"] in tips(figures(page)["Bits by block"])
+    assert sorted(name for name, _ in tips(figures(page)["Sensitivity by block"])) == sorted(plan.layers)
+
+
+def test_the_curve_of_an_older_plan_counts_as_predicted():
+    point = {"weight_bits": 4, "float_macs": 0, "bytes": 100, "damage": 0.5}
+    measured = Measured(metric="KL", goal="weight_bits", budget=4, tuned=point, curve=[point])
+    assert (measured.tuned.ran, measured.tuned.predicted) == (True, None)
+    assert (measured.curve[0].ran, measured.curve[0].predicted) == (False, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("names", "stacks", "others"),
+    [
+        ("embed h.0.q h.0.mlp.0 h.1.q h.1.mlp.0", {"h.#": ["q", "mlp.0"]}, ["embed"]),
+        ("layer1.0.conv1 layer1.1.conv1 layer2.0.down.0 fc1 fc2", {"layer#.#": ["conv1", "down.0"]}, ["fc1", "fc2"]),
+        ("b.0.layer.0.q b.0.layer.1.wi b.1.layer.0.q b.1.layer.1.wi", {"b.#": ["layer.0.q", "layer.1.wi"]}, []),
+        ("enc.0.q enc.1.q dec.0.q dec.1.q gpt2.head", {"enc.#": ["q"], "dec.#": ["q"]}, ["gpt2.head"]),
+    ],
+)
+def test_blocks_and_their_projections(names, stacks, others):
+    layout = lay_out(names.split())
+    assert {pattern: list(stack.rows) for pattern, stack in layout.stacks.items()} == stacks
+    assert layout.others == others
+
+
+def test_an_opened_warning_names_all_of_its_layers(report):
+    page = report(*zoo.llama(num_hidden_layers=3, intermediate_size=128), recipe="w4a16")
+    assert "and 10 more.</summary>" in page
+    assert re.search("All of them: (.*?)</p>", page)[1].split(", ") == [
+        *(f"model.layers.{{0-2}}.self_attn.{letter}_proj" for letter in "qkvo"),
+        *(f"model.layers.{{0-2}}.mlp.{name}_proj" for name in ("gate", "up")),
+    ]
 
 
 def test_broken_weights_are_named(report):

@@ -1,0 +1,41 @@
+"""Layers that have an input or a weight in common."""
+
+from typing import NamedTuple
+
+from .plan import Plan
+
+
+class OwnBytes(NamedTuple):
+    before: int
+    after: int
+
+
+def sharing_groups(plan: Plan) -> list[list[str]]:
+    """Every layer, together with those that share its input or weight, directly or through another layer."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    sets = DisjointSet(plan.layers)
+    ties = [[name, *layer.tied_to] for name, layer in plan.layers.items()]
+    for linked in (*plan.shared_inputs, *ties):
+        known = [name for name in linked if name in plan.layers]
+        for name in known[1:]:
+            sets.merge(known[0], name)
+    groups: dict[str, list[str]] = {}
+    for name in plan.layers:
+        groups.setdefault(sets[name], []).append(name)
+    return list(groups.values())
+
+
+def own_bytes(plan: Plan) -> dict[str, OwnBytes]:
+    """What each layer adds to the plan's totals. Each copy of a tied weight counts under its first layer."""
+    weights, copies, found = set(), set(), {}
+    for name, layer in plan.layers.items():
+        weight = frozenset([name, *layer.tied_to])
+        copy = weight, layer.stored_form
+        found[name] = OwnBytes(
+            before=0 if weight in weights else layer.size.bytes,
+            after=0 if copy in copies else layer.stored_bytes,
+        )
+        weights.add(weight)
+        copies.add(copy)
+    return found
