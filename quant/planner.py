@@ -34,10 +34,12 @@ def make_plan(
     """
     from analyzer.capture.isolation import unwrap
 
+    from .sources.saved_layout import saved_weights
+
     wanted = load_recipe(recipe)
     with examined(model, example, wanted.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as found:
         facts, records = found
-    plan = decide(facts, wanted, fingerprint(model))
+    plan = decide(facts, wanted, fingerprint(model), saved_weights(unwrap(model)))
     plan.transforms, plan.smoothing = records, smoothing_of(facts)
     plan.model.kept_in_float = sorted(getattr(unwrap(model), "_keep_in_fp32_modules", None) or [])
     return plan

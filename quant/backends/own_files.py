@@ -52,7 +52,7 @@ def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in
         elif any(map(rule.matches, facts.layers)):
             rules.append(rule)
     sound = recipe.model_copy(update={"rules": rules})
-    plan = decide(facts, sound)
+    plan = decide(facts, sound, saved=subject.saved)
     _adopt(found, plan)
     by_name = {name for entry in found.entries if entry.effect is None for name in entry.takes}
     found.spared = plan.layers.keys() - found.schemes.keys() - by_name

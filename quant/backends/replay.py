@@ -13,6 +13,7 @@ from analyzer import Facts, QuantplanError
 from ..planner import smoothing_of
 from ..planning.document import Document
 from ..planning.edits import Smoothing
+from ..planning.plan import SavedWeight
 from .patterns import Syntax, matching
 
 if TYPE_CHECKING:
@@ -66,6 +67,12 @@ class Subject:
             size = sum(weight.nbytes for weight in layer.weights.values())
             parts[name] = Part(parts[name].classes if name in parts else (), name, size)
         return parts
+
+    @cached_property
+    def saved(self) -> dict[str, SavedWeight]:
+        from ..sources.saved_layout import saved_weights
+
+        return saved_weights(self.model)
 
     @cached_property
     def smoothing(self) -> dict[str, Smoothing]:

@@ -1,7 +1,7 @@
 """Facts and a recipe become a plan."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from math import ceil, floor, inf, isfinite
 
 from analyzer import Facts, QuantplanError
@@ -14,7 +14,7 @@ from analyzer.passes.evidence import Step, cause
 from analyzer.passes.ranges.interval import Interval
 
 from ..targets import TARGETS
-from .plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, Size
+from .plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, SavedWeight, Size
 from .recipe import Recipe, Rule, combined
 from .specs import ActivationSpec, InputSpec, WeightSpec, input_spec
 
@@ -41,21 +41,17 @@ _TORCH_LAYERS = names(
 
 
 @no_collection()
-def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
+def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[str, SavedWeight] | None = None) -> Plan:
+    """`saved` has the weights that the model's checkpoint holds another way, by parameter name."""
     for rule in recipe.rules:
         _check_rule(rule, facts)
-    target = TARGETS[recipe.target]
     layers, chains = {}, defaultdict(list)
-    ungrouped: dict[str, list[str]] = defaultdict(list)
-    for name in facts.layers:
+    for name, found in facts.layers.items():
         steps = facts.evidence(name)
         chains[tuple(steps)].append(name)
-        layer = _decide_layer(name, facts, recipe, steps)
-        layers[name] = layer = target.settle(layer) if layer.quantized else layer
-        if layer.weight and (fault := _misfit(layer.weight, facts.layers[name].widths)):
-            layer.weight = _per_channel(layer.weight)
-            layer.why += f"; per channel, as {fault}"
-            ungrouped[fault].append(name)
+        layers[name] = layer = _decide_layer(name, facts, recipe, steps)
+        if saved and (weight := next(iter(found.weights))) in saved:
+            layer.saved_as, layer.saved_reshaped = saved[weight]
 
     others = left_alone(facts.graph, facts.layers)
     idle = [slot.module for slot in idle_weights(facts.graph, facts.layers) if _is_whole_module(slot, facts)]
@@ -63,6 +59,7 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
         model=ModelSummary(
             name=_class_name(facts, ""),
             fingerprint=fingerprint,
+            dtype=_usual_dtype(facts),
             other_params=sum(value.numel for value in others),
             other_bytes=sum(value.nbytes for value in others),
             never_ran=list(dict.fromkeys(idle)),
@@ -70,6 +67,7 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
         recipe=recipe.name,
         frontend=facts.graph.frontend,
         target=recipe.target,
+        transforms=recipe.transforms,
         layers=layers,
         matmuls={name: _decide_product(name, facts, recipe) for name in facts.products},
         shared_inputs=facts.shared_inputs,
@@ -77,22 +75,37 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "") -> Plan:
             Evidence(chain=[" ".join(filter(None, (s.op, s.source, str(s.range)))) for s in steps], layers=members)
             for steps, members in chains.items()
         ],
-        warnings=[
-            *facts.warnings,
-            *(
-                f"The {fault}, so these layers have one scale per channel instead: {listed(members)}."
-                for fault, members in ungrouped.items()
-            ),
-            *_broken_ties(layers),
-        ],
+        warnings=facts.warnings,
     )
-    plan.warnings += target.warnings(plan)
+    target = TARGETS[recipe.target]
+    target.settle_plan(plan)
+    _ungroup_misfits(plan, facts)
+    plan.warnings += [*_broken_ties(plan.layers), *target.warnings(plan)]
     return plan
 
 
 def rules_for(name: str, facts: Facts, recipe: Recipe) -> list[Rule]:
     """The rules that apply to a layer, in order."""
     return [rule for rule in recipe.rules if rule.selects(name, facts)]
+
+
+def _usual_dtype(facts: Facts) -> str:
+    sizes = Counter({"float32": 0})
+    for layer in facts.layers.values():
+        for weight in layer.weights.values():
+            sizes[weight.dtype or "float32"] += weight.numel
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _ungroup_misfits(plan: Plan, facts: Facts) -> None:
+    ungrouped = defaultdict(list)
+    for name, layer in plan.layers.items():
+        if layer.weight and (fault := _misfit(layer.weight, facts.layers[name].widths)):
+            layer.weight = _per_channel(layer.weight)
+            layer.why += f"; per channel, as {fault}"
+            ungrouped[fault].append(name)
+    for fault, members in ungrouped.items():
+        plan.warnings.append(f"The {fault}, so these layers have one scale per channel instead: {listed(members)}.")
 
 
 def _misfit(weight: WeightSpec, widths: list[int]) -> str | None:

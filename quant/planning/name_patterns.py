@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import groupby
 
+from analyzer.passes.blind_spots import listed
+
 
 def fold(alike: Mapping[str, Hashable]) -> dict[str, list[str]]:
     """Label -> names, such as `h.{0-11}.mlp`. Names fold only if they map to equal values."""
@@ -12,6 +14,11 @@ def fold(alike: Mapping[str, Hashable]) -> dict[str, list[str]]:
     position = {name: index for index, name in enumerate(alike)}
     rows = [row for names in groups.values() for row in _exact(names)]
     return dict(sorted(rows, key=lambda row: position[row[1][0]]))
+
+
+def named(names: Iterable[str], most: int = 6) -> str:
+    """Many layers in few words."""
+    return listed(fold(dict.fromkeys(names)), most)
 
 
 def _is_number(part: str) -> bool:

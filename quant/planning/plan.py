@@ -2,7 +2,7 @@
 
 import re
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, model_validator
 
@@ -17,6 +17,7 @@ from .specs import FLOAT32_BYTES, Action, InputSpec, Kind, Schema, TargetName, W
 
 FORMAT = "quantplan/1"
 _MAX_LAYERS_IN_BLOCK_STYLE = 200
+_USUAL_CLASS = {"linear": "Linear", "conv": "Conv2d", "conv_transpose": "ConvTranspose2d", "embedding": "Embedding"}
 
 Bounds = tuple[float, float]
 UNBOUNDED = (-inf, inf)
@@ -32,6 +33,13 @@ class Size(Schema):
     def width(self) -> int:
         """How many weights make one output channel."""
         return self.params // max(self.channels, 1)
+
+
+class SavedWeight(NamedTuple):
+    """How a Hugging Face checkpoint holds a weight. A layer's plan has both as `saved_as` and `saved_reshaped`."""
+
+    names: list[str]
+    is_reshaped: bool = False
 
 
 class LayerPlan(Schema):
@@ -50,6 +58,8 @@ class LayerPlan(Schema):
     tied_to: list[str] = []
     module: str = ""  # the class that holds the weight
     base: str = ""  # the torch.nn class that `module` derives from, or "Parameter" if the layer is no module
+    saved_as: list[str] = []  # its names in a Hugging Face checkpoint, if they differ. `*` is an expert's number.
+    saved_reshaped: bool = False  # the checkpoint holds the weight cut up, joined to others or reordered
     size: Size = Field(default_factory=Size)
 
     @model_validator(mode="after")
@@ -61,6 +71,11 @@ class LayerPlan(Schema):
     @property
     def quantized(self) -> bool:
         return self.action == "quantize"
+
+    @property
+    def torch_class(self) -> str:
+        """The torch.nn class that `isinstance` would find, or else its own. A plan written by hand may name none."""
+        return self.base or self.module or _USUAL_CLASS.get(self.kind, "Parameter")
 
     @property
     def stored_form(self) -> tuple[WeightSpec, bool] | None:
@@ -105,6 +120,7 @@ class MatmulPlan(Schema):
 class ModelSummary(Schema):
     name: str = ""  # its class
     fingerprint: str = ""
+    dtype: str = "float32"  # of most of its weights
     other_params: int = 0  # in no layer's weight: biases, norms, and whatever never ran
     other_bytes: int = 0
     never_ran: list[str] = []  # weighted modules that are in no layer

@@ -13,7 +13,7 @@ from ..fingerprint import check_layers, check_made_for
 from ..planner import examined
 from ..planning.decide import decide
 from ..planning.edits import TransformRecord
-from ..planning.plan import Plan, load_plan
+from ..planning.plan import Plan, SavedWeight, load_plan
 from ..planning.recipe import Recipe, RecipeLike, load_recipe
 
 if TYPE_CHECKING:
@@ -46,12 +46,13 @@ def planned_model(
     if isinstance(model, Facts):
         if wanted.transforms:
             raise QuantplanError("Transforms change the graph, so facts are not enough. Give the model and an example.")
-        yield PlannedModel(model, _plan_for(model, wanted, []))
+        yield PlannedModel(model, _plan_for(model, wanted, [], {}))
         return
 
     from torch import nn
 
     from ..runtime.quantization import find_quantization
+    from ..sources.saved_layout import saved_weights
 
     if not isinstance(model, nn.Module) or example is None or isinstance(example, Plan):
         raise QuantplanError(_ORDER)
@@ -64,7 +65,7 @@ def planned_model(
     if isinstance(wanted, Plan):
         check_made_for(model, wanted)
     with examined(model, example, wanted.transforms, frontend, **reading) as (facts, records):
-        yield PlannedModel(facts, _plan_for(facts, wanted, records), model)
+        yield PlannedModel(facts, _plan_for(facts, wanted, records, saved_weights(model)), model)
 
 
 def _plan_or_recipe(plan: Plan | PathLike | None, recipe: RecipeLike | None) -> Plan | Recipe:
@@ -77,9 +78,11 @@ def _plan_or_recipe(plan: Plan | PathLike | None, recipe: RecipeLike | None) -> 
     return plan if isinstance(plan, Plan) else load_plan(plan)
 
 
-def _plan_for(facts: Facts, wanted: Plan | Recipe, records: list[TransformRecord]) -> Plan:
+def _plan_for(
+    facts: Facts, wanted: Plan | Recipe, records: list[TransformRecord], saved: dict[str, SavedWeight]
+) -> Plan:
     if isinstance(wanted, Recipe):
-        return decide(facts, wanted).model_copy(update={"transforms": records})
+        return decide(facts, wanted, saved=saved).model_copy(update={"transforms": records})
     check_layers(wanted, facts)
     return wanted
 

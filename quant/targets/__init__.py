@@ -2,7 +2,8 @@
 
 from .onnxruntime import OnnxRuntime
 from .target import Target
+from .vllm import Vllm
 
-TARGETS = {target.name: target for target in (Target(), OnnxRuntime())}
+TARGETS = {target.name: target for target in (Target(), OnnxRuntime(), Vllm())}
 
 __all__ = ["TARGETS", "Target"]

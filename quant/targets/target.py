@@ -34,6 +34,10 @@ class Target:
         """
         return layer
 
+    def settle_plan(self, plan: Plan) -> None:
+        """Settles a new plan in place. A runtime whose layers depend on each other overrides this."""
+        plan.layers |= {name: self.settle(layer) for name, layer in plan.layers.items() if layer.quantized}
+
     def warnings(self, plan: Plan) -> list[str]:
         """What a user should know of this plan on this runtime, such as what it will not load."""
         return []

@@ -20,6 +20,7 @@ from ..planning.plan import Plan
 from ..planning.recipe import RecipeLike, load_recipe
 from ..runtime.preparation import prepare
 from ..runtime.quantization import quantization_of
+from ..sources.saved_layout import saved_weights
 from .choosing import Chooser
 from .explaining import explained
 from .goals import read_goal
@@ -56,7 +57,7 @@ def tune(
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
     with examined(model, calls[0], wanted.transforms, opaque=opaque) as (facts, _):
-        structural = decide(facts, wanted)
+        structural = decide(facts, wanted, saved=saved_weights(model))
     widest = make_plan(model, calls[0], opened(wanted), opaque=opaque)
     widest.warnings = list(facts.warnings)  # the others are about settings that will change
     if not widest.layers:

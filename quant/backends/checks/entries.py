@@ -8,8 +8,8 @@ from itertools import islice
 from analyzer import Facts
 from analyzer.errors import suggest
 
+from ...planning.name_patterns import named
 from ..replay import Entry, Finding, Replay
-from ..wording import named
 from .layers import is_fragile
 
 _MOST_SUGGESTIONS = 20  # each one compares an entry with every name

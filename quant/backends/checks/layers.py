@@ -6,9 +6,9 @@ from math import gcd
 
 from analyzer import Facts, search
 
+from ...planning.name_patterns import named
 from ...planning.summary import in_bytes
 from ..replay import Finding, Replay, Scheme
-from ..wording import named
 
 LARGE_SHARE = 0.2  # of the bytes that are usually quantized
 

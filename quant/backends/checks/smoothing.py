@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ...planning.name_patterns import named
 from ..replay import Finding, Mapping, Replay, Subject
-from ..wording import named
 
 
 def judge_mappings(found: Replay, subject: Subject) -> Iterator[Finding]:

@@ -10,11 +10,11 @@ from analyzer.passes.blind_spots import listed
 
 from ....planning.document import Inline, Lines
 from ....planning.edits import Smoothing
+from ....planning.name_patterns import named
 from ....planning.plan import Plan
 from ...adapting import class_of
 from ...patterns import matching
 from ...replay import Foreign, Location, Mapping, Replay, Subject, inside
-from ...wording import named
 from .names import SYNTAX, expert_projections, spelled
 
 SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModifier")

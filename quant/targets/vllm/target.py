@@ -1,0 +1,136 @@
+"""The target `vllm`."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from math import gcd
+
+from analyzer import QuantplanError
+
+from ...planning.name_patterns import named
+from ...planning.plan import LayerPlan, Plan
+from ...planning.specs import WeightSpec
+from ..target import Target
+from .fusion import expert_blocks, fused_linears
+from .kernels import GROUP_SIZES, WEIGHT_BITS, objection
+from .schemes import HELD_FORMATS, scheme_of
+from .settling import EXPERT_TILE, is_expert, nearest_served, out_of_reach, takes_zero_points
+
+WEIGHT_ONLY_TRANSFORMS = ("smooth",)  # the others change the model's code, which a checkpoint does not carry
+
+_HALF_TYPES = ("float16", "bfloat16")
+
+
+class Vllm(Target):
+    name = "vllm"
+    file_format = "compressed-tensors"
+
+    def refusal(self, layer: LayerPlan) -> str | None:
+        weight, inputs = layer.weight, layer.input
+        if reason := out_of_reach(layer):
+            return reason
+        if weight and weight.format not in HELD_FORMATS:
+            return f"compressed-tensors has no {weight.format}"
+        if inputs and inputs.balance:
+            return "compressed-tensors has no `balance`"
+        kind = "experts" if is_expert(layer) else layer.kind
+        if found := objection(*scheme_of(layer), kind):
+            return found.message
+        assert weight
+        width = layer.size.width
+        if width % weight.width_step:
+            return f"vLLM refuses groups of {weight.width_step} in a width of {width}"
+        if kind == "experts" and not (inputs or weight.group_size) and width % EXPERT_TILE:
+            return f"vLLM takes experts of width {width} only in groups"
+        return None
+
+    def fused(self, plan: Plan) -> list[list[str]]:
+        """Stacks of experts that are planned alike stay alike, since transformers reads one scheme for them all."""
+        kinds = {name: layer.kind for name, layer in plan.layers.items()}
+        roles = {name: layer.roles for name, layer in plan.layers.items()}
+        experts: dict[Hashable, list[str]] = defaultdict(list)
+        for names in expert_blocks(roles):
+            layers = [plan.layers[name] for name in names]
+            settings = tuple((layer.action, layer.weight, layer.input, layer.size.width) for layer in layers)
+            experts[settings if layers[0].kind == "experts" else names[0]] += names
+        return [*fused_linears(plan.shared_inputs, kinds, roles), *experts.values()]
+
+    def settle_plan(self, plan: Plan) -> None:
+        if changes := [record.name for record in plan.transforms if record.name not in WEIGHT_ONLY_TRANSFORMS]:
+            raise QuantplanError(
+                f"vLLM builds the model from its own code, so it cannot follow {changes[0]}. "
+                "Remove that transform from the recipe."
+            )
+        groups = self.fused(plan)
+        grouped = {name for names in groups for name in names}
+        changed = defaultdict(list)
+        for names in (*groups, *([name] for name in plan.layers if name not in grouped)):
+            wanted = {name: plan.layers[name] for name in names if plan.layers[name].quantized}
+            if not wanted:
+                continue
+            update, reasons = self._common_setting([plan.layers[name] for name in names], plan.model.dtype)
+            for name, layer in wanted.items():
+                plan.layers[name] = layer.model_copy(update={**update, "why": "; ".join([layer.why, *reasons])})
+                if reasons:
+                    changed[_outcome(plan.layers[name]), "; ".join(reasons)].append(name)
+        for (outcome, cause), names in changed.items():
+            plan.warnings.append(f"These layers {outcome}: {named(names)}. The reason: {cause}.")
+        if products := [name for name, product in plan.matmuls.items() if product.quantized]:
+            why = "vLLM's attention kernels take no quantizers from a plan"
+            plan.matmuls |= {n: plan.matmuls[n].model_copy(update={"action": "skip", "why": why}) for n in products}
+            plan.warnings.append(f"These products stay in float, as {why}: {named(products)}.")
+
+    def warnings(self, plan: Plan) -> list[str]:
+        """Also for a plan that was edited, or made for another target."""
+        refused = defaultdict(list)
+        for name, layer in plan.layers.items():
+            if layer.quantized and (reason := self.refusal(layer)):
+                refused[reason].append(name)
+        for names in self.fused(plan):
+            if len({scheme_of(plan.layers[name]) for name in names}) > 1:
+                refused["vLLM runs these layers as one, and they differ in their settings"] += names
+        return [f"{reason}: {named(names)}." for reason, names in refused.items()]
+
+    def weight_choices(self, layer: LayerPlan) -> Iterator[WeightSpec]:
+        """Beside quantized inputs, and for floats, the kernels leave no choice."""
+        planned = layer.weight
+        assert planned
+        if planned.format != "int" or layer.input:
+            yield planned
+            return
+        sizes = [None, *(size for size in GROUP_SIZES if layer.size.width % size == 0)]
+        for bits in WEIGHT_BITS:
+            for asymmetric in (False, True) if takes_zero_points(layer, bits) else (False,):
+                for size in sizes:
+                    scales = {"granularity": "group" if size else "channel", "group_size": size}
+                    yield planned.model_copy(update={"bits": bits, "asymmetric": asymmetric, **scales})
+
+    def _common_setting(self, layers: list[LayerPlan], dtype: str) -> tuple[dict[str, object], list[str]]:
+        """What layers that run as one all get, and why that is not what the recipe asked for."""
+        in_float: dict[str, object] = {"action": "skip", "weight": None, "input": None}
+        if reason := next(filter(None, map(out_of_reach, layers)), None):
+            return in_float, [reason]
+        if not all(layer.quantized and layer.weight for layer in layers):
+            alone = "vLLM refuses inputs that are quantized without their weights"
+            return in_float, ["vLLM runs it as one with a layer in float" if len(layers) > 1 else alone]
+
+        finest = max(layers, key=_precision)
+        assert finest.weight
+        setting = nearest_served(finest.weight, finest, gcd(*(layer.size.width for layer in layers)))
+        if len({scheme_of(layer).weights for layer in layers}) > 1 or len({bool(layer.input) for layer in layers}) > 1:
+            setting.reasons.append("layers that vLLM runs as one share the most precise of their settings")
+        weight = setting.weight
+        if not weight.blocks:  # loaders keep scales in the model's own type
+            weight = weight.model_copy(update={"scale_type": dtype if dtype in _HALF_TYPES else "float32"})
+        update: dict[str, object] = {"weight": weight, "input": setting.input}
+        if reason := next(filter(None, (self.refusal(layer.model_copy(update=update)) for layer in layers)), None):
+            return in_float, [reason]
+        return update, setting.reasons
+
+
+def _precision(layer: LayerPlan) -> tuple[int, bool, int]:
+    assert layer.weight
+    return layer.weight.bits, layer.input is None, -(layer.weight.group_size or layer.size.width)
+
+
+def _outcome(layer: LayerPlan) -> str:
+    return f"become {layer.weight}, input {layer.input or 'float'}" if layer.quantized else "stay in float"

@@ -1,0 +1,134 @@
+"""Under the vllm target, a plan has only what vLLM serves."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import analyzer
+from quant import QuantplanError, load_recipe
+from quant.formats.catalogue import FORMATS
+from quant.planning.decide import decide
+from quant.sources.saved_layout import saved_weights
+from quant.targets import TARGETS
+from tests import zoo
+from tests.backends.cases import BUILDERS
+
+VLLM = TARGETS["vllm"]
+BLOCK = "model.layers.0"
+Q, K, V, OUT = (f"{BLOCK}.self_attn.{each}_proj" for each in "qkvo")
+GATE, UP, DOWN = (f"{BLOCK}.mlp.{each}_proj" for each in ("gate", "up", "down"))
+STACKS = [f"model.layers.{block}.mlp.experts.{each}_proj" for block in (0, 1) for each in ("gate_up", "down")]
+
+
+def in_bfloat16(model, example):
+    return model.to(torch.bfloat16), example
+
+
+MODELS = BUILDERS | {
+    "odd": lambda: in_bfloat16(*zoo.llama(hidden_size=192, intermediate_size=80)),
+    "uneven": lambda: zoo.mixtral(hidden_size=128, intermediate_size=96),
+}
+
+
+@cache
+def examined(name):
+    model, example = MODELS[name]()
+    return analyzer.analyze(analyzer.capture(model, example, "eager")), saved_weights(model)
+
+
+def plan_for(name, **settings):
+    facts, saved = examined(name)
+    return decide(facts, load_recipe({"extends": "vllm-w4a16", **settings}), saved=saved)
+
+
+def weights(plan, *names):
+    return {str(plan.layers[name].weight) for name in names}
+
+
+def test_finds_what_is_fused():
+    fused = VLLM.fused(plan_for("mixed"))
+    assert [Q, K, V] in fused and [GATE, UP] in fused and STACKS[2:] in fused
+    assert [f"model.layers.1.mlp.shared_expert.{each}_proj" for each in ("gate", "up")] in fused
+    assert len(fused) == 5
+
+
+def test_experts_that_are_planned_alike_stay_alike():
+    assert STACKS in VLLM.fused(plan_for("uneven"))
+    fused = VLLM.fused(plan_for("uneven", rules=[{"match": STACKS[0], "weights": {"bits": 8}}]))
+    assert STACKS[:2] in fused and STACKS[2:] in fused
+
+
+def test_groups_fit_the_width_and_scales_have_the_models_type():
+    plan = plan_for("odd")
+    assert weights(plan, Q, OUT, UP) == {"int4 / group 64, bfloat16 scales, gptq"}
+    assert weights(plan, DOWN) == {"int4 / channel, bfloat16 scales, gptq"}
+    assert weights(plan_for("uneven"), *STACKS) == {"int4 / group 32, gptq"}
+
+
+def test_fused_layers_share_the_most_precise_setting():
+    plan = plan_for("dense", rules=[{"match": V, "weights": {"bits": 6}}, {"match": UP, "action": "skip"}])
+    assert [plan.layers[name].weight.bits for name in (Q, K, V, OUT)] == [8, 8, 8, 4]
+    assert not plan.layers[GATE].quantized
+    assert any(GATE in warning and "stay in float" in warning for warning in plan.warnings)
+
+
+def test_experts_get_dynamic_inputs_and_balance_is_dropped():
+    plan = plan_for("uneven", extends="int8", target="vllm")
+    assert (str(plan.layers[Q].input), str(plan.layers[STACKS[1]].input)) == ("int8", "int8 dynamic / token")
+    plan = plan_for("dense", extends="vllm-w8a8", activations={"balance": 0.5})
+    assert plan.layers[Q].input.balance == 0
+    assert any("smooth" in warning for warning in plan.warnings)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("gpt2", "Conv1D"), ("GptOss", "one tensor"), ("tied", "tied weight")])
+def test_what_the_format_cannot_hold_stays_in_float(name, cause):
+    plan = plan_for(name, skip=["router"])
+    assert any(cause in layer.why and not layer.quantized for layer in plan.layers.values())
+    assert any(cause in warning for warning in plan.warnings)
+
+
+def test_a_transform_that_changes_the_models_code_is_refused():
+    with pytest.raises(QuantplanError, match="cannot follow merge_linears"):
+        plan_for("dense", transforms=["merge_linears"])
+
+
+def test_an_edited_plan_is_warned_of():
+    plan = plan_for("dense")
+    assert VLLM.warnings(plan) == []
+    plan.layers[K].weight = plan.layers[K].weight.model_copy(update={"bits": 3})
+    assert [("int3" in text, "as one" in text) for text in VLLM.warnings(plan)] == [(True, False), (False, True)]
+
+
+def test_tuning_is_offered_only_what_marlin_takes():
+    layer = plan_for("odd").layers[Q]
+    offered = {(w.bits, w.asymmetric, w.group_size, w.scale_type) for w in VLLM.weight_choices(layer)}
+    kinds = ((4, False), (4, True), (8, False))
+    assert offered == {(*kind, size, "bfloat16") for kind in kinds for size in (None, 32, 64)}
+
+
+SCALES = st.sampled_from(
+    [{"granularity": "tensor"}, {"granularity": "channel"}, *({"group_size": n} for n in (16, 128))]
+)
+WEIGHTS = st.one_of(
+    st.builds(
+        lambda bits, asym, per: {"bits": bits, "asymmetric": asym, **per}, st.integers(2, 8), st.booleans(), SCALES
+    ),
+    SCALES.map(lambda per: {"format": "fp8", **per}),
+    st.sampled_from([{"format": name} for name, row in FORMATS.items() if row.blocks]),
+)
+INPUTS = st.sampled_from(
+    ["none", {}, {"bits": 4}, {"format": "fp8"}, {"mode": "dynamic"}, {"granularity": "token", "balance": 0.5}]
+)
+
+
+@given(st.sampled_from(["odd", "uneven", "mixed", "bert", "Llama4"]), WEIGHTS, INPUTS)
+def test_any_recipe_gives_a_plan_that_is_served(name, weight, inputs):
+    settings = {"extends": "int8", "weights": weight, "activations": inputs, "skip": ["router"]}
+    asked, plan = plan_for(name, **settings), plan_for(name, **settings, target="vllm")
+    assert VLLM.warnings(plan) == []
+    bits = weight.get("bits") or FORMATS[weight["format"]].bits
+    assert all(layer.weight.bits >= bits for layer in plan.layers.values() if layer.quantized)
+    assert plan.totals.quantized > asked.totals.quantized / 2
