@@ -6,12 +6,12 @@ from ..planning.plan import Plan
 from ..planning.recipe import Recipe, combined
 from ..targets import TARGETS
 from .patterns import EXACT, Syntax, glob, in_full
-from .replay import Location, Mapping, Replay, Scheme, Subject
+from .replay import CheckedModel, Location, Mapping, Replay, Scheme
 
 _SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else glob(text), "re:")
 
 
-def replay_plan(document: Document, plan: Plan, subject: Subject) -> Replay:
+def replay_plan(document: Document, plan: Plan, subject: CheckedModel) -> Replay:
     found = Replay(document, subject.parts, set(subject.facts.layers), how_to_skip="Set its action to skip")
     for name, layer in plan.layers.items():
         found.match(name, ("layers", name), EXACT, layer.quantized or None)
@@ -36,7 +36,7 @@ def replay_plan(document: Document, plan: Plan, subject: Subject) -> Replay:
     return found
 
 
-def replay_recipe(document: Document, recipe: Recipe, subject: Subject, built_in: bool) -> Replay:
+def replay_recipe(document: Document, recipe: Recipe, subject: CheckedModel, built_in: bool) -> Replay:
     """A built-in recipe is made for any model, so the planner's fall-back from groups to channels is part of it."""
     facts = subject.facts
     found = Replay(document, subject.parts, set(facts.layers), how_to_skip="Skip it by its role, or with a rule")

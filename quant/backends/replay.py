@@ -54,7 +54,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedModel:
     model: "nn.Module"
     facts: Facts
 

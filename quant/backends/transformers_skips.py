@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from .patterns import Matcher, Syntax, matching, tamed
-from .replay import Replay, Subject
+from .replay import CheckedModel, Replay
 
 _BOUNDARY = r"(?:(?<=\.)|(?=\.|$))"
 
@@ -20,7 +20,7 @@ def skipped_by(text: str, names: Iterable[str], ending: str = "") -> list[str]:
     return matching(str(_matcher(text).takes), names, ending)
 
 
-def skips(found: Replay, subject: Subject, key: str, entries: list[str] | None, ending: str = "") -> set[str]:
+def skips(found: Replay, subject: CheckedModel, key: str, entries: list[str] | None, ending: str = "") -> set[str]:
     """The parts that transformers leaves alone, given the list under `key`."""
     implied = list(getattr(subject.model, "_keep_in_fp32_modules", None) or [])
     if entries is None:
@@ -30,7 +30,7 @@ def skips(found: Replay, subject: Subject, key: str, entries: list[str] | None, 
     return found.spared | found.match_all(entries or [], (key,), Syntax(_matcher, "", ending))
 
 
-def _default_list(subject: Subject) -> list[str]:
+def _default_list(subject: CheckedModel) -> list[str]:
     """Tied weights, the output embedding and the last parameter. If that is a bias, it protects nothing."""
     model = subject.model
     tied = getattr(model, "all_tied_weights_keys", {})

@@ -6,9 +6,9 @@ import torch
 
 import analyzer
 from quant import make_plan
-from quant.backends.checking import read
+from quant.backends.checker import read
 from quant.backends.checks import findings_of
-from quant.backends.replay import Subject
+from quant.backends.replay import CheckedModel
 from tests import zoo
 
 _EXPERTS = {"num_key_value_heads": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -82,7 +82,7 @@ shared = cache(build)
 @cache
 def subject(name):
     model, example = shared(name)
-    return Subject(model, analyzer.analyze(analyzer.capture(model, example, "eager")))
+    return CheckedModel(model, analyzer.analyze(analyzer.capture(model, example, "eager")))
 
 
 def plan_for(name, recipe="int8"):

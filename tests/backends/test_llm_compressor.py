@@ -5,7 +5,7 @@ import torch
 import yaml
 
 from quant import export_plan
-from quant.backends.toolkits.llm_compressor import reading
+from quant.backends.toolkits.llm_compressor import reader
 from tests import zoo
 from tests.backends.cases import FAMILIES, build, compressor, findings, plan_for, planned, predicted, relative_error
 
@@ -172,4 +172,4 @@ def test_a_row_of_its_own_tables_is_flagged_just_if_it_goes_wrong(family, smooth
 def test_the_known_schemes_are_the_toolkits():
     from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 
-    assert set(reading._PRESETS) == set(PRESET_SCHEMES)
+    assert set(reader._PRESETS) == set(PRESET_SCHEMES)

@@ -1,6 +1,6 @@
 """Judges a replay against the model's data flow."""
 
-from ..replay import KINDS, Finding, Replay, Subject
+from ..replay import KINDS, CheckedModel, Finding, Replay
 from .entries import judge_entries
 from .layers import fragile_layers, odd_widths, silent_floats, split_groups, unsigned_inputs
 from .smoothing import judge_mappings
@@ -8,7 +8,7 @@ from .smoothing import judge_mappings
 _CHECKS = (judge_entries, fragile_layers, silent_floats, split_groups, odd_widths, unsigned_inputs)
 
 
-def findings_of(found: Replay, subject: Subject) -> list[Finding]:
+def findings_of(found: Replay, subject: CheckedModel) -> list[Finding]:
     findings = found.findings + [finding for judge in _CHECKS for finding in judge(found, subject.facts)]
     findings += judge_mappings(found, subject)
     findings = [finding for finding in dict.fromkeys(findings) if finding.kind not in found.allowed]

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...planning.name_patterns import named
-from ..replay import Finding, Mapping, Replay, Subject
+from ..replay import CheckedModel, Finding, Mapping, Replay
 
 
-def judge_mappings(found: Replay, subject: Subject) -> Iterator[Finding]:
+def judge_mappings(found: Replay, subject: CheckedModel) -> Iterator[Finding]:
     """One finding for each mapping as it is written, however many blocks it goes wrong in."""
     if not found.mappings:
         return

@@ -9,7 +9,7 @@ from analyzer.errors import suggest
 
 from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
-from ..replay import Replay, Subject
+from ..replay import CheckedModel, Replay
 
 NAMES = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
 
@@ -28,7 +28,7 @@ class Toolkit(Protocol):
     def recognises(self, data: dict[str, Any]) -> bool:
         """Whether this looks like one of the toolkit's files."""
 
-    def replay(self, document: Document, subject: Subject) -> Replay:
+    def replay(self, document: Document, subject: CheckedModel) -> Replay:
         """What the toolkit would do with this file."""
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, WeightSpec
-from ..adapting import changed, in_float, obstacle, quantized, skip_list
-from ..replay import Foreign, Replay, Scheme, Subject
+from ..fallbacks import changed, in_float, obstacle, quantized, skip_list
+from ..replay import CheckedModel, Foreign, Replay, Scheme
 from ..transformers_skips import skipped_by, skips
 
 FORMATS = ("json",)
@@ -66,7 +66,7 @@ def recognises(data: dict[str, Any]) -> bool:
     return data.get("quant_method") == "bitsandbytes" or not data.keys().isdisjoint(_Config.model_fields)
 
 
-def replay(document: Document, subject: Subject) -> Replay:
+def replay(document: Document, subject: CheckedModel) -> Replay:
     config = document.validate(_Config)
     parts = subject.parts
     reachable = {name for name, part in parts.items() if part.classes[:1] == ("Linear",) or "Conv1D" in part.classes}

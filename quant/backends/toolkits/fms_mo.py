@@ -6,9 +6,9 @@ from typing import Any
 from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, Spec
-from ..adapting import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
+from ..fallbacks import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
 from ..patterns import EXACT, Syntax, from_start
-from ..replay import Foreign, Replay, Scheme, Subject
+from ..replay import CheckedModel, Foreign, Replay, Scheme
 
 FORMATS = ("json",)
 
@@ -109,7 +109,7 @@ def recognises(data: dict[str, Any]) -> bool:
     return not data.keys().isdisjoint(_Config.model_fields)
 
 
-def replay(document: Document, subject: Subject) -> Replay:
+def replay(document: Document, subject: CheckedModel) -> Replay:
     config, parts, facts = document.validate(_Config), subject.parts, subject.facts
     classes = {*_CLASSES, *["LSTM"] * bool(config.nbits_w_lstm)}
     reachable = {name for name, part in parts.items() if not classes.isdisjoint(part.classes)}

@@ -9,9 +9,9 @@ from pydantic import Field
 from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, WeightSpec
-from ..adapting import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
+from ..fallbacks import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
 from ..patterns import Matcher, Syntax, in_full
-from ..replay import Foreign, Part, Replay, Scheme, Subject, inside
+from ..replay import CheckedModel, Foreign, Part, Replay, Scheme, inside
 from ..transformers_skips import skips
 
 FORMATS = ("json",)
@@ -95,7 +95,7 @@ def recognises(data: dict[str, Any]) -> bool:
     return data.get("quant_method") == "torchao" or "_type" in data
 
 
-def replay(document: Document, subject: Subject) -> Replay:
+def replay(document: Document, subject: CheckedModel) -> Replay:
     parts = dict(subject.parts)
     usual = {
         name

@@ -5,7 +5,7 @@ from typer import Argument, Exit, Option
 from analyzer import QuantplanError
 from analyzer.errors import suggest
 
-from ...backends.checking import read
+from ...backends.checker import read
 from ...backends.replay import KINDS
 from ...backends.toolkits import NAMES
 from ..console import say

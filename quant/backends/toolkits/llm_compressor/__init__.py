@@ -1,7 +1,7 @@
 """llm-compressor's recipes, and the `quantization_config` of the compressed-tensors checkpoints that it saves."""
 
-from .reading import recognises, replay
-from .writing import adapt, write
+from .reader import recognises, replay
+from .writer import adapt, write
 
 FORMATS = ("yaml", "json")
 

@@ -12,9 +12,8 @@ from ....planning.document import Inline, Lines
 from ....planning.edits import Smoothing
 from ....planning.name_patterns import named
 from ....planning.plan import Plan
-from ...adapting import class_of
 from ...patterns import matching
-from ...replay import Foreign, Location, Mapping, Replay, Subject, inside
+from ...replay import CheckedModel, Foreign, Location, Mapping, Replay, inside
 from .names import SYNTAX, expert_projections, spelled
 
 SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModifier")
@@ -51,8 +50,8 @@ def _fits(pair: Smoothing, plan: Plan) -> bool:
         return False
     involved = {name: plan.layers[name] for name in (pair.producer, *pair.consumers) if name in plan.layers}
     return all(
-        class_of(layer) == "Linear"
-        or ("router" in layer.roles and class_of(layer) != "Parameter")
+        layer.torch_class == "Linear"
+        or ("router" in layer.roles and layer.torch_class != "Parameter")
         or (name != pair.producer and expert_projections(name, layer.kind))
         for name, layer in involved.items()
     )
@@ -83,7 +82,7 @@ def _as_mapping(item: Any) -> Any:
     return {"balance_layers": consumers, "smooth_layer": item[1]}
 
 
-def replay_mappings(found: Replay, subject: Subject, at: tuple[str, ...]) -> None:
+def replay_mappings(found: Replay, subject: CheckedModel, at: tuple[str, ...]) -> None:
     """Call it once the schemes are known, since AWQ passes over a mapping in which nothing is quantized."""
     smoother = inside(found.document, *at).validate(_Smoother)
     is_awq = at[-1] == "AWQModifier"

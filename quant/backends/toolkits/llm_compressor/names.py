@@ -4,7 +4,7 @@ import re
 
 from ....planning.plan import LayerPlan
 from ...patterns import Matcher, Syntax, from_start
-from ...replay import Part, Subject
+from ...replay import CheckedModel, Part
 
 _PROJECTIONS = {"gate_up_proj": ("up_proj", "gate_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
@@ -24,7 +24,7 @@ def spelled(name: str, layer: LayerPlan) -> str:
     return name
 
 
-def parts_as_loaded(subject: Subject) -> dict[str, Part]:
+def parts_as_loaded(subject: CheckedModel) -> dict[str, Part]:
     pieces: dict[str, dict[str, Part]] = {}
     split = set()
     for name, layer in subject.facts.layers.items():

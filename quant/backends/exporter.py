@@ -11,7 +11,7 @@ from analyzer.passes.blind_spots import listed
 from ..files import PathLike, write_text
 from ..planning.document import dump
 from ..planning.plan import LayerPlan, Plan, load_plan
-from .adapting import changed, quantized
+from .fallbacks import changed, quantized
 from .toolkits import toolkit_named
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ....planning.document import Lines
 from ....planning.plan import LayerPlan, Plan
 from ....planning.specs import InputSpec, WeightSpec
-from ...adapting import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
+from ...fallbacks import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
 from .mappings import smoothing_modifier
 from .names import expert_projections, spelled
 

@@ -4,24 +4,17 @@ from typing import Any
 
 from ..planning.plan import LayerPlan, Plan
 
-_USUAL_CLASS = {"linear": "Linear", "conv": "Conv2d", "conv_transpose": "ConvTranspose2d", "embedding": "Embedding"}
-
-
-def class_of(layer: LayerPlan) -> str:
-    """The torch.nn class that `isinstance` would find, or else its own. A plan written by hand may name none."""
-    return layer.base or layer.module or _USUAL_CLASS.get(layer.kind, "Parameter")
-
 
 def is_parameter(layer: LayerPlan) -> bool:
-    return class_of(layer) == "Parameter"
+    return layer.torch_class == "Parameter"
 
 
 def obstacle(layer: LayerPlan, *classes: str, swaps: bool = False) -> str:
     """Why a toolkit that knows these classes cannot quantize a layer. One that `swaps` modules cannot do subclasses."""
     if is_parameter(layer):
         return "it passes over " + ("fused experts" if layer.kind == "experts" else "weights that are not modules")
-    if class_of(layer) not in classes:
-        return f"it passes over {class_of(layer)}"
+    if layer.torch_class not in classes:
+        return f"it passes over {layer.torch_class}"
     if "direct" in layer.roles:
         return "another module reads the weight directly, past the toolkit's quantizer"
     if swaps and layer.base:

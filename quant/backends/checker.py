@@ -17,7 +17,7 @@ from ..planning.plan import Plan, plan_from
 from ..planning.recipe import Recipe, built_in_recipes, load_recipe
 from .checks import findings_of
 from .own_files import replay_plan, replay_recipe
-from .replay import Finding, Replay, Subject, inside
+from .replay import CheckedModel, Finding, Replay, inside
 from .toolkits import NAMES, toolkit_named
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ Checked = PathLike | Mapping[str, Any] | Plan
 class Reading(NamedTuple):
     """A file that has been read, and waits for its model."""
 
-    replay: Callable[[Subject], Replay]
+    replay: Callable[[CheckedModel], Replay]
     transforms: Sequence[TransformRecord] = ()  # our own files describe the model after these
 
     def judge(
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
         from analyzer.capture.isolation import unwrap
 
         with examined(model, example, self.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as (facts, _):
-            subject = Subject(unwrap(model), facts)
+            subject = CheckedModel(unwrap(model), facts)
             return findings_of(self.replay(subject), subject)
 
 

@@ -9,7 +9,7 @@ from analyzer import QuantplanError
 from analyzer.errors import suggest
 
 from ....planning.document import Document
-from ...replay import Foreign, Location, Replay, Scheme, Subject, inside
+from ...replay import CheckedModel, Foreign, Location, Replay, Scheme, inside
 from .mappings import SMOOTHERS, replay_mappings
 from .names import SYNTAX, parts_as_loaded
 
@@ -57,7 +57,7 @@ def recognises(data: dict[str, Any]) -> bool:
     return is_saved or any(map(_STAGE.fullmatch, data))
 
 
-def replay(document: Document, subject: Subject) -> Replay:
+def replay(document: Document, subject: CheckedModel) -> Replay:
     parts = parts_as_loaded(subject)
     reachable = {name for name, part in parts.items() if {"Linear", "Embedding"} & {*part.classes}}
     found = Replay(document, parts, reachable, how_to_skip="Add it to ignore")
