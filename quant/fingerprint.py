@@ -1,6 +1,8 @@
 """Tells whether a plan was made for a model."""
 
 import hashlib
+import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from analyzer import Facts, QuantplanError
@@ -9,7 +11,7 @@ from analyzer.errors import suggest
 from .planning.plan import Plan
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 
 def fingerprint(model: "nn.Module") -> str:
@@ -29,12 +31,48 @@ def fingerprint(model: "nn.Module") -> str:
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:16]
 
 
+def library_versions(model: "nn.Module") -> dict[str, str]:
+    """Of the packages that define the model's modules, and so name its layers. torch's own names do not change."""
+    packages = {type(module).__module__.partition(".")[0] for module in model.modules()} - {"torch"}
+    return {package: version for package in sorted(packages) if (version := _version(package))}
+
+
+def _version(package: str) -> str:
+    return str(getattr(sys.modules.get(package), "__version__", "")).partition("+")[0]
+
+
+def _other_versions(plan: Plan) -> str:
+    """A sentence on the libraries that have changed since the plan was made, or nothing."""
+    changes = [
+        f"{package} {then}, and this is {_version(package)}"
+        for package, then in plan.model.libraries.items()
+        if _version(package) not in ("", then)
+    ]
+    if not changes:
+        return ""
+    return f" It was made with {'; with '.join(changes)}. Versions may name layers differently."
+
+
+def digest(parts: Iterable["Tensor | str"]) -> str:
+    """A key for a cache. Unlike a fingerprint, it covers every value."""
+    import torch
+
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            state.update(f"{len(part)}:{part}".encode())
+        else:
+            state.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            state.update(part.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return state.hexdigest()[:32]
+
+
 def check_made_for(model: "nn.Module", plan: Plan) -> None:
     """A plan without a fingerprint, as one written by hand, is taken on its layer names alone."""
     if plan.model.fingerprint not in ("", own := fingerprint(model)):
         raise QuantplanError(
             f"The plan was made for another model ({plan.model.name}, fingerprint {plan.model.fingerprint}), not for "
-            f"this {type(model).__name__} ({own}). Make a new one with `quantplan plan`."
+            f"this {type(model).__name__} ({own}).{_other_versions(plan)} Make a new one with `quantplan plan`."
         )
 
 
@@ -43,5 +81,5 @@ def check_layers(plan: Plan, facts: Facts) -> None:
         if name not in facts.layers:
             raise QuantplanError(
                 f"The plan has a layer {name!r}, but the model runs none of that name on the example."
-                f"{suggest(name, facts.layers)}"
+                f"{suggest(name, facts.layers)}{_other_versions(plan)}"
             )

@@ -8,7 +8,7 @@ from analyzer import Facts, Opaque, analyze, capture
 from analyzer.collector import no_collection
 from analyzer.passes.scaling import find_scalings
 
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, library_versions
 from .planning.decide import decide
 from .planning.edits import Smoothing, TransformRecord
 from .planning.plan import Plan
@@ -41,6 +41,7 @@ def make_plan(
         facts, records = found
     plan = decide(facts, wanted, fingerprint(model), saved_weights(unwrap(model)))
     plan.transforms, plan.smoothing = records, smoothing_of(facts)
+    plan.model.libraries = library_versions(model)
     plan.model.kept_in_float = sorted(getattr(unwrap(model), "_keep_in_fp32_modules", None) or [])
     return plan
 

@@ -34,6 +34,7 @@ class Document:
     name: str
     data: dict[str, Any]
     root: yaml.Node | None = None
+    text: str = ""  # as written, with its comments
 
     def validate(self, schema: type[Schema]) -> Schema:
         try:
@@ -80,7 +81,7 @@ def parse_document(text: str, name: str) -> Document:
         if not isinstance(root, yaml.MappingNode):
             raise QuantplanError(f"{name} is empty, or is not a mapping. Write one `key: value` per line.")
         _check_keys(root, name)
-        return Document(name, loader.construct_document(root), root)
+        return Document(name, loader.construct_document(root), root, text)
     except QuantplanError:
         raise
     except (yaml.YAMLError, ValueError) as error:

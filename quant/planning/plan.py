@@ -16,6 +16,9 @@ from .measured import Measured
 from .specs import FLOAT32_BYTES, Action, InputSpec, Kind, Schema, TargetName, WeightSpec
 
 FORMAT = "quantplan/1"
+# Comments, so that a program which edits the YAML drops both.
+_END = "# end of plan"
+_PROMISE_OF_AN_END = f"# If the line `{_END}` is missing below, this file was cut short."
 _MAX_LAYERS_IN_BLOCK_STYLE = 200
 _USUAL_CLASS = {"linear": "Linear", "conv": "Conv2d", "conv_transpose": "ConvTranspose2d", "embedding": "Embedding"}
 
@@ -121,6 +124,7 @@ class ModelSummary(Schema):
     name: str = ""  # its class
     fingerprint: str = ""
     dtype: str = "float32"  # of most of its weights
+    libraries: dict[str, str] = {}  # the versions of those that name its layers
     other_params: int = 0  # in no layer's weight: biases, norms, and whatever never ran
     other_bytes: int = 0
     never_ran: list[str] = []  # weighted modules that are in no layer
@@ -192,9 +196,8 @@ class Plan(Schema):
 
     def to_yaml(self) -> str:
         style = dict if len(self.layers) <= _MAX_LAYERS_IN_BLOCK_STYLE else Inline
-        return dump(
+        body = dump(
             {
-                "format": self.format,
                 "model": _given(self.model),
                 "recipe": self.recipe,
                 "frontend": self.frontend,
@@ -210,6 +213,7 @@ class Plan(Schema):
                 **({"measured": _given(self.measured)} if self.measured else {}),
             }
         )
+        return f"format: {self.format}\n{_PROMISE_OF_AN_END}\n{body}{_END}\n"
 
     def save(self, path: PathLike) -> None:
         write_text(path, self.to_yaml())
@@ -254,5 +258,27 @@ def plan_from(document: Document) -> Plan:
         raise QuantplanError(
             f"{document.name} is not a plan: it lacks `format: {FORMAT}`. Make one with `quantplan plan`."
         )
+    _check_whole(document)
     data = {key: value for key, value in document.data.items() if key != "totals" and value is not None}
     return Document(document.name, data, document.root).validate(Plan)
+
+
+def _check_whole(document: Document) -> None:
+    """What is left of a plan that was cut short is often valid, and would leave its later layers in float."""
+    lines = {line.strip() for line in document.text.split("\n")}
+    if _PROMISE_OF_AN_END in lines:
+        is_cut, cure = _END not in lines, f"add the last line `{_END}`"
+    else:
+        is_cut, cure = _stops_among_its_layers(document.data), "delete its `totals`"
+    if is_cut:
+        raise QuantplanError(
+            f"{document.name} was cut short. Copy it again, or make it anew. If you shortened it yourself, {cure}."
+        )
+
+
+def _stops_among_its_layers(data: dict[str, Any]) -> bool:
+    """Plans of release 0.1.0 mark no end. Their totals count the layers, and more always follows those."""
+    totals, layers = data.get("totals"), data.get("layers") or {}
+    if list(data)[-3:] != ["warnings", "transforms", "layers"] or not isinstance(totals, dict):
+        return False
+    return isinstance(layers, dict) and len(layers) != totals.get("layers", len(layers))
