@@ -12,6 +12,7 @@ from analyzer import QuantplanError
 
 PathLike = str | os.PathLike[str]
 
+_WRITABLE = 0o222
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -48,11 +49,19 @@ def _decode_narrow(data: bytes) -> str:
         return data.decode("cp1252")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quantplan")
+
+
 def check_writable(path: PathLike) -> None:
     """Refuse a bad output path before any long work."""
     folder = Path(path).resolve().parent
     if not folder.is_dir():
         raise QuantplanError(f"Cannot write {path}: there is no folder {folder}. Create it first.")
+    for place in (Path(path), folder):
+        # The mode counts even for root, who could write there all the same.
+        if place.exists() and not (os.access(place, os.W_OK) and place.stat().st_mode & _WRITABLE):
+            raise QuantplanError(f"Cannot write {path}: {place} is read-only. Choose another path, or allow writing.")
 
 
 @contextmanager

@@ -13,9 +13,10 @@ from analyzer import QuantplanError
 
 from . import commands
 from .console import error
+from .guard import GuardedCommand
 
 BAD_INPUT = 2
-_ORDER = ["plan", "explain", "diff", "draw", "report", "apply", "tune", "export", "check"]
+_ORDER = ["plan", "explain", "diff", "draw", "report", "quantize", "apply", "tune", "export", "check"]
 
 
 def build() -> typer.Typer:
@@ -28,7 +29,7 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in sorted((module.name for module in pkgutil.iter_modules(commands.__path__)), key=_ORDER.index):
-        app.command(name)(import_module(f".{name}", commands.__name__).command)
+        app.command(name, cls=GuardedCommand)(import_module(f".{name}", commands.__name__).command)
     return app
 
 

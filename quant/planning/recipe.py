@@ -132,6 +132,17 @@ def load_recipe(recipe: RecipeLike = "int8") -> Recipe:
     return _load(str(recipe), Path(), MAX_EXTENDS)
 
 
+def recipe_files(name: str) -> list[Path]:
+    """The user's files that a recipe is read from: its own, and those that it extends."""
+    files: list[Path] = []
+    path = Path(name)
+    while name not in built_in_recipes() and path.is_file() and len(files) <= MAX_EXTENDS:
+        files.append(path)
+        name = str(read_document(path, MAX_BYTES).data.get("extends") or "int8")
+        path = path.parent / name
+    return files
+
+
 def _load(name: str, folder: Path, steps_left: int) -> Recipe:
     built_in = built_in_recipes()
     path = built_in.get(name, folder / name)

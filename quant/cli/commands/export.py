@@ -3,8 +3,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from analyzer import QuantplanError
-
 from ...backends import Gap, export_plan
 from ...backends.toolkits import NAMES
 from ...planning.name_patterns import fold
@@ -20,8 +18,6 @@ def command(
 ) -> None:
     """Write a plan as another toolkit's recipe, and list what that toolkit cannot do."""
     plan = load_plan(plan_file)
-    if output.exists() and output.samefile(plan_file):
-        raise QuantplanError(f"{output} is the plan itself. Give -o another file.")
     export = export_plan(plan, to, output)
     if export.gaps:
         table(("layer", "count", "size", "share", "planned", "exported", "why"), _rows(export.gaps))

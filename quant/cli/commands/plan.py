@@ -3,7 +3,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ...files import check_writable
 from ...planner import make_plan
 from ...planning.recipe import load_recipe
 from ..console import note
@@ -21,8 +20,6 @@ def command(
 ) -> None:
     """Decide for each layer whether and how to quantize it."""
     wanted = load_recipe(recipe)
-    if output:
-        check_writable(output)
     source = model.load(no_weights=no_weights)
     plan = make_plan(source.model, source.example, wanted, frontend)
     if output:
