@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from .console import warn
+from analyzer import QuantplanError
+
+from .console import note, warn
 
 if TYPE_CHECKING:
-    from ..sources.models import Source
+    from ..sources.source import Source
 
 RecipeOption = Annotated[str, Option("-r", "--recipe", help="A built-in recipe's name, or a YAML file.")]
 FrontendOption = Annotated[str, Option(metavar="auto|jit|eager", help="How the model's graph is captured.")]
@@ -36,7 +38,8 @@ class ModelOptions:
         Option("--input", metavar="SHAPE", help="An example input: 1x3x224x224 or input_ids=1x16:int64. Repeatable."),
     ] = None
     pretrained: Annotated[bool, Option("--pretrained", help="Download weights for torchvision: and timm:.")] = False
-    checkpoint: Annotated[Path | None, Option(metavar="FILE", help="Load your own weights.")] = None
+    checkpoint: Annotated[Path | None, Option(metavar="FILE", help="Load your own weights, sharded or not.")] = None
+    revision: Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")] = None
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model repository's code.")] = False
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Read pickled weights, which can run code.")] = False
 
@@ -51,22 +54,73 @@ class ModelOptions:
             no_weights=no_weights,
             trust_remote_code=self.trust_remote_code,
             allow_pickle=self.allow_pickle,
+            revision=self.revision,
             lazy=lazy,
         )
-        if weights_matter and source.weights == "random":
+        for text in source.notes:
+            note(text)
+        for text in source.warnings:
+            warn(text)
+        if weights_matter and source.weights == "random" and not source.missing:
             warn(f"{source.name} has random weights, so the result means little. Add --pretrained or --checkpoint.")
         return source
 
 
+@dataclass(frozen=True)
+class DataOptions:
+    """DATA, and the options that say how to read it. They are false if there is no DATA."""
+
+    data: Annotated[
+        str | None,
+        Option(
+            "--data", metavar="DATA", help="A folder of images or sounds, a file of text or arrays, or file.py:factory."
+        ),
+    ] = None
+    length: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a sample of text. Usually 256.")] = None
+    columns: Annotated[
+        list[str] | None,
+        Option("--column", metavar="NAME", help="The column of a table that holds the text. Twice for a pair."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.data:
+            from ..sources.data import check_data
+
+            check_data(self.data, self.length, self.columns or ())
+        elif self.columns:
+            raise QuantplanError("--column names a column of DATA. Add --data.")
+
+    def __bool__(self) -> bool:
+        return bool(self.data)
+
+    def read(self, source: "Source", samples: int, device: str | None = None) -> list[Any]:
+        """Batches from DATA. Without it, a language model writes its own on `device`, and any other is refused."""
+        from ..sources.data import read_batches
+        from ..sources.own_text import write_batches
+
+        if self.data:
+            return read_batches(self.data, source, samples, length=self.length, columns=self.columns or (), tell=note)
+        return write_batches(source, samples, length=self.length, device=device, tell=note)
+
+
 def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command MODEL and its options, and passes them to it as one `ModelOptions`, first."""
-    model, *loading = inspect.signature(ModelOptions).parameters.values()
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (model, *own, *loading)]
+    """Spreads each parameter that is a `ModelOptions` or a `DataOptions` into the options that it holds."""
+    own = inspect.signature(command).parameters.values()
+    groups = {each.name: each.annotation for each in own if each.annotation in (ModelOptions, DataOptions)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    parameters = [
+        member.replace(kind=member.KEYWORD_ONLY)
+        for each in own
+        for member in (members[each.name].values() if each.name in groups else [each])
+    ]
+    # How the model is loaded comes last in the help.
+    loading = list(inspect.signature(ModelOptions).parameters)[1:]
+    parameters.sort(key=lambda each: each.name in loading)
 
     @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        command(ModelOptions(**{each.name: given.pop(each.name) for each in (model, *loading)}), **given)
+    def wrapper(**given: object) -> None:
+        made = {name: group(**{key: given.pop(key) for key in members[name]}) for name, group in groups.items()}
+        command(**made, **given)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -14,8 +14,8 @@ from analyzer.capture.inputs import tensors_in, without_labels
 from analyzer.errors import brief
 
 from .factories import call_factory
-from .models import Source
 from .samples import batches_like, example_tensors, spread
+from .source import Source
 
 MAX_BYTES = 8 * 2**30
 

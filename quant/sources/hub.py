@@ -1,123 +1,88 @@
-"""Hugging Face models, by id or folder."""
+"""transformers models, by id or folder."""
 
+import copy
+import inspect
 import json
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from analyzer import QuantplanError
-from analyzer.errors import brief
+from analyzer.passes.blind_spots import listed
 
-from ..files import read_text
+from .already_quantized import Decoded, coded_weights, is_coded, refuse
+from .checkpoints import read_weights
 from .lazy import LazyWeights, Unread
-from .shards import Shards
+from .repository import CONFIGS, NAMES, Repository, read_json
+from .saved_names import conversions
+from .shards import InMemory, SavedTensors, Shards
+from .source import Source
 
-_MAX_CONFIG_BYTES = 16 * 2**20
-_NAMES = "Give a Hugging Face id or folder, torchvision:NAME, timm:NAME, file.py:factory or a TorchScript file."
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
+Report = Mapping[str, set[str]]  # what `from_pretrained` says of the keys
 
-def read_config(name: str) -> dict[str, Any]:
-    try:
-        path = _file(name, "config.json")
-    except Exception as error:
-        raise QuantplanError(f"Cannot find the model {name!r} ({type(error).__name__}). {_NAMES}") from error
-    try:
-        settings = json.loads(read_text(path, _MAX_CONFIG_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise QuantplanError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
-    if not isinstance(settings, dict):
-        raise QuantplanError(f"{path} is not a model's config. {_NAMES}")
-    return settings
+_MASK_AXES = 4  # old checkpoints hold attention masks as bytes
 
 
-def require_safetensors(name: str) -> None:
-    with _loading(name):
-        if not os.path.isfile(_file(name, "model.safetensors")):
-            raise FileNotFoundError("model.safetensors")
+def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
+    repository = Repository(name, revision)
+    for filename in CONFIGS:
+        if path := repository.find(filename):
+            return read_json(path)
+    raise QuantplanError(f"{name} has no config.json. {NAMES}")
 
 
-def with_weights(name: str, trust_remote_code: bool, allow_pickle: bool) -> tuple[nn.Module, bool]:
-    """The model, and whether the files held all of its weights."""
-    with _loading(name):
-        config = _config(name, trust_remote_code)
-        model, report = model_class(config).from_pretrained(
-            name,
-            config=config,
-            use_safetensors=None if allow_pickle else True,
-            trust_remote_code=trust_remote_code,
-            use_kernels=False,  # they are code from the hub
-            output_loading_info=True,
+def with_weights(repository: Repository, lazy: bool = False) -> Source:
+    """With `lazy`, parameters that are in safetensors files stay there until they are read."""
+    with repository.loading("transformers"):
+        config = _config(repository)
+        saved = _saved_tensors(repository, config)
+        on_disk = isinstance(saved, Shards)
+        quantization = vars(config).pop("quantization_config", None) or {}
+        try:
+            tensors: SavedTensors = _decoded(saved, repository, quantization)
+        except QuantplanError:
+            if not (on_disk and _can_dequantize(quantization)):
+                raise
+            tensors, on_disk = _dequantized(repository, quantization), False
+
+        # Only `from_pretrained` itself knows of adapters, and of weights in further files.
+        has_more = getattr(config, "extra_files", None) or repository.find("adapter_config.json")
+        read = None
+        if lazy and on_disk and not has_more:
+            model, report = _from_tensors(repository, config, {k: Unread(t) for k, t in tensors.outline.items()})
+            read = LazyWeights(model, tensors).read
+        elif on_disk and not coded_weights(saved):
+            model, report = _from_pretrained(repository.name, repository, config)
+        else:
+            model, report = _from_tensors(repository, config, {name: tensors.read(name) for name in tensors.outline})
+
+        source = Source(repository.name, "transformers", model, read=read, missing=sorted(report["missing_keys"]))
+        _account_for(tensors, source, report)
+    if coded_weights(saved) or quantization:
+        source.warnings.append(
+            f"{repository.name} is already quantized. Its weights were decoded, so errors are measured from those. "
+            "The float model that it was made from will give a better result."
         )
-    return model, not report["missing_keys"]
+    return source
 
 
-def lazily(name: str, trust_remote_code: bool) -> tuple[nn.Module, bool, Callable[[str], Tensor]] | None:
-    """As `with_weights`, but with the parameters on the meta device, and a function that reads one by name.
-
-    None if the weights are anything but plain safetensors.
-    """
-    from transformers import GenerationConfig
-
-    with _loading(name):
-        config = _config(name, trust_remote_code)
-        special = ("quantization_config", "transformers_weights", "extra_files")
-        if any(getattr(config, key, None) for key in special) or _found(name, "adapter_config.json"):
-            return None
-        if not (paths := _safetensors_files(name)):
-            return None
-        shards = Shards(paths)
-        model, report = model_class(config).from_pretrained(
-            None,
-            config=config,
-            state_dict={key: Unread(outline) for key, outline in shards.outline.items()},
-            trust_remote_code=trust_remote_code,
-            use_kernels=False,  # they are code from the hub
-            output_loading_info=True,
-        )
-        model.name_or_path = model.config.name_or_path = name
-        if model.can_generate():
-            saved = _found(name, "generation_config.json")
-            model.generation_config = (
-                GenerationConfig.from_pretrained(saved.parent)
-                if saved
-                else GenerationConfig.from_dict(read_config(name), _from_model_config=True)
-            )
-        return model, not report["missing_keys"], LazyWeights(model, shards).read
+def from_config(repository: Repository, device: str) -> nn.Module:
+    with repository.loading("transformers"):
+        return _built(repository, _config(repository), device)
 
 
-def _safetensors_files(name: str) -> list[Path]:
-    if single := _found(name, "model.safetensors"):
-        return [single]
-    if index := _found(name, "model.safetensors.index.json"):
-        shards = set(json.loads(read_text(index, 4 * _MAX_CONFIG_BYTES))["weight_map"].values())
-        return [Path(_file(name, shard)) for shard in sorted(shards)]
-    return []
-
-
-def _found(name: str, filename: str) -> Path | None:
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(_file(name, filename))
-    except EntryNotFoundError:
-        return None
-    return path if path.is_file() else None
-
-
-def from_config(name: str, trust_remote_code: bool, device: str) -> nn.Module:
-    with _loading(name):
-        config = _config(name, trust_remote_code)
-        cls = model_class(config)
-        with torch.device(device), _RealNumbers():
-            if hasattr(cls, "from_config"):
-                return cls.from_config(config, trust_remote_code=trust_remote_code)
-            return cls._from_config(config)
+def _built(repository: Repository, config: "PreTrainedConfig", device: str) -> "PreTrainedModel":
+    cls = model_class(config)
+    with torch.device(device), _RealNumbers():
+        if hasattr(cls, "from_config"):
+            return cls.from_config(config, trust_remote_code=repository.trust_remote_code)
+        return cls._from_config(config)
 
 
 class _RealNumbers(TorchFunctionMode):
@@ -128,7 +93,7 @@ class _RealNumbers(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | ({"device": "cpu"} if is_number else {}))
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: "PreTrainedConfig") -> Any:
     """The class that the config names, or else the one that people use such a model through."""
     import transformers
 
@@ -144,34 +109,106 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-def _config(name: str, trust_remote_code: bool) -> Any:
+def _config(repository: Repository) -> "PreTrainedConfig":
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    settings = read_config(name)
-    if settings.get("model_type") in CONFIG_MAPPING and not trust_remote_code:
+    name, settings = repository.name, read_config(repository.name, repository.revision)
+    if settings.get("model_type") in CONFIG_MAPPING and not repository.trust_remote_code:
         # From our own reading of the file, which takes any encoding.
         text = json.dumps(settings).replace('{"__float__": "Infinity"}', "Infinity")
         return CONFIG_MAPPING[settings["model_type"]].from_dict(json.loads(text), name_or_path=name)
-    if "auto_map" in settings and not trust_remote_code:
+    if "auto_map" in settings and not repository.trust_remote_code:
         raise QuantplanError(f"{name} is built by code from its repository. If you trust it, add --trust-remote-code.")
-    return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return AutoConfig.from_pretrained(name, **repository.options)
 
 
-def _file(name: str, filename: str) -> str:
-    from huggingface_hub import hf_hub_download
+def _saved_tensors(repository: Repository, config: "PreTrainedConfig") -> SavedTensors:
+    """Found by us: sent to a repository without safetensors, transformers asks a service to convert it."""
+    filename = getattr(config, "transformers_weights", None) or "model.safetensors"
+    if ".safetensors" in filename and (paths := repository.weight_files(filename)):
+        return Shards(paths)
+    if repository.allow_pickle and (paths := repository.weight_files("pytorch_model.bin")):
+        return read_weights(paths, allow_pickle=False)  # they hold only tensors, so nothing in them needs to run
+    raise repository.no_safetensors()
 
-    return os.path.join(name, filename) if os.path.isdir(name) else hf_hub_download(name, filename)
+
+def _decoded(saved: SavedTensors, repository: Repository, quantization: Mapping[str, Any]) -> Decoded:
+    if quantization.get("transform_config"):  # the weights fit only inputs that are rotated as the model runs
+        refuse(repository.name, ["transform_config"])
+    decoded = Decoded(saved, repository.name, quantization)
+    if quantization and not decoded.scales and (coded := [k for k, t in saved.outline.items() if is_coded(t)]):
+        refuse(repository.name, coded)
+    return decoded
 
 
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _can_dequantize(quantization: Mapping[str, Any]) -> bool:
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    settings_class = AUTO_QUANTIZATION_CONFIG_MAPPING.get(quantization.get("quant_method"))
+    takes_it = settings_class and "dequantize" in inspect.signature(settings_class.__init__).parameters
+    return bool(takes_it) and not quantization.get("transform_config")
+
+
+def _dequantized(repository: Repository, quantization: Mapping[str, Any]) -> SavedTensors:
+    """The float weights that transformers makes of a format that it knows."""
+    config = _config(repository)
+    config.quantization_config = {**quantization, "dequantize": True}
     try:
-        yield
-    except QuantplanError:
-        raise
-    except Exception as error:
-        if "safetensors" in str(error):
-            cure = "To plan from the config alone, add --no-weights. To read .bin weights, add --allow-pickle."
+        model, report = _from_pretrained(repository.name, repository, config)
+    except ImportError as error:
+        refuse(repository.name, [f"{quantization['quant_method']}, without its package: {error}"])
+    tensors = InMemory(model.state_dict())
+    if left := [*report["missing_keys"], *report["unexpected_keys"], *coded_weights(tensors)]:
+        refuse(repository.name, left)
+    return tensors
+
+
+def _from_pretrained(
+    name: str | None, repository: Repository, config: "PreTrainedConfig", **more: object
+) -> tuple["PreTrainedModel", Report]:
+    cls = model_class(config)
+    if name is None and hasattr(cls, "from_config"):  # an Auto class needs a name to choose the real one
+        cls = type(_built(repository, copy.deepcopy(config), "meta"))
+    return cls.from_pretrained(
+        name,
+        config=config,
+        use_kernels=False,  # they are code from the hub
+        output_loading_info=True,
+        **repository.options,
+        **more,
+    )
+
+
+def _from_tensors(
+    repository: Repository, config: "PreTrainedConfig", tensors: Mapping[str, object]
+) -> tuple["PreTrainedModel", Report]:
+    """`from_pretrained` takes tensors only without a name, so what it would find by the name is added here."""
+    from transformers import GenerationConfig
+
+    model, report = _from_pretrained(None, repository, config, state_dict=tensors)
+    model.name_or_path = model.config.name_or_path = repository.name
+    if model.can_generate():
+        if path := repository.find("generation_config.json"):
+            model.generation_config = GenerationConfig.from_dict(read_json(path))
         else:
-            cure = "Check its config.json, or upgrade transformers."
-        raise QuantplanError(f"Cannot load {name} ({brief(error)}). {cure}") from error
+            settings = read_config(repository.name, repository.revision)
+            model.generation_config = GenerationConfig.from_dict(settings, _from_model_config=True)
+    return model, report
+
+
+def _account_for(tensors: SavedTensors, source: Source, report: Report) -> None:
+    """Every tensor in the files is used, or named."""
+    made = conversions(source.model, tensors.outline)
+    used = {name for conversion in made for name in conversion.patterns}
+    unused = [name for name in tensors.outline if name not in used]
+    parameters = dict(source.model.named_parameters(remove_duplicate=False))
+    # Codes either take the place of a parameter, or lie unused while it is missing.
+    suspects = [name for conversion in made if conversion.first_name in parameters for name in conversion.patterns]
+    if source.missing:
+        suspects += [name for name in unused if tensors.outline[name].ndim < _MASK_AXES]
+    if coded := [name for name in suspects if is_coded(tensors.outline[name])]:
+        refuse(source.name, coded)
+    if unused:
+        # The model's class may declare some to be of no use, as with stored attention masks.
+        said = source.warnings if report["unexpected_keys"] else source.notes
+        said.append(f"{type(source.model).__name__} does not use these tensors of {source.name}: {listed(unused)}.")

@@ -1,9 +1,8 @@
 """A folder of images, through the model's own preprocessing."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,50 +10,24 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from analyzer import QuantplanError
-from analyzer.errors import brief
 
 from ..extras import require
-from .models import Source
-from .samples import OWN_INPUTS, batches_like, example_tensors, from_hub, spread
+from .folders import opened
+from .samples import OWN_INPUTS, Sample, Tell, example_tensors, from_hub
+from .source import Source
 
-Preprocess = Callable[[Image.Image], Mapping[str, Tensor]]
+Preprocess = Callable[[Image.Image], Sample]
 
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+
+_FAULTS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 _MODES = {1: "L", 3: "RGB"}
 _IMAGENET_MEAN, _IMAGENET_STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
-def read_images(folder: Path, source: Source, samples: int) -> list[Any]:
-    paths = list(_image_files(folder))
-    if not paths:
-        raise QuantplanError(f"There are no images in {folder}. For text or arrays, name the file itself.")
+def read_images(paths: Sequence[Path], source: Source, samples: int, tell: Tell) -> list[Sample]:
     preprocess = _preprocessor(source)
-    chosen = spread(paths, samples)
-    found, fault = [], None
-    for path in dict.fromkeys([*chosen, *paths]):  # the others stand in for broken files
-        try:
-            image = _open(path)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            fault = f"{path} ({brief(error)})"
-            continue
-        found.append(preprocess(image))
-        if len(found) == len(chosen):
-            break
-    if not found:
-        raise QuantplanError(f"No image in {folder} can be read, such as {fault}. Check the files.")
-    return batches_like(source, found, "a folder of images")
-
-
-def _image_files(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (place := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(place)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-        yield from (path for path in paths if path.suffix.lower() in _SUFFIXES and path.is_file())
+    return [preprocess(image) for image in opened(paths, samples, _open, _FAULTS, tell)]
 
 
 def _open(path: Path) -> Image.Image:
@@ -73,9 +46,8 @@ def _preprocessor(source: Source) -> Preprocess:
     name = next((name for name, tensor in inputs.items() if _is_image(name, tensor)), None)
     if name is None:
         raise QuantplanError(f"{source.name} does not read images: its inputs are {', '.join(inputs)}. {OWN_INPUTS}")
-    if processor := from_hub(source, "image processor", _image_processor):
-        grey = inputs[name].ndim == 4 and inputs[name].shape[1] == 1
-        return lambda image: processor(image.convert("L") if grey else image, return_tensors="pt")
+    if preprocess := _hub_preprocessor(source, name, inputs[name]):
+        return preprocess
     transform = _library_transform(source, inputs[name]) or _by_shape(inputs[name])
     return lambda image: {name: transform(image)[None] if inputs[name].ndim == 4 else transform(image)}
 
@@ -86,10 +58,31 @@ def _is_image(name: str, tensor: Tensor) -> bool:
     return tensor.shape[-3] in _MODES or tensor.shape[-1] in _MODES
 
 
-def _image_processor(name: str) -> Any:
-    from transformers import AutoImageProcessor
+def _hub_preprocessor(source: Source, name: str, example: Tensor) -> Preprocess | None:
+    def load(name: str, **options: object) -> Callable[..., Sample]:
+        from transformers import AutoImageProcessor
 
-    return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(name, **options)
+
+    processor = from_hub(source, "image processor", load)
+    if processor is None:
+        return None
+    size = example.shape[-2:] if source.example_given and example.ndim == 4 else None
+
+    def preprocess(image: Image.Image) -> Sample:
+        if example.ndim == 4 and example.shape[1] == 1:
+            image = image.convert("L")
+        sample = dict(processor(image, return_tensors="pt"))
+        if size and name in sample and sample[name].shape[-2:] != size:
+            as_it_is = {step: False for step in ("do_resize", "do_center_crop", "do_pad") if hasattr(processor, step)}
+            sample = dict(processor(_fitted(image, *size), return_tensors="pt", **as_it_is))
+        return sample
+
+    return preprocess
+
+
+def _fitted(image: Image.Image, height: int, width: int) -> Image.Image:
+    return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
 
 
 def _library_transform(source: Source, example: Tensor) -> Callable[[Image.Image], Tensor] | None:
@@ -100,8 +93,13 @@ def _library_transform(source: Source, example: Tensor) -> Callable[[Image.Image
     if source.library == "torchvision":
         weights = require("torchvision.models", "torchvision").get_model_weights(source.name.partition(":")[2])
         transform = weights.DEFAULT.transforms()
-        crop = getattr(transform, "crop_size", None)
-        return transform if crop is None or (crop[0], crop[-1]) == example.shape[-2:] else None
+        if crop := getattr(transform, "crop_size", None):
+            return transform if (crop[0], crop[-1]) == example.shape[-2:] else None
+        if not source.example_given:
+            return transform
+        transform = copy.copy(transform)
+        transform.resize_size = None  # that of a segmentation model
+        return lambda image: transform(_fitted(image, *example.shape[-2:]))
     return None
 
 
@@ -114,7 +112,7 @@ def _by_shape(example: Tensor) -> Callable[[Image.Image], Tensor]:
         mean, std = mean.mean(), std.mean()
 
     def transform(image: Image.Image) -> Tensor:
-        fitted = ImageOps.fit(image.convert(_MODES[channels]), (width, height), Image.Resampling.BILINEAR)
+        fitted = _fitted(image.convert(_MODES[channels]), height, width)
         pixels = torch.from_numpy(np.array(fitted, np.float32)).reshape(height, width, channels)
         if example.min() < 0:
             pixels = (pixels / 255 - mean) / std

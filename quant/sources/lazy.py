@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .saved_names import Conversion, conversions
-from .shards import Shards
+from .shards import SavedTensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -31,20 +31,20 @@ class Unread:
 class LazyWeights:
     """Finishes a model that was loaded from `Unread` tensors, and reads its parameters by name."""
 
-    def __init__(self, model: "PreTrainedModel", shards: Shards) -> None:
-        self._model, self._shards = model, shards
+    def __init__(self, model: "PreTrainedModel", saved: SavedTensors) -> None:
+        self._model, self._saved = model, saved
         tensors = model.state_dict(keep_vars=True)
         self._dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         made_by = {
             name: conversion
-            for conversion in conversions(model, shards.outline)
-            for name in conversion.apply(model, shards.outline.__getitem__)
+            for conversion in conversions(model, saved.outline)
+            for name in conversion.apply(model, saved.outline.__getitem__)
             if name in tensors
         }
         # A tied tensor is saved under one of its names, and is read under all.
         saved_as = {id(tensors[name]): name for name in made_by}
         self._origins: dict[str, tuple[Conversion, str]] = {
-            name: (made_by[saved], saved) for name, tensor in tensors.items() if (saved := saved_as.get(id(tensor)))
+            name: (made_by[twin], twin) for name, tensor in tensors.items() if (twin := saved_as.get(id(tensor)))
         }
         self._unsaved: dict[str, Tensor] = {}
         self._tie_copies()
@@ -56,7 +56,7 @@ class LazyWeights:
             return self._unsaved[name].clone()
         conversion, made_as = self._origins[name]
         dtype = self._dtypes[name]
-        return conversion.apply(self._model, lambda saved: self._shards.read(saved).to(dtype))[made_as]
+        return conversion.apply(self._model, lambda part: self._saved.read(part).to(dtype))[made_as]
 
     def _tie_copies(self) -> None:
         """`from_pretrained` ties two saved tensors only if they are equal, which it could not see."""

@@ -2,39 +2,29 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from analyzer import QuantplanError
+from analyzer import QuantplanError, capture
 from analyzer.capture import torchscript
 from analyzer.errors import brief, suggest
+from analyzer.passes.blind_spots import listed
 
 from ..extras import require
 from . import hub
+from .already_quantized import coded_weights, refuse
 from .checkpoints import load_checkpoint
 from .config_examples import example_for
 from .factories import call_factory, is_factory
+from .repository import CONFIGS, Repository
 from .shapes import example_from, random_tensor
+from .shards import Shards
+from .source import Source, Weights
 
-
-@dataclass
-class Source:
-    """A loaded model, in eval mode.
-
-    If it has `read`, the model's parameters are on the meta device, and `read(name)` gets one from disk.
-    """
-
-    name: str
-    library: Literal["transformers", "timm", "torchvision", "user"]
-    model: nn.Module
-    example: Any = None
-    weights: Literal["trained", "random", "none"] = "trained"
-    read: Callable[[str], Tensor] | None = None
+__all__ = ["Source", "load_model"]
 
 
 def load_model(
@@ -46,10 +36,14 @@ def load_model(
     no_weights: bool = False,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    revision: str | None = None,
     lazy: bool = False,
 ) -> Source:
+    """With `lazy`, the parameters of a transformers model stay on disk where they can. See `Source.read`."""
     if no_weights and (pretrained or checkpoint):
         raise QuantplanError("--no-weights cannot go with --pretrained or --checkpoint. Drop one.")
+    if revision and (":" in name or os.path.exists(name)):
+        raise QuantplanError(f"--revision is for a model on the Hugging Face hub, and {name} is none. Drop it.")
     example = example_from(inputs) if inputs else None
     library, _, short_name = name.partition(":")
     with torch.random.fork_rng(devices=[]):
@@ -60,20 +54,34 @@ def load_model(
             source = _timm(short_name, pretrained)
         elif is_factory(name):
             source = _factory(name)
-        elif os.path.isfile(name) and Path(name).name != "config.json":
+        elif os.path.isfile(name) and Path(name).name not in CONFIGS:
             source = _torchscript(name)
         else:
             name = str(Path(name).parent) if os.path.isfile(name) else name
-            source = _hub(name, no_weights, bool(checkpoint), trust_remote_code, allow_pickle, lazy)
+            weights: Weights = "none" if no_weights else "random" if checkpoint else "trained"
+            source = _hub(Repository(name, revision, trust_remote_code, allow_pickle), weights, lazy)
     if checkpoint:
-        load_checkpoint(source.model, checkpoint, allow_pickle)
+        source.warnings += load_checkpoint(source.model, checkpoint, allow_pickle)
         source.weights = "trained"
     source.model.eval()
     if example is not None:
-        source.example = example
+        source.example, source.example_given = example, True
     elif source.example is None:
         source.example = example_for(source.model)
+    if source.missing:
+        _judge_missing(source)
     return source
+
+
+def _judge_missing(source: Source) -> None:
+    """A parameter that the model never reads, such as one that serves only training, does no harm by its absence."""
+    graph = capture(source.model, source.example, "eager")
+    idle = {slot.name for value, slots in graph.parameters.items() if not value.users for slot in slots}
+    if needed := [name for name in source.missing if name not in idle]:
+        source.weights = "random"
+        source.warnings.append(f"The files of {source.name} lack {listed(needed)}, so those are untrained.")
+    else:
+        source.notes.append(f"The files of {source.name} lack {listed(source.missing)}, which the example never reads.")
 
 
 def _torchvision(name: str, pretrained: bool) -> Source:
@@ -129,22 +137,28 @@ def _torchscript(path: str) -> Source:
     return Source(path, "user", model)
 
 
-def _hub(
-    name: str, no_weights: bool, has_checkpoint: bool, trust_remote_code: bool, allow_pickle: bool, lazy: bool
-) -> Source:
-    settings = hub.read_config(name)
-    wanted = not (no_weights or has_checkpoint)
+def _hub(repository: Repository, weights: Weights, lazy: bool) -> Source:
+    name = repository.name
+    settings = hub.read_config(name, repository.revision)
     if "model_type" not in settings and "architecture" in settings:
-        if wanted and not allow_pickle:
-            hub.require_safetensors(name)
-        source = _timm(f"{'local-dir' if os.path.isdir(name) else 'hf-hub'}:{name}", wanted)
-        source.name = name
-        return source
-    if wanted and lazy and (unread := hub.lazily(name, trust_remote_code)):
-        model, complete, read = unread
-        return Source(name, "transformers", model, weights="trained" if complete else "random", read=read)
-    if wanted:
-        model, complete = hub.with_weights(name, trust_remote_code, allow_pickle)
-        return Source(name, "transformers", model, weights="trained" if complete else "random")
-    model = hub.from_config(name, trust_remote_code, "meta" if no_weights else "cpu")
-    return Source(name, "transformers", model, weights="none" if no_weights else "random")
+        source = _timm_repository(repository, weights == "trained")
+    elif weights == "trained":
+        source = hub.with_weights(repository, lazy)
+    else:
+        model = hub.from_config(repository, "meta" if weights == "none" else "cpu")
+        source = Source(name, "transformers", model, weights=weights)
+    source.name, source.repository = name, repository
+    return source
+
+
+def _timm_repository(repository: Repository, pretrained: bool) -> Source:
+    name = repository.name
+    if pretrained:
+        if paths := repository.weight_files("model.safetensors"):
+            if coded := coded_weights(Shards(paths)):
+                refuse(name, coded)
+        elif not repository.allow_pickle:
+            raise repository.no_safetensors()
+    if os.path.isdir(name):
+        return _timm(f"local-dir:{name}", pretrained)
+    return _timm(f"hf-hub:{name}@{repository.revision}" if repository.revision else f"hf-hub:{name}", pretrained)

@@ -10,11 +10,23 @@ from analyzer import QuantplanError
 from analyzer.capture.inputs import map_tensors, read_example
 from analyzer.errors import brief
 
-from .models import Source
+from .repository import Repository
+from .source import Source
 
 Item = TypeVar("Item")
+Sample = dict[str, Tensor]  # a batch of one, by input name
+Tell = Callable[[str], None]
 
 OWN_INPUTS = "Give ready inputs instead, as a .safetensors or .npz file or by file.py:factory."
+
+
+def silent(remark: str) -> None:
+    """The `Tell` of a caller who wants no remarks."""
+
+
+def check_count(samples: int) -> None:
+    if samples < 1:
+        raise QuantplanError(f"The number of samples must be 1 or more, not {samples}.")
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
@@ -42,13 +54,18 @@ def batches_like(source: Source, samples: Sequence[Mapping[str, Tensor]], origin
     return [_filled(source.example, [_joined([each[name] for each in group]) for name in wanted]) for group in groups]
 
 
-def from_hub(source: Source, what: str, load: Callable[[str], Item]) -> Item | None:
-    """What is stored beside a Hugging Face model. None for any other model."""
+def from_hub(source: Source, what: str, load: Callable[..., Item]) -> Item | None:
+    """What is stored beside a Hugging Face model, by a `from_pretrained`. None for any other model."""
     name = getattr(getattr(source.model, "config", None), "name_or_path", None)
+    if not name:
+        return None
+    repository = source.repository or Repository(name)  # a factory's model has none of ours
     try:
-        return load(name) if name else None
+        return load(repository.name, **repository.options)
     except Exception as error:
-        raise QuantplanError(f"Cannot load the {what} of {name} ({brief(error)}). {OWN_INPUTS}") from error
+        needs_code = "trust_remote_code" in str(error) and not repository.trust_remote_code
+        cure = "If you trust its code, add --trust-remote-code." if needs_code else OWN_INPUTS
+        raise QuantplanError(f"Cannot load the {what} of {name} ({brief(error)}). {cure}") from error
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -1,7 +1,8 @@
-"""Tensors in safetensors files, read one at a time."""
+"""The tensors of a checkpoint, read one at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,11 +13,26 @@ from analyzer import QuantplanError
 from analyzer.errors import brief
 
 
+class SavedTensors(Protocol):
+    outline: dict[str, Tensor]  # each tensor's shape and dtype, on the meta device
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class InMemory:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.outline = {name: tensor.to("meta") for name, tensor in tensors.items()}
+        self._tensors = tensors
+
+    def read(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+
 class Shards:
-    """No file stays open, and none is mapped: a shard may be larger than memory."""
+    """Safetensors files. No file stays open, and none is mapped: a shard may be larger than memory."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self.outline: dict[str, Tensor] = {}  # each tensor's shape and dtype, on the meta device
+        self.outline: dict[str, Tensor] = {}
         self._paths: dict[str, Path] = {}
         for path in paths:
             with _opened(path) as shard:

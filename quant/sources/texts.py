@@ -1,90 +1,109 @@
 """A file of text, through the model's own tokenizer."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
 
 from analyzer import QuantplanError
+from analyzer.errors import brief
 
 from ..files import read_text
-from .models import Source
-from .samples import OWN_INPUTS, batches_like, example_tensors, from_hub, spread
+from .chats import Chat
+from .samples import OWN_INPUTS, Sample, Tell, example_tensors, spread
+from .source import Source
 from .tables import Record, json_records, table_records
+from .tokens import is_causal, opening, tokenizer_of, window_length
 
-SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl")
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl")
+SUFFIXES = (".txt", *TABLE_SUFFIXES)
 MAX_BYTES = 256 * 2**20
-WINDOW = 256  # tokens
 
-_CHARACTERS_PER_WINDOW = 8 * WINDOW  # enough in any language that we know of
+_CHARACTERS_PER_TOKEN = 8  # at most, in any language that we know of
 
 
-def read_texts(path: Path, source: Source, samples: int) -> list[Any]:
+def read_texts(
+    path: Path, source: Source, samples: int, length: int | None, columns: Sequence[str], tell: Tell
+) -> list[Sample]:
     inputs = example_tensors(source)
     if "input_ids" not in inputs:
         raise QuantplanError(f"{source.name} does not read text: its inputs are {', '.join(inputs)}. {OWN_INPUTS}")
-    text, suffix = read_text(path, MAX_BYTES), path.suffix.lower()
-    records = _records(text, path)
+    text = read_text(path, MAX_BYTES)
+    records = _records(text, path, columns, tell)
     if not records:
         raise QuantplanError(f"There is no text in {path}. Give a file with a sentence or more per line.")
-    tokenizer = from_hub(source, "tokenizer", _tokenizer)
-    if tokenizer is None:
-        raise QuantplanError(f"{source.name} comes with no tokenizer. {OWN_INPUTS}")
-    config = source.model.config
-    length = min(WINDOW, tokenizer.model_max_length, _positions(source.model))
-    causal = "decoder_input_ids" not in inputs and getattr(source.model, "can_generate", bool)()
-    if causal and suffix == ".txt":
-        encoded = [{"input_ids": ids[None]} for ids in _windows(text, tokenizer, length, samples)]
-    else:
-        chosen = [("\n".join(record),) if causal else record for record in spread(records, samples)]
-        encoded = [dict(tokenizer(*each, truncation=True, max_length=length, return_tensors="pt")) for each in chosen]
-    return batches_like(source, [_completed(each, config) for each in encoded], path)
+    tokenizer, causal = tokenizer_of(source), is_causal(source)
+    length = window_length(source, tokenizer, length)
+    if causal and path.suffix.lower() == ".txt":
+        return [token_sample(ids) for ids in _windows(text, tokenizer, length, samples)]
+    chosen = spread(records, samples)
+    if causal and not tokenizer.chat_template and any(isinstance(record[0], Chat) for record in chosen):
+        tell(f"{source.name} has no chat template, so the turns of each chat were joined as plain text.")
+    return [_encoded(record, tokenizer, length, causal) for record in chosen]
 
 
-def _positions(model: Any) -> int:
-    """A table of positions that has a padding row, as RoBERTa's does, starts counting after it."""
-    limit = getattr(model.config, "max_position_embeddings", None) or WINDOW
-    tables = [each for each in model.modules() if isinstance(each, nn.Embedding) and each.num_embeddings == limit]
-    return limit - max((table.padding_idx + 1 for table in tables if table.padding_idx is not None), default=0)
+def token_sample(ids: Sequence[int]) -> Sample:
+    """With the inputs that a tokenizer may leave out."""
+    row = torch.tensor([ids])
+    return {"input_ids": row, "attention_mask": torch.ones_like(row), "token_type_ids": torch.zeros_like(row)}
 
 
-def _records(text: str, path: Path) -> list[Record]:
+def _records(text: str, path: Path, columns: Sequence[str], tell: Tell) -> list[Record]:
     match path.suffix.lower():
         case ".txt":
             return [(line.strip(),) for line in text.split("\n") if line.strip()]
         case ".jsonl":
-            return json_records(text, path)
+            records = json_records(text, path, columns)
         case suffix:
-            return table_records(text, "\t" if suffix == ".tsv" else ",")
+            records = table_records(text, "\t" if suffix == ".tsv" else ",", columns)
+    if records and not columns:
+        taken = " and ".join(f"column {name!r:.60}" for name in records.columns)
+        tell(f"Reading {taken} of {path}. For another, add --column.")
+    return records
 
 
-def _tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
+def _encoded(record: Record, tokenizer: "Tokenizer", length: int, causal: bool) -> Sample:
+    if isinstance(record[0], Chat) and tokenizer.chat_template:
+        # The template writes the special tokens itself.
+        ids = tokenizer(_templated(record, tokenizer), add_special_tokens=False, verbose=False)["input_ids"]
+        return token_sample(ids[:length])
+    texts = ["\n".join(record)] if causal else map(str, record)
+    encoded = tokenizer(*texts, truncation=True, max_length=length)
+    return token_sample(encoded["input_ids"]) | {name: torch.tensor([row]) for name, row in encoded.items()}
 
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder without its files gives
-        raise FileNotFoundError("there are no tokenizer files")
-    return tokenizer
+
+def _templated(record: Record, tokenizer: "Tokenizer") -> str:
+    """A second column may hold the answer to the first's last turn."""
+    chat, *rest = record
+    assert isinstance(chat, Chat)
+    turns = chat.turns
+    if rest and turns[-1]["role"] == "user":
+        answer = rest[0].turns if isinstance(rest[0], Chat) else [{"role": "assistant", "content": rest[0]}]
+        turns = turns + answer if answer[0]["role"] == "assistant" else answer
+    try:
+        return tokenizer.apply_chat_template(turns, tokenize=False)
+    except Exception as error:
+        roles = ", ".join(turn["role"] for turn in turns[:6])
+        raise QuantplanError(
+            f"The model's chat template refuses a chat with the turns {roles} ({brief(error)}). Change the data to fit."
+        ) from error
 
 
-def _windows(text: str, tokenizer: Any, length: int, count: int) -> list[Tensor]:
+def _windows(text: str, tokenizer: "Tokenizer", length: int, count: int) -> list[list[int]]:
     """Running text, cut into equal windows. Of a long text, only the places that are taken get tokenized."""
 
-    def encode(part: str) -> Tensor:
-        return torch.tensor(tokenizer(part, verbose=False)["input_ids"])
+    def encode(part: str) -> list[int]:
+        return tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]
 
-    if len(text) > count * _CHARACTERS_PER_WINDOW:
-        starts = spread(range(0, len(text) - _CHARACTERS_PER_WINDOW + 1, _CHARACTERS_PER_WINDOW), count)
-        return [encode(text[start : start + _CHARACTERS_PER_WINDOW])[:length] for start in starts]
-    windows = encode(text).split(length)
-    return spread([window for window in windows if len(window) == len(windows[0])], count)
-
-
-def _completed(encoded: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
-    """With the inputs that a tokenizer may leave out. A decoder is fed the same text, one step behind."""
-    ids = encoded["input_ids"]
-    start = torch.full((1, 1), getattr(config, "decoder_start_token_id", None) or 0)
-    ones = torch.ones_like(ids)
-    others = {"attention_mask": ones, "token_type_ids": torch.zeros_like(ids), "decoder_attention_mask": ones}
-    return {**others, "decoder_input_ids": torch.cat([start, ids[:, :-1]], 1), **encoded}
+    start = opening(tokenizer)
+    room, span = length - len(start), _CHARACTERS_PER_TOKEN * length
+    if len(text) > count * span:
+        bodies = [encode(text[at : at + span])[:room] for at in spread(range(0, len(text) - span + 1, span), count)]
+    else:
+        ids = encode(text)
+        bodies = [ids[at : at + room] for at in spread(range(0, len(ids) - room + 1, room), count)] or [ids]
+    return [start + body for body in bodies if body]

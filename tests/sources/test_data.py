@@ -11,8 +11,8 @@ from quant import QuantplanError
 from quant.sources.data import read_batches
 from quant.sources.models import Source, load_model
 from tests import zoo
+from tests.sources.support import sentences, with_tokenizer
 
-WORDS = ["[UNK]", "the", "cat", "sat", "down", "dog", "ran", "off", ",", '"', "café"]
 SENTENCES = ["the cat sat , down", '" the dog ran off', "the café cat ran"]
 
 
@@ -20,24 +20,9 @@ def own(example):
     return Source("mine", "user", nn.Identity(), example)
 
 
-def with_tokenizer(folder, make):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, unk_token="[UNK]").save_pretrained(folder)
-    make()[0].save_pretrained(folder)
-    return load_model(str(folder))
-
-
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     return with_tokenizer(tmp_path_factory.mktemp("bert"), zoo.bert)
-
-
-def sentences(batches):
-    return [" ".join(WORDS[token] for token in batch["input_ids"][0]) for batch in batches]
 
 
 def test_images_as_they_are_really_stored(tmp_path):

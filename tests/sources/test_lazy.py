@@ -1,11 +1,11 @@
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 import quant
 from quant.sources.models import load_model
 from tests import zoo
+from tests.sources.support import rewrite
 
 
 def llava():
@@ -51,11 +51,6 @@ def assert_loads_as_usual(folder):
     assert getattr(lazy.model, "generation_config", None) == getattr(usual.model, "generation_config", None)
     assert lazy.weights == usual.weights and not lazy.model.training
     return usual, lazy
-
-
-def rewrite(folder, change):
-    path = folder / "model.safetensors"
-    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,7 +10,7 @@ from ...planner import make_plan
 from ...planning.plan import Plan, load_plan
 from ...planning.recipe import Recipe, load_recipe
 from ..console import note, warn
-from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
+from ..options import DataOptions, FrontendOption, ModelOptions, NoWeightsOption, takes_model
 
 PlanOption = Annotated[Path | None, Option("--plan", metavar="FILE", help="The plan to show.")]
 InsteadOption = Annotated[
@@ -31,6 +31,7 @@ def load_choice(plan: Path | None, recipe: str | None) -> tuple[Plan | None, Rec
 def command(
     model: ModelOptions,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="An .svg, .png or .dot file.")],
+    data: DataOptions,
     plan: PlanOption = None,
     recipe: InsteadOption = None,
     view: Annotated[str, Option(metavar="layers|ops", help="Weighted layers and merges, or every op.")] = "layers",
@@ -41,12 +42,11 @@ def command(
     detail: Annotated[str, Option(metavar="names|normal|full", help="How much each label holds.")] = "normal",
     fold: Annotated[bool, Option(help="Draw repeated blocks once.")] = True,
     prepared: Annotated[bool, Option("--prepared", help="Draw the prepared model, with its quantizers.")] = False,
-    data: Annotated[str | None, Option("--data", metavar="DATA", help="As --prepared, and calibrated on this.")] = None,
     samples: SamplesOption = 32,
     frontend: FrontendOption = "auto",
     no_weights: NoWeightsOption = False,
 ) -> None:
-    """Draw a plan on the model's graph."""
+    """Draw a plan on the model's graph. With --data, draw the prepared model, calibrated on that."""
     from ...report.pictures import draw_planned, picture_format
     from ...report.planned_model import planned_model
 
@@ -57,9 +57,8 @@ def command(
     shown = source.model
     if prepared or data:
         from ...runtime import calibrate, prepare
-        from ...sources.data import read_batches
 
-        batches = read_batches(data, source, samples) if data else None
+        batches = data.read(source, samples) if data else None
         shown = prepare(shown, given or make_plan(shown, source.example, wanted or "int8", frontend), source.example)
         if batches is not None:
             calibrate(shown, batches)

@@ -3,9 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ...files import check_writable
 from ..console import note, warn
-from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
+from ..options import DataOptions, FrontendOption, ModelOptions, NoWeightsOption, takes_model
 from .draw import InsteadOption, ModuleOption, PlanOption, SamplesOption, load_choice
 
 
@@ -13,25 +12,20 @@ from .draw import InsteadOption, ModuleOption, PlanOption, SamplesOption, load_c
 def command(
     model: ModelOptions,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The HTML file to write.")],
+    data: DataOptions,
     plan: PlanOption = None,
     recipe: InsteadOption = None,
-    data: Annotated[str | None, Option("--data", metavar="DATA", help="Measure activation ranges on this.")] = None,
     samples: SamplesOption = 32,
     module: ModuleOption = None,
     frontend: FrontendOption = "auto",
     no_weights: NoWeightsOption = False,
 ) -> None:
-    """Write one HTML page with a plan's graph, layers and charts."""
+    """Write one HTML page with a plan's graph, layers and charts. With --data, it shows measured ranges too."""
     from ...report import write_report
 
-    check_writable(output)
     given, wanted = load_choice(plan, recipe)
     source = model.load(no_weights=no_weights, weights_matter=True)
-    batches = None
-    if data:
-        from ...sources.data import read_batches
-
-        batches = read_batches(data, source, samples)
+    batches = data.read(source, samples) if data else None
     notes = ["The weights are random, so their ranges and anything measured mean little."] * (
         source.weights == "random"
     )

@@ -1,0 +1,62 @@
+"""Which columns of a table hold its text."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+from analyzer import QuantplanError
+from analyzer.errors import suggest
+
+TEXT_NAMES = {"text", "sentence", "content", "prompt", "question", "review", "document", "body", "input", "messages"}
+
+_SENTENCE_WORDS = 3  # fewer make a label, a name or an id
+_LABEL_WORDS = 6  # up to here, a cell that many rows share is a label
+_CELLS_TO_JUDGE = 200
+_CHARACTERS_TO_JUDGE = 2000
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese are written without spaces.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f]")
+_UNSPACED_PER_WORD = 2
+_NO_WORD = re.compile(r"[\d_@/\\]")  # these mark ids, addresses and paths
+
+
+def text_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[int]:
+    """The column of text, and the next wordiest too if it holds sentences. They come in the table's order."""
+    columns = [cells[:: len(cells) // _CELLS_TO_JUDGE + 1] for cells in columns]
+    words = [_wordiness(cells) for cells in columns]
+    has_sentences = [count >= _SENTENCE_WORDS for count in words]
+
+    def merit(index: int) -> tuple[float, ...]:
+        letters = sum(character.isalpha() for cell in columns[index] for character in cell[:_CHARACTERS_TO_JUDGE])
+        return has_sentences[index], names[index].lower() in TEXT_NAMES and letters > 0, words[index], letters
+
+    best, *others = sorted(range(len(columns)), key=merit, reverse=True)
+    return sorted([best, *[index for index in others if has_sentences[index]][:1]])
+
+
+def named_columns(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Columns by their names, or by their numbers from 1."""
+    if len(wanted) > 2:
+        raise QuantplanError("Give --column once, or twice for a pair of texts.")
+    return [_index_of(name, names) for name in wanted]
+
+
+def _index_of(wanted: str, names: Sequence[str]) -> int:
+    if wanted in names:
+        return names.index(wanted)
+    if wanted.lower() in (lowered := [name.lower() for name in names]):
+        return lowered.index(wanted.lower())
+    if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
+        return int(wanted) - 1
+    raise QuantplanError(f"The data has no column {wanted!r}.{suggest(wanted, (name[:60] for name in names))}")
+
+
+def _wordiness(cells: Sequence[str]) -> float:
+    words = fmean(map(count_words, cells))
+    is_label = words < _LABEL_WORDS and len(set(cells)) <= len(cells) / 4
+    return min(words, _SENTENCE_WORDS - 1) if is_label else words
+
+
+def count_words(cell: str) -> float:
+    spaced, unspaced = _UNSPACED.subn(" ", cell[:_CHARACTERS_TO_JUDGE])
+    words = [each for each in spaced.split() if any(map(str.isalpha, each)) and not _NO_WORD.search(each)]
+    return len(words) + unspaced / _UNSPACED_PER_WORD

@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from quant import QuantplanError
+from quant.sources.models import load_model
+from quant.sources.own_text import nucleus_sample, write_batches
+from tests import zoo
+from tests.sources.support import WORDS, rewrite, with_tokenizer
+
+
+def counter():
+    """A language model in bfloat16 that follows each token with the next in its vocabulary, past its end token."""
+    model, example = zoo.llama(vocab_size=len(WORDS), eos_token_id=5)
+    for parameter in model.model.layers.parameters():
+        parameter.data.zero_()
+    model.model.embed_tokens.weight.data = torch.eye(len(WORDS), 32)
+    model.lm_head.weight.data = 10 * torch.eye(len(WORDS), 32).roll(1, 0)
+    model.generation_config.no_repeat_ngram_size = 2
+    return model.bfloat16(), example
+
+
+def ids(batches):
+    return torch.cat([batch["input_ids"] for batch in batches])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_text_is_the_models_own_and_starts_as_it_expects(lazy, tmp_path):
+    with_tokenizer(tmp_path, counter, starts_with_bos=True)
+    source = load_model(str(tmp_path), lazy=lazy)
+    written = ids(write_batches(source, 4, length=40, cache=tmp_path))
+    assert written.shape == (4, 40) and set(written[:, 0].tolist()) == {WORDS.index("<s>")}
+    assert len(set(written[:, 1].tolist())) == 4
+    assert written[:, 2:].equal((written[:, 1:-1] + 1) % len(WORDS))
+    assert (source.model.dtype, source.model.lm_head.weight.is_meta) == (torch.bfloat16, lazy)
+    assert source.model.generation_config.no_repeat_ngram_size == 2
+
+
+def test_text_is_kept_for_the_same_weights_and_seed_alone(tmp_path):
+    source, cache = with_tokenizer(tmp_path, zoo.llama), tmp_path / "cache"
+
+    def write(source, **options):
+        said = []
+        return ids(write_batches(source, 2, length=8, cache=cache, tell=said.append, **options)), "before" in said[0]
+
+    first, _ = write(source)
+    again, was_kept = write(load_model(str(tmp_path), lazy=True))
+    assert was_kept and again.equal(first)
+    [kept] = cache.iterdir()
+    kept.write_bytes(kept.read_bytes()[:-9])
+    again, was_kept = write(source)
+    assert not was_kept and again.equal(first)
+    assert not write(source, seed=1)[0].equal(first)
+    rewrite(tmp_path, lambda state: state | {"model.norm.weight": state["model.norm.weight"] + torch.eye(32)[7]})
+    assert not write(load_model(str(tmp_path)))[1]
+
+
+def test_tokens_are_drawn_from_the_nucleus_in_proportion():
+    logits = torch.tensor([0.05, 0.5, 0.15, 0.3]).log().expand(20_000, 4)
+    counts = nucleus_sample(logits, torch.Generator().manual_seed(0), top_p=0.9).flatten().bincount()
+    assert counts[0] == 0
+    assert (counts / 20_000).tolist() == pytest.approx([0, 0.5 / 0.95, 0.15 / 0.95, 0.3 / 0.95], abs=0.01)
+
+
+def test_other_models_are_told_to_add_data():
+    with pytest.raises(QuantplanError, match="Add --data"):
+        write_batches(load_model("tests.zoo:bert"), 2)

@@ -1,0 +1,135 @@
+import csv
+import io
+import json
+
+import pytest
+import torch
+
+from quant import QuantplanError
+from quant.sources.data import read_batches
+from quant.sources.tables import json_records, table_records
+from tests import zoo
+from tests.sources.support import sentences, with_tokenizer
+
+REVIEWS = [f"Well, film number {index} was long, slow and dull" for index in range(12)]
+UNSPACED = ["这部电影非常好看", "とても面白い映画でした", "หนังเรื่องนี้สนุกมาก", "不好看"] * 3
+TEMPLATE = "<s> {% for turn in messages %}{{ turn.role }} {{ turn.content }} {% endfor %}"
+
+
+def table(header, texts, make_row, **options):
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n", **options).writerows([header, *map(make_row, range(len(texts)), texts)])
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return with_tokenizer(
+        folder, lambda: zoo.llama(max_position_embeddings=300), starts_with_bos=True, chat_template=TEMPLATE
+    )
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    "texts",
+    [
+        REVIEWS,
+        [f"{each}.\nMore, on it;\nthe end" for each in REVIEWS * 20],
+        [*REVIEWS, "word, " * 30_000 + "end"],
+        UNSPACED,
+    ],
+    ids=["commas", "several lines", "a long cell", "no spaces"],
+)
+def test_the_text_is_found_beside_ids_addresses_and_labels(texts, separator):
+    def row(index, text):
+        return f"doc-{index}", text, f"https://example.org/all/the/films/{index}", "a very good one"
+
+    records = table_records(table(("document", "remark", "url", "rating"), texts, row, delimiter=separator), ",")
+    assert (records, records.columns) == ([(text,) for text in texts], ["remark"])
+
+
+@pytest.mark.parametrize("header", ["sentence\n", "Remark\n", ""])
+def test_one_column_is_not_cut_at_its_commas(header):
+    assert table_records(header + "\n".join(REVIEWS), "\t") == [(text,) for text in REVIEWS]
+
+
+def test_a_row_with_an_unquoted_separator_keeps_its_text():
+    text = "id,text,label\n1,the cat sat down,0\n2,the dog ran, and sat,1\n3,the dog ran off,1\n"
+    assert table_records(text, ",")[1] == ("the dog ran, and sat",)
+
+
+def test_columns_by_name_or_number():
+    text = table(("title", "body", "stars"), REVIEWS, lambda index, text: ("Dull", text, index))
+    assert table_records(text, ",", ["Title"])[0] == table_records(text, ",", ["1"])[0] == ("Dull",)
+    assert table_records(text, ",", ["body", "title"])[0] == (REVIEWS[0], "Dull")
+    with pytest.raises(QuantplanError, match=r"no column 'titel'\. Did you mean 'title'"):
+        table_records(text, ",", ["titel"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "column"),
+    [
+        (lambda text: {"data": {"post": {"words": text}}}, "data.post.words"),
+        (lambda text: {"parts": [{"kind": "p", "words": text}]}, "parts.words"),
+        (lambda text: {"chat": [{"role": "user", "content": [{"type": "image"}, {"text": text}]}]}, "chat"),
+    ],
+)
+def test_nested_json(shape, column):
+    lines = "\n".join(json.dumps({"id": f"doc-{index}", **shape(text)}) for index, text in enumerate(REVIEWS))
+    records = json_records(lines, "file")
+    assert (records, records.columns) == ([(text,) for text in REVIEWS], [column])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"messages": [{"role": "user", "content": "the cat sat"}, {"role": "assistant", "content": "the dog ran"}]},
+        {"conversations": [{"from": "human", "value": "the cat sat"}, {"from": "gpt", "value": "the dog ran"}]},
+        {"prompt": [{"role": "user", "content": "the cat sat"}], "completion": "the dog ran"},
+    ],
+)
+def test_chats_go_through_the_template(line, chatty, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(json.dumps(line))
+    said = []
+    batches = read_batches(tmp_path / "chat.jsonl", chatty, 1, tell=said.append)
+    assert sentences(batches) == ["<s> user the cat sat assistant the dog ran"]
+    assert f"column {next(iter(line))!r}" in said[0]
+
+
+@pytest.mark.parametrize("words", [1000, 9000])
+@pytest.mark.parametrize("length", [None, 5, 290])
+def test_every_window_starts_as_the_model_expects(words, length, chatty, tmp_path):
+    (tmp_path / "story.txt").write_text("cat " * words)
+    windows = sentences(read_batches(tmp_path / "story.txt", chatty, 3, length=length))
+    assert windows == ["<s>" + " cat" * ((length or 256) - 1)] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"length": 301}, "at most 300 tokens"), ({"length": 1}, "no room"), ({"columns": ["a"]}, "--column is for")],
+)
+def test_options_that_do_not_fit_are_refused(options, message, chatty, tmp_path):
+    (tmp_path / "story.txt").write_text("the cat")
+    with pytest.raises(QuantplanError, match=message):
+        read_batches(tmp_path / "story.txt", chatty, 1, **options)
+
+
+def test_a_decoder_is_fed_what_the_model_writes(tmp_path):
+    def t5():
+        return zoo.language(
+            "T5ForConditionalGeneration", num_decoder_layers=2, decoder_start_token_id=0, initializer_factor=5.0
+        )
+
+    source = with_tokenizer(tmp_path, t5)
+    (tmp_path / "lines.txt").write_text("the cat sat\nthe dog ran off , down")
+    for batch in read_batches(tmp_path / "lines.txt", source, 2):
+        written = source.model.generate(batch["input_ids"], max_new_tokens=5)[:, :-1]
+        assert torch.equal(batch["decoder_input_ids"][:, : written.shape[1]], written)
+
+
+def test_the_options_reach_a_command(cli, chatty, tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b\nthe cat,1\nthe dog ran off,2\n")
+    assert "Reading column 'a' of rows.csv" in cli("draw", chatty.name, "--data", "rows.csv", "-o", "g.dot").err
+    assert "no column 'c'" in cli("report", chatty.name, "--data", "rows.csv", "--column", "c", "-o", "r.html").err
+    assert "at most 300" in cli("draw", chatty.name, "--data", "rows.csv", "--length", 301, "-o", "g.dot").err
