@@ -1,6 +1,7 @@
 """`check`: reads a file, replays it on a model and judges the result."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..planning.document import MAX_BYTES, Document, parse_document
 from ..planning.edits import TransformRecord
 from ..planning.plan import Plan, plan_from
 from ..planning.recipe import Recipe, built_in_recipes, load_recipe
-from .checks import findings_of
+from .checks import findings_of, warnings_of
 from .own_files import replay_plan, replay_recipe
 from .replay import CheckedModel, Finding, Replay, inside
 from .toolkits import NAMES, toolkit_named
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 Checked = PathLike | Mapping[str, Any] | Plan
 
 
+class Verdict(NamedTuple):
+    findings: list[Finding]
+    warnings: list[str]  # such as the layers that could not be judged
+
+
 class Reading(NamedTuple):
     """A file that has been read, and waits for its model."""
 
@@ -34,12 +40,13 @@ class Reading(NamedTuple):
 
     def judge(
         self, model: "nn.Module", example: Any, frontend: str, to_inputs: Any = None, opaque: Sequence[Opaque] = ()
-    ) -> list[Finding]:
+    ) -> Verdict:
         from analyzer.capture.isolation import unwrap
 
         with examined(model, example, self.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as (facts, _):
             subject = CheckedModel(unwrap(model), facts)
-            return findings_of(self.replay(subject), subject)
+            found = self.replay(subject)
+            return Verdict(findings_of(found, subject), warnings_of(found, subject))
 
 
 def check(
@@ -55,8 +62,12 @@ def check(
     """What would go wrong if this model were quantized by `file`. The model needs no weights.
 
     `file` is a plan, a recipe or a toolkit's file, by path or as loaded data. Its keys tell which, or `toolkit` does.
+    Layers that could not be judged are named in a warning.
     """
-    return read(file, toolkit).judge(model, example, frontend, to_inputs, opaque)
+    verdict = read(file, toolkit).judge(model, example, frontend, to_inputs, opaque)
+    for text in verdict.warnings:
+        warnings.warn(text, stacklevel=2)
+    return verdict.findings
 
 
 def read(file: Checked, toolkit: str | None) -> Reading:

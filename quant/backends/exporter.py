@@ -11,7 +11,7 @@ from analyzer.passes.blind_spots import listed
 from ..files import PathLike, write_text
 from ..planning.document import dump
 from ..planning.plan import LayerPlan, Plan, load_plan
-from .fallbacks import changed, quantized
+from .fallbacks import changed, quantized, reweighted
 from .toolkits import toolkit_named
 
 
@@ -64,11 +64,8 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
 def _portable(layer: LayerPlan) -> LayerPlan:
     inputs = layer.input and layer.input.model_copy(update={"balance": 0.0})
     layer = changed(layer.model_copy(update={"why": ""}), "only quantplan balances an input's channels", input=inputs)
-    if layer.weight and layer.weight.is_reduced:
-        return changed(
-            layer, "it uses all of int8's range", weight=layer.weight.model_copy(update={"reduce_range": False})
-        )
-    return layer
+    is_reduced = layer.weight and layer.weight.is_reduced
+    return reweighted(layer, "it uses all of int8's range", reduce_range=False) if is_reduced else layer
 
 
 def _how(layer: LayerPlan) -> str:

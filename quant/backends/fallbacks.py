@@ -1,8 +1,9 @@
 """What the toolkits' files share when they fit a plan to what they can do."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from ..planning.plan import LayerPlan, Plan
+from ..planning.summary import in_bytes
 
 
 def is_parameter(layer: LayerPlan) -> bool:
@@ -22,7 +23,7 @@ def obstacle(layer: LayerPlan, *classes: str, swaps: bool = False) -> str:
     return ""
 
 
-def changed(layer: LayerPlan, why: str, **settings: Any) -> LayerPlan:
+def changed(layer: LayerPlan, why: str, **settings: object) -> LayerPlan:
     """The layer with other settings. If they are its own, there is nothing to explain."""
     if all(getattr(layer, key) == value for key, value in settings.items()):
         return layer
@@ -34,8 +35,36 @@ def in_float(layer: LayerPlan, why: str) -> LayerPlan:
 
 
 def rounded_to_nearest(layer: LayerPlan) -> LayerPlan:
-    weight = layer.weight and layer.weight.model_copy(update={"rounding": "nearest"})
-    return changed(layer, "it rounds this weight to nearest", weight=weight)
+    return reweighted(layer, "it rounds this weight to nearest", rounding="nearest")
+
+
+def reweighted(layer: LayerPlan, why: str, **settings: object) -> LayerPlan:
+    """The layer with other settings for its weight, if that is quantized."""
+    return changed(layer, why, weight=layer.weight.model_copy(update=settings)) if layer.weight else layer
+
+
+def in_formats(layer: LayerPlan, *formats: str) -> LayerPlan:
+    """A format that the toolkit lacks gives way to integers with as many bits, in the same groups."""
+    if layer.weight is None or layer.weight.format in formats:
+        return layer
+    return reweighted(layer, f"it has no {layer.weight.format}", format="int")
+
+
+def with_scales_in(layer: LayerPlan, dtype: str) -> LayerPlan:
+    """float32 is what a plan says if its recipe did not choose, so the toolkit's own type is then no change."""
+    if layer.weight is None or layer.weight.scale_type == "float32":
+        return layer
+    kept = dtype if dtype in ("float16", "bfloat16") else "float32"
+    return reweighted(layer, f"it keeps these scales in {kept}", scale_type=kept)
+
+
+def unpacked_size(layers: Iterable[LayerPlan]) -> str | None:
+    """What it costs that a toolkit keeps each of these layers' weights in a whole byte."""
+    narrow = [layer for layer in layers if layer.weight and layer.weight.bits < 8]
+    if not narrow:
+        return None
+    taken, planned = sum(layer.size.params for layer in narrow), sum(layer.stored_bytes for layer in narrow)
+    return f"{len(narrow)} layers will take over {in_bytes(taken)} instead of the planned {in_bytes(planned)}"
 
 
 def quantized(plan: Plan) -> dict[str, LayerPlan]:

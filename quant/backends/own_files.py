@@ -1,12 +1,15 @@
 """What one of our own plans or recipes would do to a model."""
 
+from collections import defaultdict
+
 from ..planning.decide import decide, rules_for
 from ..planning.document import Document
+from ..planning.name_patterns import named
 from ..planning.plan import Plan
 from ..planning.recipe import Recipe, combined
 from ..targets import TARGETS
 from .patterns import EXACT, Syntax, glob, in_full
-from .replay import CheckedModel, Location, Mapping, Replay, Scheme
+from .replay import CheckedModel, Finding, Location, Mapping, Replay, Scheme
 
 _SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else glob(text), "re:")
 
@@ -65,7 +68,9 @@ def replay_recipe(document: Document, recipe: Recipe, subject: CheckedModel, bui
 
 
 def _adopt(found: Replay, plan: Plan) -> None:
-    found.allowed = TARGETS[plan.target].allowed_findings
+    target = TARGETS[plan.target]
+    found.allowed = target.allowed_findings
+    refused = defaultdict(list)
     for name, layer in plan.layers.items():
         if layer.quantized and name in found.reachable:
             weight = layer.weight and layer.weight.model_copy(update={"rounding": "nearest"})
@@ -73,3 +78,9 @@ def _adopt(found: Replay, plan: Plan) -> None:
             found.schemes[name] = Scheme(label, weight.group_size if weight else None)
             if layer.input and not (layer.input.signed or layer.input.asymmetric):
                 found.unsigned[name] = ("layers", name, "input")
+            if reason := target.refusal(layer):
+                refused[reason].append(name)
+    for reason, names in refused.items():
+        message = f"The target {target.name} cannot run {named(names)} as planned: {reason}."
+        fix = "Give these layers a setting that it has, or make the plan again."
+        found.findings.append(Finding("unserved", found.document.name, message, fix, tuple(names)))

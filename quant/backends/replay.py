@@ -14,6 +14,7 @@ from ..planner import smoothing_of
 from ..planning.document import Document
 from ..planning.edits import Smoothing
 from ..planning.plan import SavedWeight
+from ..targets.vllm.schemes import GroupScheme
 from .patterns import Syntax, matching
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ Location = Sequence[str | int]
 
 KINDS = (
     "no-match", "parent", "overreach", "router", "head", "tied", "float", "split", "group-size", "smoothing",
-    "unsigned", "refused",
+    "unsigned", "refused", "unserved",
 )  # fmt: skip
 
 
@@ -84,6 +85,7 @@ class Scheme(NamedTuple):
     label: str
     group_size: int | None = None
     settings: str = ""  # whatever else tells two schemes apart
+    group: GroupScheme | None = None  # for a file that leads to a compressed-tensors checkpoint
 
 
 class Entry(NamedTuple):
@@ -117,6 +119,7 @@ class Replay:
     findings: list[Finding] = field(default_factory=list)  # that only this kind of file can have
     allowed: tuple[str, ...] = ()  # kinds of finding that are this file's purpose
     how_to_skip: str = "Skip it"
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # other names that entries may use, with their parts
 
     def match(self, text: str, at: Location, syntax: Syntax, effect: Hashable = None, judged: bool = True) -> list[str]:
         """The parts that an entry takes. It is kept to be judged, or if not, only so that it must match something."""
@@ -132,12 +135,18 @@ class Replay:
         return {name for index, text in enumerate(texts) for name in self.match(text, (*at, index), syntax, effect)}
 
     def resolve(self, text: str, syntax: Syntax) -> tuple[list[str], list[str]]:
+        """The parts that an entry takes, and those of them that it seems to."""
         matcher = syntax.matcher(text)
         if matcher.takes is not None:
-            takes = matching(matcher.takes, self.parts, syntax.ending)
-            return takes, matching(matcher.seems or matcher.takes, takes, syntax.ending)
-        takes = [text] * (text in self.parts) + (self._by_class.get(text, []) if matcher.by_class else [])
-        return takes, takes
+            takes = matching(matcher.takes, [*self.parts, *self.aliases], syntax.ending)
+            seems = matching(matcher.seems or matcher.takes, takes, syntax.ending)
+        else:
+            takes = seems = [text, *(self._by_class.get(text, []) if matcher.by_class else [])]
+        return self._parts_named(takes), self._parts_named(seems)
+
+    def _parts_named(self, names: list[str]) -> list[str]:
+        parts = (part for name in names for part in (name, *self.aliases.get(name, ())))
+        return [part for part in dict.fromkeys(parts) if part in self.parts]
 
     def report(self, kind: str, at: Location, message: str, fix: str) -> None:
         self.findings.append(Finding(kind, self.document.place(at), message, fix))

@@ -123,7 +123,7 @@ class MatmulPlan(Schema):
 class ModelSummary(Schema):
     name: str = ""  # its class
     fingerprint: str = ""
-    dtype: str = "float32"  # of most of its weights
+    dtype: str = ""  # of most of its weights
     libraries: dict[str, str] = {}  # the versions of those that name its layers
     other_params: int = 0  # in no layer's weight: biases, norms, and whatever never ran
     other_bytes: int = 0

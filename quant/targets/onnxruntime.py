@@ -9,7 +9,7 @@ class OnnxRuntime(Target):
     name = "onnxruntime"
     file_format = "onnx"
     rounds_outputs = True
-    allowed_findings = ("head", "tied")  # its plans quantize from end to end
+    allowed_findings = ("head", "tied", "unserved")  # its plans quantize from end to end, and fall back on float
 
     def refusal(self, layer: LayerPlan) -> str | None:
         if reason := missing_form(layer.weight, layer.input):

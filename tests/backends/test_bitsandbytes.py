@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from transformers import BitsAndBytesConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from quant import export_plan
+from quant import export_plan, make_plan
 from quant.backends.transformers_skips import skipped_by
-from tests.backends.cases import bitsandbytes, plan_for, planned, predicted, relative_error, shared
+from tests.backends.cases import bitsandbytes, build, plan_for, planned, predicted, relative_error, shared
 from tests.marks import needs_current_matcher
 
 
@@ -58,6 +58,12 @@ def test_what_it_does_not_reach_is_reported(name, recipe, endings, tmp_path):
     lost = {gap.layer for gap in export.gaps if gap.in_float}
     assert {layer.rpartition(".")[2] for layer in lost} == endings
     assert quantized_in(run(name, json.loads(export.text), tmp_path)) == set(export.layers) == planned(plan) - lost
+
+
+def test_four_bits_compute_in_the_models_type():
+    model, example = build("wide")
+    export = export_plan(make_plan(model.bfloat16(), example, "w4a16", "eager"), "bitsandbytes")
+    assert BitsAndBytesConfig.from_dict(json.loads(export.text)).bnb_4bit_compute_dtype == torch.bfloat16
 
 
 def test_a_layer_that_never_ran_stays_in_float():

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ from quant.backends.toolkits import NAMES
 from tests.backends.cases import findings, plan_for, planned, predicted, replayed, shared
 from tests.zoo import Lambda
 
+ALONE = {"activations": "none"}
+SCALING = ("llm-compressor", "torchao", "fms-mo")
+
 
 @pytest.mark.parametrize("recipe", ["int8", "w4a16", "fp8"])
 @pytest.mark.parametrize("name", ["dense", "tied", "idle", "gpt2", "distilbert", "t5", "gemma2", "mixed", "cnn"])
@@ -21,7 +25,9 @@ def test_exports_select_the_plans_layers_and_pass_check(name, recipe):
     for toolkit in NAMES:
         export = export_plan(plan, toolkit)
         data = yaml.safe_load(export.text)
-        assert findings(name, data) == [], toolkit
+        found = findings(name, data)
+        assert {finding.kind for finding in found} <= {"unserved"}, toolkit
+        assert not found or any("vLLM" in note for note in export.notes)
         parts = replayed(name, data).parts
         lost = {gap.layer for gap in export.gaps if gap.in_float}
         assert {parts[part].layer for part in predicted(name, data)} == set(export.layers) == planned(plan) - lost
@@ -43,6 +49,14 @@ def test_a_gap_has_its_cause_and_its_share_of_the_bytes():
         ("llm-compressor", {"weights": {"reduce_range": True}}, "int8 / channel, input int8"),
         ("bitsandbytes", {"weights": {"bits": 3}}, "int4 / group 64, input float"),
         ("fms-mo", {"weights": {"bits": 3}, "activations": {"bits": 6}}, "int4 / channel, input int8"),
+        ("bitsandbytes", {**ALONE, "weights": {"bits": 4, "group_size": 32}}, "int4 / group 64, input float"),
+        ("fms-mo", {"weights": {"asymmetric": True}}, "int8 / channel, input int8"),
+        ("fms-mo", {**ALONE, "weights": {"format": "q5_1"}}, "int8 / group 32, input float"),
+        ("torchao", {**ALONE, "weights": {"format": "nvfp4"}}, "int4 / group 16, input float"),
+        ("llm-compressor", {**ALONE, "weights": {"format": "iq4_nl"}}, "int4 / group 32, input float"),
+        *((to, {**ALONE, "weights": {"scale_type": "float16"}}, "int8 / channel, input float") for to in SCALING),
+        ("llm-compressor", {**ALONE, "weights": {"format": "mxfp4"}}, None),
+        ("torchao", {**ALONE, "weights": {"asymmetric": True}}, None),
         ("torchao", "w8a8", None),
         ("llm-compressor", "int8", None),
         ("fms-mo", "int8", None),
@@ -91,6 +105,29 @@ def test_notes_say_what_else_is_left_out():
     assert "two activations" in export_plan(plan_for("dense", "int8-attention"), "torchao").notes[0]
     assert "fold_batchnorm" in export_plan(plan_for("cnn", {"transforms": ["fold_batchnorm"]}), "fms-mo").notes[0]
     assert export_plan(plan_for("dense"), "llm-compressor").notes == []
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "words"),
+    [
+        ("experts", "int8", "static int8 inputs on experts"),
+        ("dense", "int4", "int4 weights with static int4 inputs"),
+        ("dense", {"extends": "w8a8", "weights": {"bits": 6}}, "int6 weights with dynamic int8 inputs"),
+        ("dense", {**ALONE, "weights": {"granularity": "tensor"}}, "integer weights per tensor"),
+    ],
+)
+def test_export_and_check_say_what_vllm_refuses(name, recipe, words):
+    export = export_plan(plan_for(name, recipe), "llm-compressor")
+    assert any(f"vLLM refuses {words}" in note for note in export.notes)
+    (finding,) = findings(name, yaml.safe_load(export.text))
+    assert finding.kind == "unserved" and words in finding.message
+
+
+def test_targets_take_experts_under_their_saved_names():
+    groups = modifiers(plan_for("experts", "vllm-w8a8"))["QuantizationModifier"]["config_groups"]
+    patterns = [target[3:] for target in groups["group_0"]["targets"] if target.startswith("re:")]
+    for projection in ("w1", "w2", "w3"):
+        assert any(re.match(each, f"model.layers.1.block_sparse_moe.experts.3.{projection}") for each in patterns)
 
 
 def test_a_recipe_named_json_is_json(tmp_path):

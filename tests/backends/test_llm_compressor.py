@@ -1,11 +1,15 @@
 """The real llm-compressor runs our exports, and agrees with our replay. See `make test-toolkits`."""
 
+import json
+import re
+
 import pytest
 import torch
 import yaml
 
 from quant import export_plan
-from quant.backends.toolkits.llm_compressor import reader
+from quant.backends.toolkits.llm_compressor.presets import PRESETS
+from quant.targets.vllm.schemes import GroupScheme, Numbers
 from tests import zoo
 from tests.backends.cases import FAMILIES, build, compressor, findings, plan_for, planned, predicted, relative_error
 
@@ -70,6 +74,9 @@ def as_planned(name):
         ("nemotron", "w8a8"),
         ("mixed", "w8a8"),
         ("mixed", GROUPS),
+        ("dense", {**GROUPS, "weights": {"group_size": 16, "asymmetric": True}}),
+        ("dense", {"weights": {"format": "nvfp4"}, "activations": "none"}),
+        ("dense", {"weights": {"format": "mxfp4"}, "activations": "none"}),
         *((family, "w8a8") for family in FAMILIES),
     ],
 )
@@ -84,6 +91,8 @@ def test_quantizes_the_plans_layers_and_smoothing_keeps_the_output(name, recipe,
     for module, scheme in schemes.items():
         layer = plan.layers[as_planned(module)]
         assert (scheme.weights.num_bits, scheme.weights.group_size) == (layer.weight.bits, layer.weight.group_size)
+        assert scheme.weights.symmetric != layer.weight.asymmetric
+        assert (scheme.weights.type == "int") == (layer.weight.format == "int")
         assert bool(scheme.input_activations) == bool(layer.input)
     assert moved < 1e-4
 
@@ -105,11 +114,18 @@ def test_passes_over_conv1d(tmp_path):
     assert sum(gap.in_float for gap in export.gaps) == 8
 
 
-def test_a_saved_checkpoint_passes_check(tmp_path):
-    model, _ = run("mixed", export_plan(plan_for("mixed", "w8a8"), "llm-compressor").text, tmp_path)
-    model.save_pretrained(tmp_path / "saved")
-    assert findings("mixed", tmp_path / "saved" / "config.json") == []
-    assert findings("mixed", tmp_path / "saved" / "recipe.yaml") == []
+@pytest.mark.parametrize("name", ["mixed", "experts", "GPTNeoX"])
+def test_a_saved_checkpoint_passes_check_and_its_targets_take_its_tensors(name, tmp_path):
+    from safetensors.torch import load_file
+
+    model, _ = run(name, export_plan(plan_for(name, "vllm-w8a8"), "llm-compressor").text, tmp_path)
+    folder = tmp_path / "saved"
+    model.save_pretrained(folder)
+    assert findings(name, folder / "config.json") == findings(name, folder / "recipe.yaml") == []
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    targets = [target.removeprefix("re:") for group in groups for target in group["targets"]]
+    scaled = [key.removesuffix(".weight_scale") for key in load_file(folder / "model.safetensors") if "_scale" in key]
+    assert scaled and all(any(re.fullmatch(target, module) for target in targets) for module in scaled)
 
 
 @pytest.mark.parametrize(
@@ -172,4 +188,7 @@ def test_a_row_of_its_own_tables_is_flagged_just_if_it_goes_wrong(family, smooth
 def test_the_known_schemes_are_the_toolkits():
     from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 
-    assert set(reader._PRESETS) == set(PRESET_SCHEMES)
+    assert PRESETS.keys() == PRESET_SCHEMES.keys()
+    for name, theirs in PRESET_SCHEMES.items():
+        both = (theirs.get("weights"), theirs.get("input_activations"))
+        assert str(PRESETS[name]) == str(GroupScheme(*(each and Numbers(**each.model_dump()) for each in both)))

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import TorchAoConfig
 
-from quant import export_plan
+from quant import export_plan, make_plan
+from quant.planning.summary import in_bytes
 from tests.backends.cases import INT8, build, plan_for, planned, predicted, relative_error, shared, torchao
 
 # torchao does not run on the oldest torch that we support.
@@ -54,6 +55,25 @@ def test_each_layer_gets_its_own_bits_and_groups():
     mlp = run("dense", json.loads(export_plan(plan, "torchao").text)).model.layers[0].mlp
     assert (mlp.down_proj.weight.target_dtype, tuple(mlp.down_proj.weight.block_size)) == (torch.int4, (1, 16))
     assert (mlp.up_proj.weight.qdata.dtype, mlp.up_proj.weight.scale.numel()) == (torch.int8, 64)
+
+
+def test_carries_zero_points_and_says_what_four_bits_will_take():
+    plan = plan_for("dense", {"extends": "w4a16", "weights": {"group_size": 16, "asymmetric": True}})
+    export = export_plan(plan, "torchao")
+    model = run("dense", json.loads(export.text))
+    weights = [model.get_submodule(name).weight for name in export.layers]
+    assert all(weight.zero_point.any() for weight in weights)
+    assert f"over {in_bytes(sum(weight.qdata.nbytes for weight in weights))} instead of" in export.notes[0]
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(4, torch.bfloat16), (8, torch.float32)])
+def test_scales_have_the_type_that_the_export_says(bits, dtype):
+    model, example = build("dense")
+    recipe = {"weights": {"bits": bits, "scale_type": "bfloat16"}, "activations": "none"}
+    export = export_plan(make_plan(model.bfloat16(), example, recipe, "eager"), "torchao")
+    quantize_(model, config_from_dict(json.loads(export.text)), filter_fn=None)
+    assert model.model.layers[0].mlp.up_proj.weight.scale.dtype == dtype
+    assert bool(export.gaps) == (dtype != torch.bfloat16)
 
 
 def test_loads_fp8_inputs():

@@ -129,6 +129,7 @@ def test_any_recipe_gives_a_plan_that_is_served(name, weight, inputs):
     settings = {"extends": "int8", "weights": weight, "activations": inputs, "skip": ["router"]}
     asked, plan = plan_for(name, **settings), plan_for(name, **settings, target="vllm")
     assert VLLM.warnings(plan) == []
+    assert not any(VLLM.refusal(layer) for layer in plan.layers.values() if layer.quantized)
     bits = weight.get("bits") or FORMATS[weight["format"]].bits
     assert all(layer.weight.bits >= bits for layer in plan.layers.values() if layer.quantized)
     assert plan.totals.quantized > asked.totals.quantized / 2

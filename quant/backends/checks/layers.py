@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from math import gcd
 
 from analyzer import Facts, search
+from analyzer.passes.blind_spots import idle_weights
 
 from ...planning.name_patterns import named
 from ...planning.summary import in_bytes
+from ...targets.vllm.fusion import fused_linears
 from ..replay import Finding, Replay, Scheme
 
 LARGE_SHARE = 0.2  # of the bytes that are usually quantized
 
-_FRAGILE = {"first", "last", "shortcut", "depthwise", "rpn", "router", "expert_gate", "embedding", "unused"}
+_FRAGILE = {"first", "last", "decoding", "shortcut", "depthwise", "rpn", "router", "expert_gate", "embedding", "unused"}
 
 
 def is_fragile(layer: str | None, facts: Facts) -> bool:
@@ -20,7 +22,7 @@ def is_fragile(layer: str | None, facts: Facts) -> bool:
     return not _FRAGILE.isdisjoint(facts.roles.get(layer or "", ()))
 
 
-def _schemes_by_layer(found: Replay) -> dict[str, set[Scheme | None]]:
+def schemes_by_layer(found: Replay) -> dict[str, set[Scheme | None]]:
     """Fused experts may be many parts. None stands for float."""
     schemes = defaultdict(set)
     for name, part in found.parts.items():
@@ -30,7 +32,7 @@ def _schemes_by_layer(found: Replay) -> dict[str, set[Scheme | None]]:
 
 
 def fragile_layers(found: Replay, facts: Facts) -> Iterator[Finding]:
-    schemes = _schemes_by_layer(found)
+    schemes = schemes_by_layer(found)
     members = defaultdict(list)
     for name, roles in facts.roles.items():
         if not any(schemes[name]):
@@ -86,17 +88,12 @@ def silent_floats(found: Replay, facts: Facts) -> Iterator[Finding]:
 
 def split_groups(found: Replay, facts: Facts) -> Iterator[Finding]:
     """Servers fuse the linears of one module that read one tensor, such as q, k and v."""
-    schemes = _schemes_by_layer(found)
-    groups = defaultdict(list)
-    for index, names in enumerate(facts.shared_inputs):
-        for name in names:
-            apart = {"router", "expert_gate", "last", "shortcut", "unused"}.intersection(facts.roles[name])
-            if facts.layers[name].kind == "linear" and not apart:
-                groups[index, name.rpartition(".")[0]].append(name)
-    groups |= {(-1, name): [name] for name, layer in facts.layers.items() if layer.kind == "experts"}
+    schemes = schemes_by_layer(found)
+    kinds = {name: layer.kind for name, layer in facts.layers.items()}
+    stacks = [[name] for name, kind in kinds.items() if kind == "experts"]
 
     alike: dict[str, list[str]] = defaultdict(list)
-    for names in groups.values():
+    for names in (*fused_linears(facts.shared_inputs, kinds, facts.roles), *stacks):
         if len(set().union(*(schemes[name] for name in names))) > 1:
             alike[", ".join(f"{name.rpartition('.')[2]} is {_labels(schemes[name])}" for name in names)] += names
     for how, names in alike.items():
@@ -110,16 +107,34 @@ def _labels(schemes: set[Scheme | None]) -> str:
 
 def odd_widths(found: Replay, facts: Facts) -> Iterator[Finding]:
     odd = defaultdict(list)
-    for name, schemes in _schemes_by_layer(found).items():
+    for name, schemes in schemes_by_layer(found).items():
         for size in sorted({scheme.group_size for scheme in schemes if scheme and scheme.group_size}):
             for width in dict.fromkeys(facts.layers[name].widths):
                 if width % size:
                     odd[size, width].append(name)
+    for name, width in _idle_widths(facts).items():
+        if (scheme := found.schemes.get(name)) and scheme.group_size and width % scheme.group_size:
+            odd[scheme.group_size, width].append(name)
     for (size, width), names in odd.items():
         fits = gcd(size, width)
         fix = f"Use {f'group size {fits} or ' * (fits >= 8)}one scale per channel there, or skip them."
         message = f"Group size {size} does not divide the input width {width} of {named(names)}."
         yield Finding("group-size", found.document.name, message, fix, tuple(names))
+
+
+def _idle_widths(facts: Facts) -> dict[str, int]:
+    """By name, the weights that the example never reached. Toolkits make groups along a weight's last axis."""
+    shapes = {slots[0]: value.shape or (0,) for value, slots in facts.graph.parameters.items()}
+    return {slot.layer: shapes[slot][-1] for slot in idle_weights(facts.graph, facts.layers)}
+
+
+def unjudged_layers(found: Replay, facts: Facts) -> Iterator[str]:
+    if idle := _idle_widths(facts):
+        count = sum(name in found.schemes for name in idle)
+        yield (
+            f"These layers never ran on the example, so only their names and widths were judged: {named(idle, 12)}. "
+            f"The file quantizes {count or 'none'} of them. To judge them fully, give an example that reaches them."
+        )
 
 
 def unsigned_inputs(found: Replay, facts: Facts) -> Iterator[Finding]:

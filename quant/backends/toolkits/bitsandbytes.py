@@ -36,7 +36,12 @@ def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
     adapted = {}
     for name, layer in layers.items():
         reason = obstacles[name] or "it has one width for the whole model, and that is 4 bits" * (_bits(layer) > bits)
-        adapted[name] = in_float(layer, reason) if reason else changed(layer, why, weight=weight, input=inputs)
+        if reason:
+            adapted[name] = in_float(layer, reason)
+        elif bits == 4:  # always a change, since NF4's codes are not evenly spaced
+            adapted[name] = layer.model_copy(update={"weight": weight, "input": inputs, "why": why})
+        else:
+            adapted[name] = changed(layer, why, weight=weight, input=inputs)
     return adapted
 
 
@@ -52,7 +57,14 @@ def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
         name if re.fullmatch(r"[\w.]+", name) and not skipped_by(name, layers) else f"{re.escape(name)}$"
         for name in skip_list(plan)
     ]
-    mode = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if four else {"load_in_8bit": True}
+    dtype = plan.model.dtype
+    mode: dict[str, object] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} if four else {"load_in_8bit": True}
+    if four and dtype:
+        mode["bnb_4bit_compute_dtype"] = dtype
+    elif four:
+        notes.append("The plan does not say the model's type, so products will be in float32. Make the plan again.")
+    elif layers and dtype != "float16":
+        notes.append("LLM.int8() casts each layer's input to float16, whatever the model's type.")
     return {"quant_method": "bitsandbytes", **mode, "llm_int8_skip_modules": entries}
 
 

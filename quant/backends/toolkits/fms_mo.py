@@ -6,7 +6,17 @@ from typing import Any
 from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, Spec
-from ..fallbacks import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
+from ..fallbacks import (
+    changed,
+    in_float,
+    in_formats,
+    obstacle,
+    quantized,
+    reweighted,
+    rounded_to_nearest,
+    skip_list,
+    with_scales_in,
+)
 from ..patterns import EXACT, Syntax, from_start
 from ..replay import CheckedModel, Foreign, Replay, Scheme
 
@@ -29,6 +39,8 @@ def _group_size(layers: dict[str, LayerPlan]) -> int | None:
 def _nearest(layer: LayerPlan, group_size: int | None) -> LayerPlan:
     if reason := obstacle(layer, *_CLASSES, swaps=True):
         return in_float(layer, reason)
+    layer = with_scales_in(in_formats(layer, "int", "fp8"), "float32")
+    layer = reweighted(layer, "the export uses its symmetric weight quantizers", asymmetric=False)
     layer = changed(layer, "it has 2, 4 or 8 bits", weight=_widened(layer.weight), input=_widened(layer.input))
     if (weight := layer.weight) and weight.granularity != "tensor":
         can_group = (layer.kind, weight.format, weight.group_size) == ("linear", "int", group_size)
@@ -57,6 +69,7 @@ def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
     commonest = Counter(tuple(each.items()) for each in settings.values()).most_common(1)
     usual = dict(commonest[0][0]) if commonest else {}
     size = _group_size(layers)
+    notes.append("fms-mo simulates quantization on float weights, so the prepared model will be no smaller.")
     return {
         **usual,
         **({"qgroup": size} if size else {}),

@@ -9,7 +9,17 @@ from pydantic import Field
 from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ...planning.specs import InputSpec, WeightSpec
-from ..fallbacks import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
+from ..fallbacks import (
+    changed,
+    in_float,
+    in_formats,
+    obstacle,
+    quantized,
+    rounded_to_nearest,
+    skip_list,
+    unpacked_size,
+    with_scales_in,
+)
 from ..patterns import Matcher, Syntax, in_full
 from ..replay import CheckedModel, Foreign, Part, Replay, Scheme, inside
 from ..transformers_skips import skips
@@ -20,7 +30,11 @@ _SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else M
 
 
 def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
-    return {name: _nearest(rounded_to_nearest(layer)) for name, layer in layers.items()}
+    adapted = {}
+    for name, planned in layers.items():
+        layer = _nearest(in_formats(rounded_to_nearest(planned), "int", "fp8"))
+        adapted[name] = with_scales_in(layer, plan.model.dtype if _is_intx(layer) else "float32")
+    return adapted
 
 
 def _nearest(layer: LayerPlan) -> LayerPlan:
@@ -30,7 +44,7 @@ def _nearest(layer: LayerPlan) -> LayerPlan:
     if reason := obstacle(layer, "Linear", *["Embedding"] * (weight.format == "int")):
         return in_float(layer, reason)
     if weight.granularity == "tensor" or (weight.group_size and weight.format == "fp8"):
-        weight = WeightSpec(bits=weight.bits, format=weight.format)
+        weight = weight.model_copy(update={"granularity": "channel", "group_size": None})
         layer = changed(layer, "the export uses its per-channel kernels", weight=weight)
     if inputs is None:
         return layer
@@ -42,11 +56,19 @@ def _nearest(layer: LayerPlan) -> LayerPlan:
 
 
 def _is_plain_int8(weight: WeightSpec) -> bool:
-    return weight.number_type == "int8" and not weight.group_size
+    return weight.number_type == "int8" and not weight.group_size and not weight.asymmetric
+
+
+def _is_intx(layer: LayerPlan) -> bool:
+    """Whether it takes the general integer config, which has a byte for each weight and scales in the model's type."""
+    weight = layer.weight
+    return weight is not None and weight.format == "int" and not (_is_plain_int8(weight) and layer.kind == "linear")
 
 
 def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
     configs = {name: _config(layer) for name, layer in quantized(plan).items()}
+    if size := unpacked_size(quantized(plan).values()):
+        notes.append(f"torchao's portable configs keep a byte for each weight, so {size}.")
     return _object("FqnToConfig", 1, fqn_to_config=configs | dict.fromkeys(skip_list(plan)))
 
 
@@ -56,19 +78,21 @@ def _config(layer: LayerPlan) -> dict[str, Any]:
     if weight.format == "fp8":
         name = "Float8DynamicActivationFloat8WeightConfig" if inputs else "Float8WeightOnlyConfig"
         return _object(name, 2, granularity=rows)
-    if _is_plain_int8(weight) and inputs:
-        mapping = {
-            "_type": "MappingType",
-            "_data": "ASYMMETRIC" if inputs.asymmetric or not inputs.signed else "SYMMETRIC",
-        }
+    if inputs and not _is_intx(layer):
+        mapping = _mapping(inputs.asymmetric or not inputs.signed)
         return _object("Int8DynamicActivationInt8WeightConfig", 2, granularity=rows, act_mapping_type=mapping)
-    if _is_plain_int8(weight) and layer.kind == "linear":
+    if not _is_intx(layer):
         return _object("Int8WeightOnlyConfig", 2, granularity=rows)
-    dtype = {"_type": "torch.dtype", "_data": weight.number_type}
+    dtype, mapping = {"_type": "torch.dtype", "_data": weight.number_type}, _mapping(weight.asymmetric)
     per = _object("PerGroup", 1, group_size=weight.group_size) if weight.group_size else _object("PerAxis", 1, axis=0)
     if inputs:
-        return _object("Int8DynamicActivationIntxWeightConfig", 2, weight_dtype=dtype, weight_granularity=per)
-    return _object("IntxWeightOnlyConfig", 2, weight_dtype=dtype, granularity=per)
+        settings = {"weight_dtype": dtype, "weight_granularity": per, "weight_mapping_type": mapping}
+        return _object("Int8DynamicActivationIntxWeightConfig", 2, **settings)
+    return _object("IntxWeightOnlyConfig", 2, weight_dtype=dtype, granularity=per, mapping_type=mapping)
+
+
+def _mapping(asymmetric: bool) -> dict[str, str]:
+    return {"_type": "MappingType", "_data": "ASYMMETRIC" if asymmetric else "SYMMETRIC"}
 
 
 def _object(name: str, version: int, **data: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from analyzer.errors import suggest
 from ...backends.checker import read
 from ...backends.replay import KINDS
 from ...backends.toolkits import NAMES
-from ..console import say
+from ..console import say, warn
 from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
 
 
@@ -31,8 +31,10 @@ def command(
             raise QuantplanError(f"--allow: no finding is of kind {kind!r}.{suggest(kind, KINDS)}")
     reading = read(file, toolkit)
     source = model.load(no_weights=no_weights)
-    findings = reading.judge(source.model, source.example, frontend)
-    findings = [finding for finding in findings if finding.kind not in (allow or ())]
+    verdict = reading.judge(source.model, source.example, frontend)
+    findings = [finding for finding in verdict.findings if finding.kind not in (allow or ())]
+    for text in verdict.warnings:
+        warn(text)
     for finding in findings:
         say(f"{finding}\n")
     say(f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)} in {file}.", "bold")

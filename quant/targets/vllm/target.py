@@ -25,23 +25,7 @@ class Vllm(Target):
     file_format = "compressed-tensors"
 
     def refusal(self, layer: LayerPlan) -> str | None:
-        weight, inputs = layer.weight, layer.input
-        if reason := out_of_reach(layer):
-            return reason
-        if weight and weight.format not in HELD_FORMATS:
-            return f"compressed-tensors has no {weight.format}"
-        if inputs and inputs.balance:
-            return "compressed-tensors has no `balance`"
-        kind = "experts" if is_expert(layer) else layer.kind
-        if found := objection(*scheme_of(layer), kind):
-            return found.message
-        assert weight
-        width = layer.size.width
-        if width % weight.width_step:
-            return f"vLLM refuses groups of {weight.width_step} in a width of {width}"
-        if kind == "experts" and not (inputs or weight.group_size) and width % EXPERT_TILE:
-            return f"vLLM takes experts of width {width} only in groups"
-        return None
+        return out_of_reach(layer) or _against_setting(layer)
 
     def fused(self, plan: Plan) -> list[list[str]]:
         """Stacks of experts that are planned alike stay alike, since transformers reads one scheme for them all."""
@@ -52,7 +36,8 @@ class Vllm(Target):
             layers = [plan.layers[name] for name in names]
             settings = tuple((layer.action, layer.weight, layer.input, layer.size.width) for layer in layers)
             experts[settings if layers[0].kind == "experts" else names[0]] += names
-        return [*fused_linears(plan.shared_inputs, kinds, roles), *experts.values()]
+        linears = fused_linears(plan.shared_inputs, kinds, roles)
+        return [*(names for names in linears if "expert" not in roles[names[0]]), *experts.values()]
 
     def settle_plan(self, plan: Plan) -> None:
         if changes := [record.name for record in plan.transforms if record.name not in WEIGHT_ONLY_TRANSFORMS]:
@@ -80,10 +65,10 @@ class Vllm(Target):
             plan.warnings.append(f"These products stay in float, as {why}: {named(products)}.")
 
     def warnings(self, plan: Plan) -> list[str]:
-        """Also for a plan that was edited, or made for another target."""
+        """What it has against the settings of a plan that was edited, or made for another target."""
         refused = defaultdict(list)
         for name, layer in plan.layers.items():
-            if layer.quantized and (reason := self.refusal(layer)):
+            if layer.quantized and (reason := _against_setting(layer)):
                 refused[reason].append(name)
         for names in self.fused(plan):
             if len({scheme_of(plan.layers[name]) for name in names}) > 1:
@@ -125,6 +110,23 @@ class Vllm(Target):
         if reason := next(filter(None, (self.refusal(layer.model_copy(update=update)) for layer in layers)), None):
             return in_float, [reason]
         return update, setting.reasons
+
+
+def _against_setting(layer: LayerPlan) -> str | None:
+    weight, inputs, width = layer.weight, layer.input, layer.size.width
+    if weight and weight.format not in HELD_FORMATS:
+        return f"vLLM has no {weight.format} in compressed-tensors"
+    if inputs and inputs.balance:
+        return "vLLM cannot `balance` an input"
+    kind = "experts" if is_expert(layer) else layer.kind
+    if found := objection(*scheme_of(layer), kind):
+        return found.message
+    assert weight
+    if width % weight.width_step:
+        return f"vLLM refuses groups of {weight.width_step} in a width of {width}"
+    if kind == "experts" and not (inputs or weight.group_size) and width % EXPERT_TILE:
+        return f"vLLM takes experts of width {width} only in groups"
+    return None
 
 
 def _precision(layer: LayerPlan) -> tuple[int, bool, int]:

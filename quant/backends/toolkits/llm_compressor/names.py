@@ -1,6 +1,7 @@
 """How llm-compressor names things. It first splits each stack of experts into one Linear per expert and projection."""
 
 import re
+from collections import defaultdict
 
 from ....planning.plan import LayerPlan
 from ...patterns import Matcher, Syntax, from_start
@@ -22,6 +23,32 @@ def spelled(name: str, layer: LayerPlan) -> str:
     if projections := expert_projections(name, layer.kind):
         return rf"re:{re.escape(name.rpartition('.')[0])}\.\d+\.({'|'.join(projections)})$"
     return name
+
+
+def spelled_as_saved(layer: LayerPlan) -> list[str]:
+    """The entries that take this layer under its names in a checkpoint, where those differ."""
+    if layer.kind != "experts":
+        return layer.saved_as
+    cut = [name.partition(".*.") for name in layer.saved_as if ".*." in name]
+    projections = "|".join(re.escape(projection) for _, _, projection in reversed(cut))
+    return [rf"re:{re.escape(cut[0][0])}\.\d+\.({projections})$"] if cut else []
+
+
+def saved_aliases(subject: CheckedModel, parts: dict[str, Part]) -> dict[str, list[str]]:
+    """The names that parts have in a checkpoint, where those differ."""
+    aliases = defaultdict(list)
+    for name, part in parts.items():
+        saved = subject.saved.get(f"{name}.weight")
+        for alias in saved.names if saved else ():
+            aliases[alias].append(name)
+        if part.layer and part.layer != name and (stack := subject.saved.get(part.layer)):
+            *_, expert, projection = name.split(".")
+            in_row_order = sorted(expert_projections(part.layer, "experts"))
+            if not stack.is_reshaped and len(stack.names) == len(in_row_order):
+                alias = stack.names[in_row_order.index(projection)]
+                if "*" in alias and (alias := alias.replace("*", expert)) != name:
+                    aliases[alias].append(name)
+    return dict(aliases)
 
 
 def parts_as_loaded(subject: CheckedModel) -> dict[str, Part]:

@@ -1,6 +1,7 @@
 """What a recipe, or a saved config, quantizes."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -9,39 +10,21 @@ from analyzer import QuantplanError
 from analyzer.errors import suggest
 
 from ....planning.document import Document
+from ....planning.name_patterns import named
+from ....targets.vllm.schemes import GroupScheme, Numbers
 from ...replay import CheckedModel, Foreign, Location, Replay, Scheme, inside
 from .mappings import SMOOTHERS, replay_mappings
-from .names import SYNTAX, parts_as_loaded
+from .names import SYNTAX, parts_as_loaded, saved_aliases
+from .presets import PRESETS
 
 _STAGE = re.compile(r".*_stage(_\d+)?")
-_PRESETS = (
-    *(f"W{weights}A{inputs}" for weights in range(2, 9) for inputs in (4, 8, 16) if inputs > 4 or weights <= 4),
-    *("UNQUANTIZED", "W4A16_ASYM", "INT8", "W4AFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16"),
-    *("MXFP4", "MXFP4A16", "MXFP4XFP8", "MXFP6A8", "MXFP6A16", "MXFP8", "MXFP8A16"),
-)
 _Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
-
-
-class _Numbers(Foreign):
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    strategy: str | None = None
-    group_size: int | None = None
-
-    @property
-    def size(self) -> int | None:
-        return self.group_size if self.group_size and self.group_size > 0 else None
-
-    def __str__(self) -> str:
-        per = f"group {self.size}" if self.size else self.strategy or ("channel" if self.group_size else "tensor")
-        return f"{self.type}{self.num_bits}{' asym' * (not self.symmetric)} / {per}".lower()
 
 
 class _Group(Foreign):
     targets: _Names
-    weights: _Numbers | None = None
-    input_activations: _Numbers | None = None
+    weights: Numbers | None = None
+    input_activations: Numbers | None = None
 
 
 class _Modifier(Foreign):
@@ -49,7 +32,7 @@ class _Modifier(Foreign):
     ignore: _Names = []
     scheme: str | dict[str, _Names] | None = None
     config_groups: dict[str, _Group | _Names] | None = None  # a saved config may name a preset here
-    kv_cache_scheme: _Numbers | None = None
+    kv_cache_scheme: Numbers | None = None
 
 
 def recognises(data: dict[str, Any]) -> bool:
@@ -70,12 +53,15 @@ def replay(document: Document, subject: CheckedModel) -> Replay:
     ]
     if not modifiers and document.data.keys().isdisjoint(("config_groups", "quant_method")):
         raise QuantplanError(f"{document.name} has no modifiers. Put them under `NAME_stage: {{NAME_modifiers: ...}}`.")
+    aliases = saved_aliases(subject, parts)
+    if not modifiers:  # a saved config is read by vLLM under the checkpoint's names, and by transformers under its own
+        found.aliases = aliases
     for at in modifiers or [()]:
         modifier = inside(document, *at).validate(_Modifier)
         if modifier.scheme and modifier.config_groups:
             found.report("refused", at, "It has both `scheme` and `config_groups`.", "Keep one.")
         if modifier.scheme or modifier.config_groups:
-            _replay_modifier(found, modifier, at)
+            _replay_modifier(found, modifier, at, aliases)
         elif modifier.kv_cache_scheme or (at and at[-1].endswith("QuantizationModifier")):
             found.match_all(modifier.ignore, (*at, "ignore"), SYNTAX)
         if modifier.kv_cache_scheme and not (modifier.scheme or modifier.config_groups):
@@ -86,12 +72,55 @@ def replay(document: Document, subject: CheckedModel) -> Replay:
     return found
 
 
-def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
+def _replay_modifier(found: Replay, modifier: _Modifier, at: Location, aliases: dict[str, list[str]]) -> None:
+    targets = {
+        text: (scheme, found.match(text, (*place, index), SYNTAX, scheme))
+        for scheme, texts, place in _groups(found, modifier, at)
+        for index, text in enumerate(texts)
+    }
+    # An exact name wins, then the alphabetically first pattern, and then a class.
+    chosen: dict[str, Scheme | None] = {}
+    exact = found.parts.keys() | found.aliases.keys()
+    for text in sorted(targets, key=lambda text: (text not in exact, not text.startswith("re:"), text)):
+        winner, takes = targets[text]
+        for name in takes:
+            chosen.setdefault(name, winner)
+    ignored = found.match_all(modifier.ignore, (*at, "ignore"), SYNTAX)
+    schemes = {n: scheme for n, scheme in chosen.items() if scheme and n in found.reachable and n not in ignored}
+    found.schemes |= schemes
+    _judge_saved_names(found, list(targets), {n: names for n, names in aliases.items() if names[0] in schemes}, at)
+
+
+def _judge_saved_names(found: Replay, targets: list[str], aliases: dict[str, list[str]], at: Location) -> None:
+    """vLLM matches the targets against the names under which the quantized parts are saved."""
+    as_saved = replace(found, parts={alias: found.parts[names[0]] for alias, names in aliases.items()}, aliases={})
+    takes = {text: as_saved.resolve(text, SYNTAX)[0] for text in targets}
+    found.entries = [entry for entry in found.entries if entry.takes or not (entry.effect and takes.get(entry.text))]
+    covered = {alias for names in takes.values() for alias in names}
+    missed = [
+        alias
+        for alias, (name, *_) in aliases.items()
+        if alias not in covered and found.parts[name].layer not in (name, None) and _ending(alias) != _ending(name)
+    ]
+    if missed:
+        message = f"No target matches {named(missed)}, as the checkpoint names them. vLLM would take them for float."
+        found.report("unserved", at, message, "Add targets for these names too.")
+
+
+def _ending(expert: str) -> list[str]:
+    """From the block's own module on. vLLM maps what comes before by itself."""
+    return expert.split(".")[-4:]
+
+
+def _groups(found: Replay, modifier: _Modifier, at: Location) -> list[tuple[Scheme | None, list[str], Location]]:
+    """Each scheme, with its targets and where they stand."""
+
     def preset(name: str) -> Scheme | None:
-        if name.upper() not in _PRESETS:
-            cure = suggest(name, _PRESETS).strip()
+        if name.upper() not in PRESETS:
+            cure = suggest(name, PRESETS).strip()
             found.report("refused", at, f"compressed-tensors 0.20 has no scheme {name}.", cure)
-        return _preset(name)
+            return Scheme(name)
+        return _scheme(PRESETS[name.upper()], name.upper())
 
     groups: list[tuple[Scheme | None, list[str], Location]] = []
     if isinstance(modifier.scheme, str):
@@ -102,29 +131,10 @@ def _replay_modifier(found: Replay, modifier: _Modifier, at: Location) -> None:
         if isinstance(group, list):
             groups.append((preset(key), group, (*at, "config_groups", key)))
         else:
-            weights, inputs = group.weights, group.input_activations
-            scheme = Scheme(f"{weights or 'float'}, input {inputs or 'float'}", weights.size if weights else None)
-            groups.append(
-                (scheme if weights or inputs else None, group.targets, (*at, "config_groups", key, "targets"))
-            )
-
-    targets = {
-        text: (scheme, found.match(text, (*place, index), SYNTAX, scheme))
-        for scheme, texts, place in groups
-        for index, text in enumerate(texts)
-    }
-    # An exact name wins, then the alphabetically first pattern, and then a class.
-    chosen: dict[str, Scheme | None] = {}
-    for text in sorted(targets, key=lambda text: (text not in found.parts, not text.startswith("re:"), text)):
-        winner, takes = targets[text]
-        for name in takes:
-            chosen.setdefault(name, winner)
-    ignored = found.match_all(modifier.ignore, (*at, "ignore"), SYNTAX)
-    found.schemes |= {n: scheme for n, scheme in chosen.items() if scheme and n in found.reachable and n not in ignored}
+            settings = GroupScheme(group.weights, group.input_activations)
+            groups.append((_scheme(settings, str(settings)), group.targets, (*at, "config_groups", key, "targets")))
+    return groups
 
 
-def _preset(name: str) -> Scheme | None:
-    name = name.upper()
-    sizes = {r"W8A8": None, r"W\dA": 128, "NVFP": 16, "MXFP": 32}
-    size = next((size for start, size in sizes.items() if re.match(start, name)), None)
-    return None if name == "UNQUANTIZED" else Scheme(name, size)
+def _scheme(group: GroupScheme, label: str) -> Scheme | None:
+    return Scheme(label, group.weights.size if group.weights else None, group=group) if any(group) else None

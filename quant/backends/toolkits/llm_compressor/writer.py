@@ -1,23 +1,36 @@
 """A plan as a recipe."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from ....planning.document import Lines
 from ....planning.plan import LayerPlan, Plan
-from ....planning.specs import InputSpec, WeightSpec
-from ...fallbacks import changed, in_float, obstacle, quantized, rounded_to_nearest, skip_list
+from ....targets.vllm import Vllm
+from ....targets.vllm.schemes import HELD_FORMATS, scheme_of
+from ...fallbacks import (
+    changed,
+    in_float,
+    in_formats,
+    obstacle,
+    quantized,
+    rounded_to_nearest,
+    skip_list,
+    unpacked_size,
+    with_scales_in,
+)
 from .mappings import smoothing_modifier
-from .names import expert_projections, spelled
+from .names import expert_projections, spelled, spelled_as_saved
 
 
 def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
-    return {name: _nearest(name, layer) for name, layer in layers.items()}
+    return {name: with_scales_in(_nearest(name, layer), plan.model.dtype) for name, layer in layers.items()}
 
 
 def _nearest(name: str, layer: LayerPlan) -> LayerPlan:
     if not expert_projections(name, layer.kind) and (reason := obstacle(layer, "Linear", "Embedding")):
         return in_float(layer, reason)
+    layer = in_formats(layer, *HELD_FORMATS)
     if layer.input and layer.input.observer == "percentile":
         layer = changed(
             layer, "it has no percentile observer", input=layer.input.model_copy(update={"observer": "mse"})
@@ -26,35 +39,40 @@ def _nearest(name: str, layer: LayerPlan) -> LayerPlan:
 
 
 def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
-    targets: dict[tuple[WeightSpec | None, InputSpec | None], list[str]] = defaultdict(list)
+    alike: dict[Hashable, dict[str, LayerPlan]] = defaultdict(dict)
     for name, layer in quantized(plan).items():
-        targets[layer.weight, layer.input].append(spelled(name, layer))
+        alike[layer.weight, layer.input][name] = layer
     stacks = {name: layer for name, layer in plan.layers.items() if expert_projections(name, layer.kind)}
     ignore = skip_list(plan.model_copy(update={"layers": {n: x for n, x in plan.layers.items() if n not in stacks}}))
     ignore += [spelled(name, layer) for name, layer in stacks.items() if not layer.quantized]
     modifiers = smoothing_modifier(plan, notes)
-    for index, ((weight, inputs), names) in enumerate(targets.items()):
-        kind = "GPTQModifier" if weight and weight.rounding == "gptq" else "QuantizationModifier"
+    for index, layers in enumerate(alike.values()):
+        first = next(iter(layers.values()))
+        kind = "GPTQModifier" if first.weight and first.weight.rounding == "gptq" else "QuantizationModifier"
         modifier = modifiers.setdefault(kind, {"ignore": Lines(ignore), "config_groups": {}})
-        group = {"weights": weight and _weights(weight), "input_activations": inputs and _inputs(inputs)}
-        modifier["config_groups"][f"group_{index}"] = {**group, "targets": Lines(names)}
-    if not targets:
+        modifier["config_groups"][f"group_{index}"] = {**_settings(first), "targets": Lines(_targets(layers))}
+    if not alike:
         modifiers["QuantizationModifier"] = {"targets": [], "ignore": Lines(ignore)}
+    notes += _serving_notes(plan)
     return {"quant_stage": {"quant_modifiers": modifiers}}
 
 
-def _weights(spec: WeightSpec) -> dict[str, Any]:
-    groups = {"group_size": spec.group_size} if spec.group_size else {}
-    return {**_numbers(spec), "symmetric": True, "strategy": spec.granularity, **groups}
+def _targets(layers: dict[str, LayerPlan]) -> list[str]:
+    """It copies them to the saved config as they are, where vLLM looks for the checkpoint's names."""
+    own = [spelled(name, layer) for name, layer in layers.items()]
+    saved = [entry for layer in layers.values() for entry in spelled_as_saved(layer)]
+    return list(dict.fromkeys(own + saved))
 
 
-def _inputs(spec: InputSpec) -> dict[str, Any]:
-    """It has no unsigned type. A zero point gives the same range."""
-    dynamic = spec.mode == "dynamic"
-    observer = {} if dynamic else {"observer": "mse" if spec.observer == "mse" else "static_minmax"}
-    symmetric = spec.signed and not spec.asymmetric
-    return {**_numbers(spec), "symmetric": symmetric, "strategy": spec.granularity, "dynamic": dynamic, **observer}
+def _settings(layer: LayerPlan) -> dict[str, Any]:
+    weights, inputs = (numbers.as_config() if numbers else None for numbers in scheme_of(layer))
+    if inputs and layer.input and layer.input.mode == "static":
+        inputs["observer"] = "mse" if layer.input.observer == "mse" else "static_minmax"
+    return {"weights": weights, "input_activations": inputs}
 
 
-def _numbers(spec: WeightSpec | InputSpec) -> dict[str, Any]:
-    return {"num_bits": spec.bits, "type": "float" if spec.format == "fp8" else "int"}
+def _serving_notes(plan: Plan) -> Iterator[str]:
+    if size := unpacked_size(layer for layer in quantized(plan).values() if layer.input):
+        yield f"llm-compressor saves a byte for each weight beside quantized inputs, so {size}."
+    for warning in Vllm().warnings(plan):
+        yield f"{warning} To serve the result, plan with `target: vllm`."
