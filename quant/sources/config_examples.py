@@ -29,7 +29,11 @@ def example_for(model: nn.Module) -> Inputs:
         raise QuantplanError(
             f"Cannot work out the input of {type(model).__name__}. Give it, as in --input input_ids=1x16:int64."
         )
-    # A config does not always tell the layout, so the first that runs wins. If none does, the first one's error shows.
+    return first_that_runs(model, candidates)
+
+
+def first_that_runs(model: nn.Module, candidates: list[Inputs]) -> Inputs:
+    """A config does not always tell the layout. If none runs, the first one's error will show."""
     return next((inputs for inputs in candidates if len(candidates) > 1 and _runs(model, inputs)), candidates[0])
 
 

@@ -209,6 +209,7 @@ def _account_for(tensors: SavedTensors, source: Source, report: Report) -> None:
     if coded := [name for name in suspects if is_coded(tensors.outline[name])]:
         refuse(source.name, coded)
     if unused:
-        # The model's class may declare some to be of no use, as with stored attention masks.
-        said = source.warnings if report["unexpected_keys"] else source.notes
-        said.append(f"{type(source.model).__name__} does not use these tensors of {source.name}: {listed(unused)}.")
+        # Counters hold nothing learned, and the model's class may declare others to be of no use, such as masks.
+        matters = report["unexpected_keys"] and any(tensors.outline[name].is_floating_point() for name in unused)
+        said = source.warnings if matters else source.notes
+        said.append(f"{type(source.model).__name__} does not use these tensors of {source.name}: {listed(unused, 4)}.")

@@ -18,6 +18,7 @@ from . import hub
 from .already_quantized import coded_weights, refuse
 from .checkpoints import load_checkpoint
 from .config_examples import example_for
+from .diffusion import diffusion_example, is_diffusion, load_diffusion
 from .factories import call_factory, is_factory
 from .repository import CONFIGS, Repository
 from .shapes import example_from, random_tensor
@@ -67,7 +68,7 @@ def load_model(
     if example is not None:
         source.example, source.example_given = example, True
     elif source.example is None:
-        source.example = example_for(source.model)
+        source.example = (diffusion_example if source.library == "diffusers" else example_for)(source.model)
     if source.missing:
         _judge_missing(source)
     return source
@@ -140,7 +141,9 @@ def _torchscript(path: str) -> Source:
 def _hub(repository: Repository, weights: Weights, lazy: bool) -> Source:
     name = repository.name
     settings = hub.read_config(name, repository.revision)
-    if "model_type" not in settings and "architecture" in settings:
+    if is_diffusion(settings):
+        source = load_diffusion(repository, settings, weights)
+    elif "model_type" not in settings and "architecture" in settings:
         source = _timm_repository(repository, weights == "trained")
     elif weights == "trained":
         source = hub.with_weights(repository, lazy)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from analyzer import QuantplanError
@@ -69,7 +69,8 @@ class Repository:
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not shards:
             raise QuantplanError(f"{index} lists no shards under weight_map. Copy or download it again.")
-        return [self.require(shard) for shard in sorted(set(map(str, shards.values())))]
+        folder = PurePosixPath(filename).parent
+        return [self.require(str(folder / shard)) for shard in sorted(set(map(str, shards.values())))]
 
     def no_safetensors(self) -> QuantplanError:
         cure = "" if self.allow_pickle else " To read .bin weights, add --allow-pickle."
