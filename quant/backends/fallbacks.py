@@ -64,7 +64,7 @@ def unpacked_size(layers: Iterable[LayerPlan]) -> str | None:
     if not narrow:
         return None
     taken, planned = sum(layer.size.params for layer in narrow), sum(layer.stored_bytes for layer in narrow)
-    return f"{len(narrow)} layers will take over {in_bytes(taken)} instead of the planned {in_bytes(planned)}"
+    return f"the weights of under 8 bits will take over {in_bytes(taken)} instead of the planned {in_bytes(planned)}"
 
 
 def quantized(plan: Plan) -> dict[str, LayerPlan]:
