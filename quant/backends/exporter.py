@@ -37,7 +37,7 @@ class Export:
 
 
 def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) -> Export:
-    """The plan as a file for `llm-compressor`, `torchao`, `bitsandbytes` or `fms-mo`, written at `path` if given."""
+    """The plan as a file for `llm-compressor`, `torchao`, `bitsandbytes`, `fms-mo` or `llama.cpp`, saved at `path`."""
     toolkit = toolkit_named(to)
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     if any(record.name == "merge_linears" and record.edits for record in plan.transforms):
@@ -47,8 +47,7 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
     adapted = plan.model_copy(update={"layers": plan.layers | possible})
     notes = list(_left_out(plan))
     data = toolkit.write(adapted, notes)
-    as_json = toolkit.FORMATS[0] == "json" or Path(path or "").suffix.lower() == ".json"
-    text = json.dumps(data, indent=2) + "\n" if as_json else dump(data)
+    text = _as_text(data, toolkit.FORMATS[0], Path(path or "").suffix.lower())
     if path is not None:
         write_text(path, text)
 
@@ -59,6 +58,12 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
         if got.why
     ]
     return Export(text, list(quantized(adapted)), gaps, notes)
+
+
+def _as_text(data: dict[str, object], usual_format: str, suffix: str) -> str:
+    if usual_format == "lines":
+        return "".join(f"{key}={value}\n" for key, value in data.items())
+    return json.dumps(data, indent=2) + "\n" if usual_format == "json" or suffix == ".json" else dump(data)
 
 
 def _portable(layer: LayerPlan) -> LayerPlan:

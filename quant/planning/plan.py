@@ -94,6 +94,10 @@ class LayerPlan(Schema):
         balance = FLOAT32_BYTES * self.size.width if is_balanced else 0
         return self.weight.stored_bytes(self.size.params, self.size.channels) + balance
 
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.stored_bytes / max(self.size.params, 1)
+
 
 class Operand(Schema):
     single_sided: bool = False

@@ -11,7 +11,7 @@ from ..formats.catalogue import FORMATS, Blocks
 
 Action = Literal["quantize", "skip"]
 Kind = Literal["conv", "conv_transpose", "linear", "embedding", "rnn", "experts"]
-TargetName = Literal["any", "onnxruntime", "vllm"]
+TargetName = Literal["any", "onnxruntime", "vllm", "llama.cpp"]
 
 DEFAULT_GROUP_SIZE = 128
 FLOAT32_BYTES = 4

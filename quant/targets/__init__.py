@@ -1,9 +1,10 @@
 """One file for each runtime, with what it can run. No module outside this package tests for a runtime's name."""
 
+from .llama_cpp import LlamaCpp
 from .onnxruntime import OnnxRuntime
 from .target import Target
 from .vllm import Vllm
 
-TARGETS = {target.name: target for target in (Target(), OnnxRuntime(), Vllm())}
+TARGETS = {target.name: target for target in (Target(), OnnxRuntime(), Vllm(), LlamaCpp())}
 
 __all__ = ["TARGETS", "Target"]

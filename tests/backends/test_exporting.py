@@ -22,7 +22,7 @@ SCALING = ("llm-compressor", "torchao", "fms-mo")
 @pytest.mark.parametrize("name", ["dense", "tied", "idle", "gpt2", "distilbert", "t5", "gemma2", "mixed", "cnn"])
 def test_exports_select_the_plans_layers_and_pass_check(name, recipe):
     plan = plan_for(name, recipe)
-    for toolkit in NAMES:
+    for toolkit in sorted({*NAMES} - {"llama.cpp"}):  # whose file names no layers, so `check` cannot read it
         export = export_plan(plan, toolkit)
         data = yaml.safe_load(export.text)
         found = findings(name, data)
@@ -153,4 +153,4 @@ def test_needs_only_the_plans_file_and_no_torch(tmp_path):
     )
     root = Path(__file__).parents[2]
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "plan.yaml"], cwd=root, text=True)
-    assert printed.split() == ["8", "8", "12", "8", "False"]
+    assert printed.split() == ["8", "8", "12", "12", "8", "False"]

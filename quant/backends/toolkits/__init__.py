@@ -1,4 +1,4 @@
-"""One file per toolkit. The file's name, with `-` for `_`, is the toolkit's name."""
+"""One file per toolkit. The file's name, with `-` for `_`, is the toolkit's name, unless that is spelled otherwise."""
 
 import pkgutil
 from importlib import import_module
@@ -11,13 +11,16 @@ from ...planning.document import Document
 from ...planning.plan import LayerPlan, Plan
 from ..replay import CheckedModel, Replay
 
-NAMES = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
+_SPELLINGS = {"llama_cpp": "llama.cpp"}
+_FILES = {_SPELLINGS.get(each.name, each.name.replace("_", "-")): each.name for each in pkgutil.iter_modules(__path__)}
+
+NAMES = sorted(_FILES)
 
 
 class Toolkit(Protocol):
     """What each file defines."""
 
-    FORMATS: tuple[str, ...]  # that its loader reads, the usual one first: yaml or json
+    FORMATS: tuple[str, ...]  # that its loader reads, the usual one first: yaml, json, or lines of key=value
 
     def adapt(self, layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
         """The plan's quantized layers as the toolkit can do them. `why` explains any change."""
@@ -35,4 +38,4 @@ class Toolkit(Protocol):
 def toolkit_named(name: str) -> Toolkit:
     if name not in NAMES:
         raise QuantplanError(f"Unknown toolkit {name!r}.{suggest(name, NAMES)} The choices are {', '.join(NAMES)}.")
-    return cast(Toolkit, import_module(f".{name.replace('-', '_')}", __name__))
+    return cast(Toolkit, import_module(f".{_FILES[name]}", __name__))
