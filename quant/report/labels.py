@@ -53,7 +53,7 @@ def _layer_boxes(facts: Facts, plan: Plan, detail: str) -> Iterator[Box]:
         nodes = tuple(dict.fromkeys(call.node for call in found.calls))
         specs = settings(layer)
         decision = _brief(specs) if layer.quantized else "float"
-        calls = (f"called {len(nodes)} times",) * (len(nodes) > 1)
+        calls = (f"called {len(nodes)} times",) if len(nodes) > 1 else ()
         about = (
             f"{layer.kind} {shape_text(next(iter(found.weights.values())).shape)}",
             *(f"{operand}: {spec or 'float'}" for operand, spec in specs.items()),
@@ -100,7 +100,6 @@ def _product_boxes(facts: Facts, plan: Plan, detail: str) -> Iterator[Box]:
 
 
 def _brief(specs: dict[str, Spec | None]) -> str:
-    weight, data = specs.values()
-    return (
-        f"w {weight.number_type if weight else 'float'} \N{MIDDLE DOT} in {str(data).split()[0] if data else 'float'}"
-    )
+    """Only the number types, such as `w int8 · in uint8`."""
+    weight, data = (str(spec or "float").split()[0].rstrip(",") for spec in specs.values())
+    return f"w {weight} \N{MIDDLE DOT} in {data}"

@@ -73,8 +73,9 @@ def draw_planned(planned: PlannedModel, view: View, heading: bool = True) -> Pla
     if quantization:
         boxes = [with_own_quantizers(box, quantization, view.detail) for box in boxes]
         taps = input_taps(facts, quantization, view.detail)
+    title = f"{plan.model.name}, prepared" if quantization else plan.model.name
     wording = Wording(
-        title=plan.model.name + ", prepared" * bool(quantization) if heading else "",
+        title=title if heading else "",
         caption=_caption(planned) if heading else (),
         legend=heading,
         detail=view.detail,

@@ -10,6 +10,7 @@ import torch
 import quant
 from analyzer.draw import drawing
 from quant.planning.measured import Measured, Point
+from quant.planning.specs import WeightSpec
 from quant.planning.summary import in_bytes
 from quant.report.block_maps import lay_out
 from tests import zoo
@@ -107,6 +108,17 @@ def test_a_tuned_plan_says_what_was_measured(report):
     bits = 8 + 32 / weight.shape[1]  # a float scale for each row
     assert [q, f"int8 / channel, {bits:.3g} bits a weight"] in tips(figures(page)["Bits by block"])
     assert sorted(name for name, _ in tips(figures(page)["Sensitivity by block"])) == sorted(plan.layers)
+
+
+def test_a_block_format_shows_its_name_and_its_real_bits(report):
+    model, example = torch.nn.Sequential(torch.nn.Linear(256, 4)), torch.ones(1, 256)
+    plan = quant.make_plan(model, example)
+    plan.layers["0"].action, plan.layers["0"].weight = "quantize", WeightSpec(format="q4_k", rounding="gptq")
+    point = Point(weight_bits=4.5, float_macs=0, bytes=576, damage=0.1)
+    plan.measured = Measured(metric="KL", goal="weight_bits", budget=5, tuned=point)
+    page = report(model, example, plan)
+    assert tips(figures(page)["Bits by block"]) == [["0", "q4_k, gptq, 4.5 bits a weight"]]  # 144 bytes for 256
+    assert "w q4_k \N{MIDDLE DOT} in" in page
 
 
 def test_the_curve_of_an_older_plan_counts_as_predicted():
