@@ -93,6 +93,7 @@ class Picture:
     returned: frozenset[Box] = frozenset()  # their results go on, and are outputs too, as a cache is
     centre: Box | None = None
     folded: dict[Box, list[Box]] = field(default_factory=dict)  # box -> the hidden repeats of it
+    unlinked: dict[Box, list[Box]] = field(default_factory=dict)  # box -> the inputs that it reads with no edge
 
     def members(self, boxes: Iterable[Box]) -> list[Box]:
         return [member for box in boxes for member in (box, *self.folded.get(box, ()))]

@@ -135,8 +135,10 @@ class _Writer:
         rows = [f"<b>{title}</b>" if box.names and box.form == "card" else title]
         for texts in zip_longest(*(each.lines for each in members), fillvalue=""):
             rows += [_font(line, 10, style.ink) for line in wrapped(span(texts, NUMBERS), _MAX_LINE)]
+        asides = [f"also reads {shortened(each.name, _MAX_LINE)}" for each in self.picture.unlinked.get(box, ())]
         if not self.picture.returned.isdisjoint(members):
-            rows.append(f"<i>{_font('also an output', 9, style.ink)}</i>")
+            asides.append("also an output")
+        rows += [f"<i>{_font(aside, 9, style.ink)}</i>" for aside in asides]
         if box.badges:
             rows.append(_table([_badges(box.badges)], 2, 1))
         label = _table([f"<td>{row}</td>" for row in rows], 0, 1)

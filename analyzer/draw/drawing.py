@@ -11,6 +11,7 @@ from . import layout
 from .boxes import Box, Picture, Style
 from .dot import Wording, box_id, styles, write_dot
 from .focus import inside
+from .links import with_inputs_named
 from .repeats import arrange
 
 # Graphviz's time grows faster than the square of either.
@@ -28,6 +29,8 @@ class Drawing:
 
     def __init__(self, picture: Picture, wording: Wording, fold: bool = True) -> None:
         self._picture, root = arrange(picture, fold)
+        if _edge_steps(self._picture) > MAX_EDGE_STEPS:
+            self._picture = with_inputs_named(self._picture)
         _check_size(self._picture, fold)
         self.dot = write_dot(self._picture, root, wording)
 

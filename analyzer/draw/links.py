@@ -80,6 +80,21 @@ def tapped(picture: Picture, taps: Taps) -> Picture:
     return replace(picture, boxes=[each for box in picture.boxes for each in (*before[box], box)], links=dict(links))
 
 
+def with_inputs_named(picture: Picture) -> Picture:
+    """An input such as a mask keeps one edge. Its later readers name it instead, if other edges lead to them."""
+    fed = {target for source, target in picture.links if source.style is not PORT}
+    linked: set[Box] = set()
+    links: Links = {}
+    unlinked: dict[Box, list[Box]] = defaultdict(list)
+    for (source, target), arrivals in picture.links.items():
+        if source.style is PORT and source in linked and target in fed and target.form != "dot":
+            unlinked[target].append(source)
+        else:
+            links[source, target] = arrivals
+            linked.add(source)
+    return replace(picture, links=links, unlinked=dict(unlinked))
+
+
 def _merges(
     reads: dict[Node, list[Value]], sources: dict[Value, tuple[Source, ...]], at: dict[Node, list[Box]]
 ) -> Iterable[list[Node]]:

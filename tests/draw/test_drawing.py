@@ -224,6 +224,20 @@ def test_too_many_long_edges_are_refused():
         drawn(Lambda(dense, layers=nn.ModuleList(nn.Linear(3, 3) for _ in range(60))), fold=False)
 
 
+def test_an_input_that_every_block_reads_is_named_when_its_edges_are_too_long(monkeypatch):
+    def masked(m, x):
+        y = m.layers[0](x)
+        for layer in m.layers[1:]:
+            y = layer(y) * x
+        return y
+
+    monkeypatch.setattr(drawing, "MAX_EDGE_STEPS", 20)
+    picture = drawn(Lambda(masked, layers=nn.ModuleList(nn.Linear(3, 3) for _ in range(6))), fold=False)
+    (source,) = {start for start, end in edges(picture) if end == "layers.0"}
+    assert [end for start, end in edges(picture) if start == source] == ["layers.0"]
+    assert texts(picture.svg).count(f"also reads {source}") == 5
+
+
 def test_a_picture_too_tall_for_a_png():
     with pytest.raises(QuantplanError, match=r"Write an \.svg"):
         _ = drawn(nn.Sequential(*(nn.Linear(3, 3) for _ in range(600))), fold=False).png
