@@ -4,7 +4,7 @@ import codecs
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,6 +64,14 @@ def check_writable(path: PathLike) -> None:
             raise QuantplanError(f"Cannot write {path}: {place} is read-only. Choose another path, or allow writing.")
 
 
+def check_output(path: PathLike, is_folder: bool) -> None:
+    check_writable(path)
+    if is_folder and os.path.exists(path) and not os.path.isdir(path):
+        raise QuantplanError(f"Cannot write to {path}: it is a file. Give a folder, or a name such as model.onnx.")
+    if not is_folder and os.path.isdir(path):
+        raise QuantplanError(f"Cannot write {path}: it is a folder. Give a file name.")
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path of the same name to write a file at. It becomes `path` only if the block succeeds."""
@@ -80,6 +88,32 @@ def replacing(path: PathLike) -> Iterator[Path]:
             os.replace(scratch, target)
     except OSError as error:
         raise QuantplanError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
+
+
+@contextmanager
+def replacing_files(folder: PathLike, first: Sequence[str] = ()) -> Iterator[Path]:
+    """A scratch folder to write files in. If the block succeeds, a new folder appears whole.
+
+    In a folder that exists, the files replace those of their names, `first` first, and its other files stay.
+    """
+    check_output(folder, is_folder=True)
+    target = Path(folder).resolve()
+    try:
+        with tempfile.TemporaryDirectory(
+            dir=target if target.is_dir() else target.parent, prefix=".quantplan-"
+        ) as home:
+            scratch = Path(home, target.name)
+            scratch.mkdir()
+            yield scratch
+            if not target.exists():
+                os.replace(scratch, target)
+                return
+            for name in dict.fromkeys([*first, *sorted(os.listdir(scratch))]):
+                if (target / name).exists():
+                    shutil.copymode(target / name, scratch / name)
+                os.replace(scratch / name, target / name)
+    except OSError as error:
+        raise QuantplanError(f"Cannot write {folder}: {error.strerror or error}. Choose another path.") from error
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from analyzer import Facts, QuantplanError
@@ -11,7 +10,7 @@ from analyzer.errors import suggest
 from .planning.plan import Plan
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 
 def fingerprint(model: "nn.Module") -> str:
@@ -51,20 +50,6 @@ def _other_versions(plan: Plan) -> str:
     if not changes:
         return ""
     return f" It was made with {'; with '.join(changes)}. Versions may name layers differently."
-
-
-def digest(parts: Iterable["Tensor | str"]) -> str:
-    """A key for a cache. Unlike a fingerprint, it covers every value."""
-    import torch
-
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, str):
-            state.update(f"{len(part)}:{part}".encode())
-        else:
-            state.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            state.update(part.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return state.hexdigest()[:32]
 
 
 def check_made_for(model: "nn.Module", plan: Plan) -> None:

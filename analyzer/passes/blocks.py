@@ -5,7 +5,7 @@ A block can run once the glue has been run again on what the earlier blocks retu
 """
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ _MAX_RESIDUAL_DEPTH = 16  # a cut inside a residual branch keeps more activation
 class Block:
     index: int
     module: str  # "" if the model cannot be cut
-    layers: frozenset[Node]  # the layer calls in it, and in the glue before it. The last also has those after it.
+    macs: int  # on the example, with those of the glue before it
     parameters: frozenset[Value]  # all that its own ops read
     needed_until: tuple[int, ...]  # for each tensor that it returns, the last block that needs it
 
@@ -32,25 +32,30 @@ class Cuts:
     glue_parameters: frozenset[Value]
 
 
+def uncut() -> Cuts:
+    """The whole model as one block."""
+    return Cuts([Block(0, "", 1, frozenset(), ())], frozenset())
+
+
 def find_blocks(graph: Graph, flow: Flow) -> Cuts:
     """The graph must come from the eager front end."""
     tree = _CallTree(graph, flow)
     calls = tree.pieces(1, is_root=True) if tree.nodes[1] else []
     if len(calls) < 2:
-        return Cuts([Block(0, "", frozenset(flow.calls), frozenset(graph.parameters), ())], frozenset())
+        return uncut()
 
     ends = [tree.nodes[call][-1].index for call in calls]
     stage = {node: min(bisect_left(ends, node.index), len(calls) - 1) for node in graph.nodes}
     inside = {node for call in calls for node in tree.nodes[call]}
     needed = _needed_until(graph, stage, inside, len(calls) - 1)
-    layers = defaultdict(set)
-    for node in flow.calls:
-        layers[stage[node]].add(node)
+    macs: Counter[int] = Counter()
+    for node, uses in flow.calls.items():
+        macs[stage[node]] += sum(use.macs for use in uses)
     blocks = [
         Block(
             index=index,
             module=graph.calls[call].module,
-            layers=frozenset(layers[index]),
+            macs=macs[index],
             parameters=_parameters(tree.nodes[call]),
             # What the graph does not know may be a number that the glue reads, so it stays.
             needed_until=tuple(needed[value] if value else len(calls) - 1 for value in graph.calls[call].returned),

@@ -14,6 +14,7 @@ from analyzer import QuantplanError
 from . import commands
 from .console import error
 from .guard import GuardedCommand
+from .results import reporting
 
 BAD_INPUT = 2
 _ORDER = ["plan", "explain", "diff", "draw", "report", "quantize", "apply", "tune", "export", "check"]
@@ -29,7 +30,7 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in sorted((module.name for module in pkgutil.iter_modules(commands.__path__)), key=_ORDER.index):
-        app.command(name, cls=GuardedCommand)(import_module(f".{name}", commands.__name__).command)
+        app.command(name, cls=GuardedCommand)(reporting(import_module(f".{name}", commands.__name__).command))
     return app
 
 

@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +11,7 @@ from typer import Argument, Option
 from analyzer import QuantplanError
 
 from .console import note, warn
+from .results import Command, Result
 
 if TYPE_CHECKING:
     from ..sources.source import Source
@@ -103,10 +103,10 @@ class DataOptions:
         return write_batches(source, samples, length=self.length, device=device, tell=note)
 
 
-def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads each parameter that is a `ModelOptions` or a `DataOptions` into the options that it holds."""
+def takes_model(command: Command) -> Command:
+    """Spreads each parameter that is a dataclass, such as `ModelOptions`, into the options that it holds."""
     own = inspect.signature(command).parameters.values()
-    groups = {each.name: each.annotation for each in own if each.annotation in (ModelOptions, DataOptions)}
+    groups = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
     parameters = [
         member.replace(kind=member.KEYWORD_ONLY)
@@ -118,9 +118,9 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
     parameters.sort(key=lambda each: each.name in loading)
 
     @functools.wraps(command)
-    def wrapper(**given: object) -> None:
+    def wrapper(**given: object) -> Result | None:
         made = {name: group(**{key: given.pop(key) for key in members[name]}) for name, group in groups.items()}
-        command(**made, **given)
+        return command(**made, **given)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}

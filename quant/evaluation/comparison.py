@@ -15,7 +15,7 @@ from analyzer import Opaque, QuantplanError, analyze, capture
 from analyzer.capture.inputs import Arguments
 
 from ..execution.padding import without_padding
-from ..execution.running import evaluating, examples, run_batch
+from ..execution.running import Batches, evaluating, run_batch
 from .detections import Detections
 from .judge import Finding, Sums, Verdict
 from .metric import BROKEN, Distance, Metric, choose_metric, finite
@@ -158,7 +158,7 @@ def evaluate(
         for each in (model, quantized):
             if isinstance(each, nn.Module):
                 modes.enter_context(evaluating(each))
-        for part, expected in _references(model, examples(batches, to_inputs)):
+        for part, expected in _references(model, Batches(batches, to_inputs)):
             if comparison is None:
                 facts = analyze(capture(model, part, "eager", opaque=opaque)) if isinstance(metric, str) else None
                 comparison = Comparison(choose_metric(metric, expected, facts))

@@ -25,6 +25,11 @@ _MIN_EMBEDDING_WIDTH = 16
 Reading = tuple[Judge, str]  # with the reason for it
 
 
+def check_metric(wanted: object) -> None:
+    if not callable(wanted) and wanted not in METRICS:
+        raise QuantplanError(f"There is no metric {wanted!r}. Give {', '.join(METRICS)} or a function.")
+
+
 class Task:
     """One result of the float model, with what the graph knows of each of its tensors."""
 
@@ -39,8 +44,7 @@ class Task:
 
     def judges(self, wanted: str) -> tuple[list[Judge], str]:
         """The judges of the outputs, and why they were chosen."""
-        if wanted not in METRICS:
-            raise QuantplanError(f"There is no metric {wanted!r}. Give {', '.join(METRICS)} or a function.")
+        check_metric(wanted)
         if not self.outputs:
             raise QuantplanError("The model returns no tensor to compare. Return its logits, or give your own metric.")
         if wanted != "auto":

@@ -1,5 +1,6 @@
 """Reads batches, and runs a model on one."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +14,24 @@ from analyzer.capture.inputs import Arguments, read_example, without_labels
 from analyzer.errors import brief
 
 
-def examples(batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> Iterator[Arguments]:
-    if isinstance(batches, Tensor | Mapping):
-        raise QuantplanError("`batches` is one example. Give an iterable of them, such as [example].")
-    if to_inputs is None and isinstance(batches, DataLoader):
-        to_inputs = without_labels
-    return (read_example(batch, to_inputs) for batch in batches)
+class Batches:
+    """The user's batches as calls of the model. They can be read more than once."""
+
+    def __init__(self, batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> None:
+        if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+            raise QuantplanError(f"`batches` is one {type(batches).__name__}. Give a list of examples or a DataLoader.")
+        self._batches = list(batches) if isinstance(batches, Iterator) else batches
+        self._to_inputs = to_inputs or (without_labels if isinstance(batches, DataLoader) else None)
+
+    def __iter__(self) -> Iterator[Arguments]:
+        return (read_example(batch, self._to_inputs) for batch in self._batches)
+
+
+def without_cache(model: torch.nn.Module, batch: Arguments) -> Arguments:
+    """A transformers model keeps the keys and values of all its blocks, unless it is asked not to."""
+    if not hasattr(model, "config") or "use_cache" not in inspect.signature(model.forward).parameters:
+        return batch
+    return Arguments(batch.args, {"use_cache": False, **batch.kwargs})
 
 
 def run_batch(model: Callable[..., Any], batch: Arguments) -> Any:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.quantizers import TINY, ActivationQuantizer
+from ..formats.grid import TINY
+from ..runtime.quantizers import ActivationQuantizer
 from .editor import GraphEditor
 
 

@@ -17,7 +17,6 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from analyzer import QuantplanError
 
-from ..runtime.quantizers import REDUCED_CODE, limits
 from . import editor
 from .activations import Quantized, balance_of, dequantize, quantize, static_grid
 from .editor import GraphEditor, constant_of
@@ -126,7 +125,7 @@ class _Lowering:
         Without VNNI, x86 multiplies uint8 by int8 in pairs whose sum saturates at 16 bits. uint8 by uint8 is exact,
         and slower there, so wide codes are shifted to uint8 when the file is loaded.
         """
-        if limits(weight.mark.quantizer.spec)[1] <= REDUCED_CODE:
+        if weight.bits < 8 or weight.mark.quantizer.spec.is_reduced:
             return self._codes(weight), np.int8(0)
         octets = self.op("Cast", self._codes(weight), to=ir.DataType.UINT8)
         shifted = self.op("BitwiseXor", octets, zero := np.uint8(128))
@@ -220,14 +219,15 @@ class _Lowering:
         if scales is not None:
             result = op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), op("Gather", scales[:, None], indices))
         else:
-            blocks = op("Gather", quantizer.scale.detach().numpy(), indices)
+            blocks = op("Gather", quantizer.scales["scale"].float().numpy(), indices)
             result = op("DequantizeLinear", rows, blocks, axis=-1, block_size=quantizer.spec.group_size)
         editor.replace(node.outputs[0], result)
 
     @torch.no_grad()
     def _dequantized(self, mark: WeightMark) -> ir.Value:
         op, quantizer, layout = self.op, mark.quantizer, mark.quantizer.layout
-        codes, scale = quantizer.codes(mark.weight).to(torch.int8).numpy(), quantizer.scale.numpy()
+        tensor = quantizer.tensor(mark.weight)
+        codes, scale = tensor.codes.numpy(), tensor.grid.scale.numpy()
         stored = self._codes(_Weight(mark, codes, scale), as_bytes=False)
         if scale.shape[1] > 1:
             rows = op("DequantizeLinear", stored, scale, axis=1, block_size=quantizer.spec.group_size)
@@ -241,10 +241,9 @@ class _Lowering:
 
 @torch.no_grad()
 def _as_stored(mark: WeightMark) -> _Weight:
-    quantizer = mark.quantizer
-    codes = quantizer.codes(mark.weight).to(torch.int8)
-    scales = quantizer.spread_scale().expand(codes.shape)
-    return _Weight(mark, quantizer.layout.stored(codes).numpy(), quantizer.layout.stored(scales).numpy())
+    tensor = mark.quantizer.tensor(mark.weight)
+    scales = tensor.grid.spread(tensor.spec.group_size, tensor.layout.width).scale.expand(tensor.codes.shape)
+    return _Weight(mark, tensor.layout.stored(tensor.codes).numpy(), tensor.layout.stored(scales).numpy())
 
 
 def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | None:

@@ -9,6 +9,7 @@ import torch
 from onnxscript import opset18
 from torch import Tensor, nn
 
+from ..execution.interceptor import Call
 from ..runtime.quantization import PreparedLayer, Quantization, Tap, find_quantization
 from ..runtime.quantizers import ActivationQuantizer, WeightQuantizer
 from ..runtime.runners import Runner, running
@@ -69,8 +70,8 @@ class Marking(Runner):
     def output(self, tap: Tap, tensor: Tensor) -> Tensor:
         return self.activation(tap, tensor, 1)
 
-    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)
+    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
+        return call()
 
     def _marked(self, tensor: Tensor, mark: Mark) -> Tensor:
         self.marks.append(mark)

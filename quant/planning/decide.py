@@ -53,6 +53,7 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[s
         if saved and (weight := next(iter(found.weights))) in saved:
             layer.saved_as, layer.saved_reshaped = saved[weight]
 
+    counts = Counter(product.module for product in facts.products.values())
     others = left_alone(facts.graph, facts.layers)
     idle = [slot.module for slot in idle_weights(facts.graph, facts.layers) if _is_whole_module(slot, facts)]
     plan = Plan(
@@ -69,7 +70,9 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[s
         target=recipe.target,
         transforms=recipe.transforms,
         layers=layers,
-        matmuls={name: _decide_product(name, facts, recipe) for name in facts.products},
+        matmuls={
+            name: _decide_product(name, facts, recipe, counts[each.module]) for name, each in facts.products.items()
+        },
         shared_inputs=facts.shared_inputs,
         evidence=[
             Evidence(chain=[" ".join(filter(None, (s.op, s.source, str(s.range)))) for s in steps], layers=members)
@@ -181,7 +184,7 @@ def _describe_input(proved: Interval, steps: list[Step]) -> str:
     return "input may be negative"
 
 
-def _decide_product(name: str, facts: Facts, recipe: Recipe) -> MatmulPlan:
+def _decide_product(name: str, facts: Facts, recipe: Recipe, among: int) -> MatmulPlan:
     product = facts.products[name]
     wanted = getattr(recipe.matmuls, product.role)
     left, right = (
@@ -195,6 +198,7 @@ def _decide_product(name: str, facts: Facts, recipe: Recipe) -> MatmulPlan:
         right=right,
         why=f"the recipe {'sets' if wanted else 'does not set'} matmuls.{product.role}",
         macs=product.macs,
+        among=among if wanted else 0,
     )
 
 

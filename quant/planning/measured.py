@@ -6,6 +6,8 @@ from pydantic import field_validator
 
 from .specs import Schema
 
+GoalKind = Literal["weight_bits", "size", "float_macs", "max_kl"]
+
 
 class Point(Schema):
     """One plan's cost and damage."""
@@ -20,7 +22,7 @@ class Point(Schema):
 
 class Measured(Schema):
     metric: str  # "KL", "relative error", or the name of the user's function. Lower is better.
-    goal: Literal["weight_bits", "float_macs", "max_kl"]
+    goal: GoalKind
     budget: float
     tuned: Point  # this plan as a whole, on data kept aside from the search
     uniform: Point | None = None  # the same for the best untuned plan within the budget, if there is one

@@ -112,6 +112,7 @@ class MatmulPlan(Schema):
     right: Operand = Field(default_factory=Operand)
     why: str = ""
     macs: int = 0
+    among: int = 0  # how many products its module had. They are numbered, so another one would shift the names.
 
     @model_validator(mode="after")
     def _says_how(self) -> "MatmulPlan":
@@ -172,6 +173,18 @@ class Plan(Schema):
         if name not in self.layers:
             raise QuantplanError(f"The plan has no layer {name!r}.{suggest(name, self.layers)}")
         return self.layers[name]
+
+    def in_need_of_data(self) -> list[str]:
+        """The layers, products and transforms that cannot be carried out without calibration."""
+        layers = {name: layer for name, layer in self.layers.items() if layer.quantized}
+        products = {name: product for name, product in self.matmuls.items() if product.quantized}
+        inputs = [(name, layer.input) for name, layer in layers.items() if layer.kind != "embedding"]
+        inputs += [(name, side.input) for name, product in products.items() for side in (product.left, product.right)]
+        return [
+            *(name for name, spec in inputs if spec and (spec.mode == "static" or spec.balance)),
+            *(name for name, layer in layers.items() if layer.weight and layer.weight.rounding == "gptq"),
+            *(record.name for record in self.transforms if record.name == "smooth"),
+        ]
 
     @property
     def totals(self) -> Totals:

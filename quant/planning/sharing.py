@@ -1,5 +1,6 @@
 """Layers that have an input or a weight in common."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .plan import Plan
@@ -10,13 +11,13 @@ class OwnBytes(NamedTuple):
     after: int
 
 
-def sharing_groups(plan: Plan) -> list[list[str]]:
-    """Every layer, together with those that share its input or weight, directly or through another layer."""
+def sharing_groups(plan: Plan, others: Iterable[list[str]] = (), inputs: bool = True) -> list[list[str]]:
+    """Every layer, with those that share its weight, its input or one of the other groups, also through a third."""
     from scipy.cluster.hierarchy import DisjointSet
 
     sets = DisjointSet(plan.layers)
     ties = [[name, *layer.tied_to] for name, layer in plan.layers.items()]
-    for linked in (*plan.shared_inputs, *ties):
+    for linked in (*(plan.shared_inputs if inputs else ()), *ties, *others):
         known = [name for name in linked if name in plan.layers]
         for name in known[1:]:
             sets.merge(known[0], name)

@@ -44,7 +44,8 @@ def activation_ranges(
     if batches is not None:
         if quantization or planned.model is None:
             raise QuantplanError("Batches are run on the original model. Give that, or leave them out.")
-        from ..runtime import calibrate, prepare
+        from ..calibration import calibrate
+        from ..runtime import prepare
         from ..runtime.quantization import quantization_of
 
         # Ranges are seen in float, so the plan's slower work on weights would be wasted.
@@ -61,6 +62,6 @@ def activation_ranges(
         seen = quantization.observers.get(quantization.layers[name].input.point)
         if seen and seen.has_data:
             # Between integer kernels a tensor is observed before its clamp.
-            least, most = layer.input_range if quantization.plan.target == "onnxruntime" else UNBOUNDED
+            least, most = layer.input_range if quantization.target.rounds_outputs else UNBOUNDED
             ranges[name] = max(seen.low, least), min(seen.high, most)
     return ranges

@@ -52,6 +52,7 @@ def planned_model(
     from torch import nn
 
     from ..runtime.quantization import find_quantization
+    from ..runtime.scopes import uninstalled
     from ..sources.saved_layout import saved_weights
 
     if not isinstance(model, nn.Module) or example is None or isinstance(example, Plan):
@@ -59,7 +60,7 @@ def planned_model(
     if quantization := find_quantization(model):
         if plan is not None or recipe is not None:
             raise QuantplanError("A prepared model has its own plan. Give no other, or give the original model.")
-        with _in_float(model), examined(model, example, [], "eager", **reading) as (facts, _):
+        with uninstalled(model), examined(model, example, [], "eager", **reading) as (facts, _):
             yield PlannedModel(facts, quantization.plan, model, quantization)
         return
     if isinstance(wanted, Plan):
@@ -85,18 +86,3 @@ def _plan_for(
         return decide(facts, wanted, saved=saved).model_copy(update={"transforms": records})
     check_layers(wanted, facts)
     return wanted
-
-
-@contextmanager
-def _in_float(prepared: "nn.Module") -> Iterator[None]:
-    """Runs its own code alone, or each quantizer would be a dozen ops in the graph."""
-    from ..runtime.interception import Scoped
-
-    hooked = {m: m.forward for m in prepared.modules() if isinstance(m.forward, Scoped)}
-    try:
-        for module, scoped in hooked.items():
-            module.__dict__["forward"] = scoped.__wrapped__
-        yield
-    finally:
-        for module, scoped in hooked.items():
-            module.__dict__["forward"] = scoped

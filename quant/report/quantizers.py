@@ -43,11 +43,13 @@ def with_own_quantizers(box: Box, quantization: "Quantization", detail: str) -> 
     layer = quantization.layers.get(box.names[0])
     if layer is None or not layer.weights:
         return box
+    from ..formats.number_format import format_of
+
     spec = next(iter(layer.weights.values())).spec
-    scales = sum(each.scale.numel() for each in layer.weights.values())
+    scales = sum(format_of(spec).grid(each.scales).scale.numel() for each in layer.weights.values())
     lines = [f"w {spec}, {scales} scale{'s' * (scales > 1)}"]
     output = quantization.outputs.get(f"{layer.name}/output")
-    if quantization.plan.target == "onnxruntime" and output and output.quantizer:
+    if quantization.target.rounds_outputs and output and output.quantizer:
         lines.append(f"out {output.quantizer.spec} {_state(output.quantizer)}")
     shown = {"names": (), "normal": (*lines, *box.lines[1:]), "full": (*box.lines, *lines)}[detail]
     return replace(box, lines=shown, tooltip=(*box.tooltip, *lines))

@@ -1,7 +1,5 @@
-"""What lives inside a prepared model."""
+"""The prepared model: a copy that simulates its plan, and can be trained."""
 
-from .calibration import calibrate
 from .preparation import prepare
-from .storage import load, save
 
-__all__ = ["calibrate", "load", "prepare", "save"]
+__all__ = ["prepare"]

@@ -4,255 +4,214 @@ A layer is recognised by its weight, wherever that is read and however it was sl
 So no module is replaced, and a parent that reads a child's weight is quantized like any other.
 """
 
-import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from functools import cache, partial
-from typing import Any, Generic, TypeVar
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
 
+import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from analyzer.ir import ops
 
-from ..transforms.sites import Forward, opened
+from ..execution.interceptor import Call, Interceptor, Op, tensors_among
 from .attention import open_attention
-from .places import CLAMPS, KEEP_GRID
-from .quantization import PreparedLayer, Quantization, Tap
+from .integer_outputs import after_layer, between_layers
+from .labels import Labels
+from .quantization import PreparedLayer, Quantization, Tap, holder_of
 from .runners import runner_for
 
-_ALIASES = {
-    **dict.fromkeys(ops.names("float half bfloat16 double type cpu cuda"), "to"),
-    "T": "numpy_T",
-    "getitem": "index",
-    "iadd": "add",
-    "grouped_mm": "_grouped_mm",
-}
-_PRODUCTS = frozenset({*ops.PRODUCTS, "einsum"})
+PRODUCTS = frozenset({*ops.PRODUCTS, "einsum", ops.ATTENTION})
+
 _ADDEND_FIRST = ops.names("addmm addmv baddbmm")
-_READS_CONTENT = ops.names("numpy_T mT data")
+_JOINS = ops.names("cat stack")
+_SAME_MEMORY = ops.names("data detach")
 
-Label = TypeVar("Label")
-
-
-class Scoped(Forward):
-    """A module's `forward`. The outermost one turns interception on, so nothing outlives a call."""
-
-    def __init__(self, module: nn.Module, name: str, quantization: Quantization) -> None:
-        super().__init__(module, vars(module).get("forward"))
-        self.name, self.quantization = name, quantization
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        run = _RUN.get()
-        if run is not None and run.quantization is self.quantization:
-            return run.enter(self.name, self.__wrapped__, args, kwargs)
-        run = _Run(self.quantization)
-        token = _RUN.set(run)
-        try:
-            with run:
-                return run.enter(self.name, self.__wrapped__, args, kwargs)
-        finally:
-            _RUN.reset(token)
+Reader = tuple[PreparedLayer, str]  # a layer, and its name for a weight
 
 
-class _Labels(Generic[Label]):
-    """Notes on tensors, which do not keep them alive."""
+@dataclass
+class Frame:
+    """One call of a module's forward, or of another method from outside."""
 
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[Tensor], Label]] = {}
-
-    def get(self, tensor: Any) -> Label | None:
-        known = self._known.get(id(tensor))
-        return known[1] if known and known[0]() is tensor else None
-
-    def set(self, tensor: Tensor, label: Label) -> None:
-        self._known[id(tensor)] = weakref.ref(tensor), label
-
-    def drop(self, tensor: Any) -> None:
-        self._known.pop(id(tensor), None)
+    module: str
+    is_forward: bool = True
+    has_sites: bool = True  # false if the plan never saw this code
+    counts: Counter[str] = field(default_factory=Counter)  # of the ops so far
+    used_own_weight: bool = False
 
 
-class _Run(TorchFunctionMode):
+class Run(Interceptor):
+    """One call of a prepared model, or of a part of it."""
+
     def __init__(self, quantization: Quantization) -> None:
         super().__init__()
         self.quantization, self.runner = quantization, runner_for(quantization)
-        self._frames: list[tuple[str, Counter[str]]] = []
-        self._readers: dict[int, list[tuple[PreparedLayer, str]]] = defaultdict(list)
+        self.frames = [Frame("", is_forward=False, has_sites=False)]
+        self.is_training = torch.is_grad_enabled()
+        self._rounded: dict[tuple[str, str, int], Tensor] = {}
+        self._readers: dict[int, list[Reader]] = {}
+        self._noticed: list[Tensor] = []  # so that no id is used again
+        self._aliases: Labels[Tensor] = Labels()
+        self.notice(quantization.model, "")
+
+    def notice(self, module: nn.Module, path: str) -> None:
+        """Learns which tensors are the weights now, in the model or in a replica of a part of it."""
+        quantization, prefix = self.quantization, f"{path}." if path else ""
         for layer in quantization.layers.values():
             for name in layer.place.weights:
-                self._readers[id(quantization.parameter_of(name))].append((layer, name))
-        self._rounded: dict[tuple[str, str], Tensor] = {}
-        self._weights: _Labels[list[PreparedLayer]] = _Labels()
-        self._outputs: _Labels[Tap] = _Labels()  # tensors on an integer kernel's grid
-        self._before_norm: _Labels[Tap] = _Labels()
+                if module is quantization.model:
+                    weight = quantization.parameter_of(name)
+                elif name.startswith(prefix):
+                    weight = getattr(*holder_of(module, name.removeprefix(prefix)))
+                else:
+                    continue
+                if (layer, name) not in (readers := self._readers.setdefault(id(weight), [])):
+                    readers.append((layer, name))
+                    self._noticed.append(weight)
 
-    def enter(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._frames.append((name, Counter()))
+    @contextmanager
+    def inside(self, frame: Frame) -> Iterator[None]:
+        self.frames.append(frame)
         try:
-            return forward(*args, **kwargs)
+            yield
         finally:
-            self._frames.pop()
+            self.frames.pop()
+            if not self.frames[-1].is_forward:
+                self._rounded.clear()  # between two calls of forward, a method may train the weights
+        layer = self.quantization.layers.get(frame.module)
+        if frame.is_forward and layer and layer.weights and not frame.used_own_weight and layer.place.is_own:
+            warnings.warn(
+                f"{frame.module or 'The model'} ran without its planned weight, so it may have used a float copy. "
+                "If it caches its weight, clear that cache.",
+                stacklevel=2,
+            )
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        op, in_place = _op_of(func)
-        if not op:
-            return func(*args, **kwargs)
-        if func is functional.multi_head_attention_forward:
-            with self:
-                return opened(func)(*args, **kwargs)
-        scope, counts = self._frames[-1]
-        site = scope, op, counts[op]
-        counts[op] += 1
+    def opens(self, composite: str) -> bool:
+        return composite == "multi_head_attention_forward"
 
-        tensors = list(_tensors(args, kwargs))
-        if stored := [each for each in tensors[in_place:] if id(each) in self._readers]:
-            args, kwargs = _swapped(args, kwargs, {id(each): self._weight(each, op) for each in stored})
-            tensors = list(_tensors(args, kwargs))
-        if layers := [layer for each in tensors for layer in self._weights.get(each) or ()]:
-            return self._with_weights(list(dict.fromkeys(layers)), op, tensors, func, args, kwargs)
-        if site in self.quantization.sites:
-            return self._product(self.quantization.sites[site], op, tensors, func, args, kwargs)
-        if self.runner.sees_outputs and tensors:
-            return self._between_kernels(op, in_place, tensors, func, args, kwargs)
-        return func(*args, **kwargs)
+    def intercept(self, op: Op, call: Call) -> Any:
+        frame = self.frames[-1]
+        site = frame.module, op.name, frame.counts[op.name]
+        frame.counts[op.name] += 1
 
-    def _weight(self, parameter: Tensor, op: str) -> Tensor:
+        tensors = call.tensors
+        written = len(list(tensors_among(*call.args[:1]))) if op.in_place else 0
+        stored = {
+            position: weight
+            for position, each in enumerate(tensors)
+            if position >= written and (weight := self._stored(each)) is not None
+        }
+        if stored and op.name in _SAME_MEMORY:  # a write through the result must reach the weight itself
+            self._aliases.set(result := call(), stored[0])
+            return result
+        rounded = {position: self._weight(weight, op.name) for position, weight in stored.items()}
+        if rounded := {position: weight for position, weight in rounded.items() if weight is not None}:
+            call = call.replacing(rounded)
+            tensors = call.tensors
+        if layers := [layer for each in tensors for layer in self.quantization.from_weights.get(each) or ()]:
+            return self._with_weights(list(dict.fromkeys(layers)), op.name, call)
+        if frame.has_sites and site in self.quantization.sites:
+            return self._product(self.quantization.sites[site], op.name, call)
+        return between_layers(self.runner, op, call) if self.runner.sees_outputs else call()
+
+    def _stored(self, tensor: Tensor) -> Tensor | None:
+        """The planned weight that a tensor is, if it is one."""
+        if id(tensor) not in self._readers and isinstance(tensor, nn.Parameter) and tensor.dim() > 1:
+            self.notice(self.quantization.model, "")  # it may have been loaded on demand
+            self._readers.setdefault(id(tensor), [])
+            self._noticed.append(tensor)
+        return tensor if self._readers.get(id(tensor)) else self._aliases.get(tensor)
+
+    def _weight(self, parameter: Tensor, op: str) -> Tensor | None:
         """A tied parameter stands for the layer that reads it here, and so may be quantized in several ways."""
-        scope = self._frames[-1][0]
-        layer, name = max(
-            self._readers[id(parameter)],
-            key=lambda reader: (
-                scope in reader[0].place.scopes,
-                (reader[0].place.kind == "embedding") == op.startswith("embedding"),
-            ),
-        )
-        if (layer.name, name) not in self._rounded:
-            rounded = self.runner.weight(layer, name, parameter)
-            self._rounded[layer.name, name] = rounded = rounded.view_as(rounded)  # a label of its own, if tied
-            self._weights.set(rounded, [layer])
-        return self._rounded[layer.name, name]
+        frame = self.frames[-1]
 
-    def _with_weights(
-        self, layers: list[PreparedLayer], op: str, tensors: list[Tensor], func: Any, args: Any, kwargs: Any
-    ) -> Any:
-        place = layers[-1].place
-        operands = tensors[op in _ADDEND_FIRST :]
-        data = next((each for each in operands if not self._weights.get(each)), operands[0])
-        is_layer = op in place.ops or (op in _PRODUCTS and not place.computed)
-        if not (is_layer and len(operands) > 1 and any(map(self._weights.get, operands))):
-            result = func(*args, **kwargs)
-            moves = op in ("cat", "stack") or (op in ops.MOVES and self._weights.get(tensors[0]))
-            if moves or (place.computed and op not in ops.MOVES):
-                for each in _tensors((result,), {}):
-                    self._weights.set(each, layers)
+        def fit(reader: Reader) -> tuple[bool, bool]:
+            place = reader[0].place
+            return frame.module in place.scopes, (place.kind == "embedding") == op.startswith("embedding")
+
+        layer, name = max(self._readers[id(parameter)], key=fit)
+        computes = op in ops.MOVES or op in _JOINS or op in PRODUCTS or op in layer.place.ops or layer.place.computed
+        if not (frame.is_forward or computes):
+            return None  # such a method may be saving or training the weight
+        key = layer.name, name, id(parameter)
+        if key not in self._rounded or not frame.is_forward:
+            rounded = self.runner.weight(layer, name, parameter)
+            self._rounded[key] = rounded = rounded.view_as(rounded)  # a label of its own, if tied
+            self.quantization.from_weights.set(rounded, [layer])
+        return self._rounded[key]
+
+    def _with_weights(self, layers: list[PreparedLayer], op: str, call: Call) -> Any:
+        place, tensors, from_weights = layers[-1].place, call.tensors, self.quantization.from_weights
+        first = 1 if op in _ADDEND_FIRST else 0
+        operands = tensors[first:]
+        is_layer = op in place.ops or (op in PRODUCTS and op != ops.ATTENTION and not place.computed)
+        if not (is_layer and len(operands) > 1 and any(map(from_weights.get, operands))):
+            result = call()
+            is_moved = op in _JOINS or (op in ops.MOVES and from_weights.get(tensors[0]))
+            if is_moved or (place.computed and op not in ops.MOVES):
+                for each in tensors_among(result):
+                    from_weights.set(each, layers)
             return result
 
-        axis = place.channel_axis
-        if op in _PRODUCTS and op not in ("einsum", "tensordot", "linear", "inner"):
-            axis = -2 if data is operands[1] and data.dim() > 1 else -1
-        elif op == "convolution":
-            axis = data.dim() - operands[1].dim() + 1  # there may be no batch axis
-        given = data
+        self._check_recomputation(layers[-1].name, any(layer.weights or layer.input.quantizer for layer in layers))
+        self.frames[-1].used_own_weight |= any(layer.name == self.frames[-1].module for layer in layers)
+        position = next((index for index, each in enumerate(operands) if not from_weights.get(each)), 0)
+        data = operands[position]
+        axis = _channel_axis(op, operands, position, place.channel_axis)
         if data.is_floating_point():
             # Weights that were joined for one product read one input, so one quantizer has to do.
             versions = [self.runner.activation(layer.input, data, axis) for layer in layers]
-            given = next((each for each in versions if each is not data), data)
-            args, kwargs = _swapped(args, kwargs, {id(data): given}, skip=op in _ADDEND_FIRST, once=True)
-        result = self.runner.call(layers[-1], given, axis, func, args, kwargs)
-        tap = self.quantization.outputs.get(f"{layers[-1].name}/output")
-        if not (self.runner.sees_outputs and tap and tap.quantizer and len(layers) == 1):
-            return result
-        if self.quantization.results[tap.name].after_norm:
-            self._before_norm.set(result, tap)
-            return result
-        return self._written(tap, result)
+            data = next((each for each in versions if each is not data), data)
+            call = call.replacing({first + position: data})
+        result = self.runner.call(layers[-1], data, axis, call)
+        return after_layer(self.runner, layers[0], result) if self.runner.sees_outputs and len(layers) == 1 else result
 
-    def _product(self, names: list[str], op: str, tensors: list[Tensor], func: Any, args: Any, kwargs: Any) -> Any:
+    def _product(self, names: list[str], op: str, call: Call) -> Any:
         pairs = [self.quantization.products[name] for name in names]
         if not any(tap.quantizer for pair in pairs for tap in pair):
-            return func(*args, **kwargs)
+            return call()
+        self._check_recomputation(names[0], True)
 
         def quantized(taps: tuple[Tap, Tap], left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
             axis = -1 if op in ("linear", "inner", "einsum") or right.dim() == 1 else -2
             return self.runner.activation(taps[0], left, -1), self.runner.activation(taps[1], right, axis)
 
         if op == ops.ATTENTION:
-            return open_attention(partial(quantized, pairs[0]), partial(quantized, pairs[1]), *args, **kwargs)
-        first = int(op in _ADDEND_FIRST)
-        changed = iter([*tensors[:first], *quantized(pairs[0], *tensors[first : first + 2]), *tensors[first + 2 :]])
-        args, kwargs = _mapped(args, kwargs, lambda _: next(changed))
-        return func(*args, **kwargs)
+            return open_attention(partial(quantized, pairs[0]), partial(quantized, pairs[1]), *call.args, **call.kwargs)
+        first = 1 if op in _ADDEND_FIRST else 0
+        return call.replacing(dict(enumerate(quantized(pairs[0], *call.tensors[first : first + 2]), first)))()
 
-    def _between_kernels(
-        self, op: str, in_place: bool, tensors: list[Tensor], func: Any, args: Any, kwargs: Any
-    ) -> Any:
-        """Follows the results of integer kernels as `find_results` does on the graph."""
-        sources = [self._outputs.get(each) for each in tensors]
-        result = func(*args, **kwargs)
-        if not isinstance(result, Tensor):
-            return result
-        if op == "batch_norm" and (tap := self._before_norm.get(tensors[0])):
-            return self._written(tap, result)
-        if sources[0] and op in KEEP_GRID:
-            return self._written(sources[0], result)
-        if sources[0] and op in CLAMPS:
-            self._outputs.set(result, sources[0])
-        elif op == "add" and all(sources):
-            self._outputs.drop(result)
-            tap = self.quantization.sums.get(tuple(sorted(each.name for each in sources if each)))
-            if tap and tap.quantizer:
-                result = result.copy_(self._written(tap, result.clone())) if in_place else self._written(tap, result)
-                self._outputs.set(result, tap)
-        elif in_place:
-            self._outputs.drop(result)
-        return result
-
-    def _written(self, tap: Tap, tensor: Tensor) -> Tensor:
-        tensor = self.runner.output(tap, tensor)
-        self._outputs.set(tensor, tap)
-        return tensor
+    def _check_recomputation(self, name: str, is_quantized: bool) -> None:
+        if self.is_training and is_quantized and _is_in_checkpointed_function():
+            warnings.warn(
+                f"Gradient checkpointing will compute {name} again in float, so its gradients are wrong. "
+                "Give `checkpoint` a module or one of its methods, not a lambda or a plain function.",
+                stacklevel=2,
+            )
 
 
-_RUN: ContextVar[_Run | None] = ContextVar("run", default=None)
+def _channel_axis(op: str, operands: list[Tensor], position: int, usual: int) -> int:
+    data = operands[position]
+    if op == "convolution":
+        return data.dim() - operands[1].dim() + 1  # there may be no batch axis
+    if op in ops.PRODUCTS and op not in ("tensordot", "linear", "inner"):
+        return -2 if position == 1 and data.dim() > 1 else -1
+    return usual
 
 
-@cache
-def _op_of(func: Any) -> tuple[str, bool]:
-    """The analyzer's name for a function, and whether it writes to its first operand. No name if it reads no data."""
-    name = getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", None) or getattr(func, "__name__", "")
-    if name == "__get__":
-        name = _ALIASES.get(name := getattr(func.__self__, "__name__", ""), name)
-        return name if name in _READS_CONTENT else "", False
-    name = name.removeprefix("aten::")
-    is_operator = name.startswith("__")
-    in_place = name in ("__setitem__", "__set__", "__iadd__", "__imul__") or (name.endswith("_") and not is_operator)
-    name = name.strip("_") if is_operator else name.removesuffix("_")
-    name = _ALIASES.get(name, name)
-    return "" if ops.SHAPE_ONLY.get(name) == "self" and not in_place else ops.SPELLINGS.get(name, name), in_place
-
-
-def _tensors(args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for arg in (*args, *kwargs.values()):
-        if isinstance(arg, Tensor):
-            yield arg
-        elif isinstance(arg, list | tuple):
-            yield from (each for each in arg if isinstance(each, Tensor))
-
-
-def _mapped(args: Any, kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> tuple[Any, dict[str, Any]]:
-    def mapped(arg: Any) -> Any:
-        if type(arg) in (list, tuple):
-            return type(arg)(change(each) if isinstance(each, Tensor) else each for each in arg)
-        return change(arg) if isinstance(arg, Tensor) else arg
-
-    return tuple(map(mapped, args)), {key: mapped(arg) for key, arg in kwargs.items()}
-
-
-def _swapped(
-    args: Any, kwargs: dict[str, Any], new: dict[int, Tensor], skip: int = 0, once: bool = False
-) -> tuple[Any, dict[str, Any]]:
-    rest, kwargs = _mapped(args[skip:], kwargs, lambda each: (new.pop if once else new.get)(id(each), each))
-    return (*args[:skip], *rest), kwargs
+def _is_in_checkpointed_function() -> bool:
+    """Whether torch's checkpointing is nearer on the stack than any method that would start a run of its own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.scopes":
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            return True
+        frame = frame.f_back
+    return False

@@ -4,26 +4,21 @@ Computing it on dequantized floats rounds a few outputs the other way. Each of t
 by the end of a deep network the simulation has other noise than the runtime.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ..execution.interceptor import Call
 
-def integer_convolution(
-    func: Any, args: Any, input_scale: Tensor, weight_scale: Tensor, output_scale: Tensor
-) -> Tensor:
-    """`args` start with the dequantized input and weight, and the bias. Sums of codes are exact in float32."""
-    data, weight, bias, *settings = args
-    input_scale, weight_scale, output_scale = (
-        input_scale.detach(),
-        weight_scale.detach().flatten(),
-        output_scale.detach(),
-    )
+
+def integer_convolution(call: Call, input_scale: Tensor, weight_scale: Tensor, output_scale: Tensor) -> Tensor:
+    """The call starts with the dequantized input and weight, and the bias. Sums of codes are exact in float32."""
+    data, weight, bias, *settings = call.args
+    input_scale, output_scale = input_scale.detach().to(data.device), output_scale.detach().to(data.device)
+    weight_scale = weight_scale.detach().flatten().to(data.device)
     unit, spatial = input_scale * weight_scale, [1] * (weight.dim() - 2)
     with torch.autocast(data.device.type, enabled=False):
         codes = _rounded(data.float() / input_scale), _rounded(weight.float() / weight_scale.view(-1, 1, *spatial))
-        sums = func(*codes, None, *settings)
+        sums = call.func(*codes, None, *settings, **call.kwargs)
     if bias is not None:
         sums = sums + _rounded(bias / unit).view(-1, *spatial)
     return (_rounded(sums * (unit / output_scale).view(-1, *spatial)) * output_scale).to(data.dtype)

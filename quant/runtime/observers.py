@@ -21,14 +21,15 @@ class Observer:
     Those bins are under 1% wide at any magnitude and never move, so counts simply add up.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_histogram: bool = True) -> None:
+        self._keeps_histogram = keeps_histogram
         self.low, self.high = inf, -inf
         self.counts: Tensor | None = None
         self.channel_peaks: Tensor | None = None  # the largest magnitude in each channel
 
     @property
     def has_data(self) -> bool:
-        return self.counts is not None
+        return self.low <= self.high
 
     def update(self, tensor: Tensor, name: str, channel_axis: int | None = None) -> None:
         values = tensor.detach().float()
@@ -36,23 +37,23 @@ class Observer:
             return
         low, high = map(float, torch.aminmax(values))
         if not -inf < low <= high < inf:
-            raise QuantplanError(f"NaN or infinity reached {name}. Check the data, and the layers before it.")
-        bins = (values.reshape(-1).view(torch.int32) >> 16).add_(_BINS // 2)
-        peaks = None
+            raise not_finite(name)
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        if self._keeps_histogram:
+            bins = (values.reshape(-1).view(torch.int32) >> 16).add_(_BINS // 2)
+            counts = torch.bincount(bins, minlength=_BINS).cpu()
+            self.counts = counts if self.counts is None else self.counts + counts
         if channel_axis is not None:
             peaks = values.movedim(channel_axis, -1).reshape(-1, values.shape[channel_axis]).abs().amax(0).cpu()
-        self._add(low, high, torch.bincount(bins, minlength=_BINS).cpu(), peaks)
-
-    def merge(self, other: "Observer") -> None:
-        if other.counts is not None:
-            self._add(other.low, other.high, other.counts, other.channel_peaks)
+            known = self.channel_peaks
+            self.channel_peaks = peaks if known is None or known.shape != peaks.shape else known.maximum(peaks)
 
     def range(self, method: str, bounds: Bounds, quantize: Callable[[Tensor, float, float], Tensor]) -> Bounds:
         """The range to cover. `quantize(values, low, high)` shows what a candidate would do."""
-        assert self.counts is not None
         low, high = (min(max(extreme, bounds[0]), bounds[1]) for extreme in (self.low, self.high))
         if method == "minmax":
             return low, high
+        assert self.counts is not None
         bins = self.counts.nonzero()[:, 0]
         centres = ((bins - _BINS // 2 << 16) + 2**15).int().view(torch.float32)
         values, order = centres.clamp(low, high).sort()
@@ -70,9 +71,6 @@ class Observer:
         both = min(((low * share, high * share) for share in _MSE_FRACTIONS), key=error)
         return min([both, *((low * share, both[1]) for share in _MSE_FRACTIONS if low < 0)], key=error)
 
-    def _add(self, low: float, high: float, counts: Tensor, peaks: Tensor | None) -> None:
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        self.counts = counts if self.counts is None else self.counts + counts
-        if peaks is not None:
-            known = self.channel_peaks
-            self.channel_peaks = peaks if known is None or known.shape != peaks.shape else known.maximum(peaks)
+
+def not_finite(name: str) -> QuantplanError:
+    return QuantplanError(f"NaN or infinity reached {name or 'the model'}. Check the data, and the layers before it.")

@@ -8,8 +8,8 @@ from analyzer.ir.graph import Node, Value
 from analyzer.passes.layers import Layer
 from analyzer.passes.ranges.interval import Interval, hull
 
+from ..formats.layout import Layout
 from ..planning.plan import UNBOUNDED, Bounds
-from .quantizers import Layout
 
 CLAMPS = ops.names("relu relu6 hardtanh clamp clamp_min")
 # Each element of the result is one of the operand's, so it lies on the same integer grid.
@@ -24,7 +24,13 @@ class LayerPlace:
     ops: frozenset[str]  # the ops that they read it with
     channel_axis: int  # of the input
     computed: bool  # arithmetic lies between the parameter and the op, as in a weight norm
+    is_own: bool  # the layer is a module, and only that module's own forward reads the weight
     whole_rows: bool  # each call multiplies its input by whole rows, not by a transpose or by some of the columns
+
+    @property
+    def can_balance(self) -> bool:
+        is_matrix = all(len(layout.shape) == 2 for layout in self.weights.values()) and self.channel_axis < 0
+        return self.kind == "linear" and is_matrix and self.whole_rows and not self.computed
 
 
 @dataclass
@@ -49,6 +55,7 @@ def layer_place(layer: Layer, facts: Facts) -> LayerPlace:
         ops=frozenset(call.node.op for call in seen.calls),
         channel_axis=seen.calls[0].channel_axis,
         computed=any(_is_computed(weight, facts) for weight in seen.weights.values()),
+        is_own=scopes == {layer.name},
         whole_rows=all(
             call.summed_axes == seen.summed_axes and [(call.data.shape or (0,))[call.channel_axis]] == seen.widths
             for call in seen.calls

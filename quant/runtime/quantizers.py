@@ -1,44 +1,43 @@
 """Rounds tensors as integer hardware would, and returns floats. Gradients pass straight through."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from math import nan
+from math import inf, nan
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from ..formats.fp8 import FP8, LARGEST_FP8
+from ..formats.grid import TINY, Grid
+from ..formats.layout import Layout
+from ..formats.number_format import Scales, as_scale, format_of
+from ..formats.tensor import QuantizedTensor
 from ..planning.plan import Bounds
-from ..planning.specs import InputSpec, Spec, WeightSpec
+from ..planning.specs import InputSpec, WeightSpec
 from .observers import Observer
 
-FP8 = torch.float8_e4m3fn
-TINY = 1e-12  # the least scale, so that a tensor of zeros divides safely
-REDUCED_CODE = 64  # the largest for which two products with a byte add up within 16 bits
 
-
-def limits(spec: Spec) -> tuple[float, float]:
+def limits(spec: InputSpec) -> tuple[float, float]:
     """The lowest and the highest code."""
     if spec.format == "fp8":
-        return -448, 448
-    if isinstance(spec, InputSpec) and (spec.asymmetric or not spec.signed):
+        return -LARGEST_FP8, LARGEST_FP8
+    if spec.asymmetric or not spec.signed:
         return 0, 2**spec.bits - 1
-    if isinstance(spec, WeightSpec) and spec.is_reduced:
-        return -REDUCED_CODE, REDUCED_CODE
     return -(2 ** (spec.bits - 1)), 2 ** (spec.bits - 1) - 1
 
 
-def to_codes(steps: Tensor, spec: Spec, zero: Tensor | float = 0) -> Tensor:
+def to_codes(steps: Tensor, spec: InputSpec, zero: Tensor | float = 0) -> Tensor:
     """The nearest code to each number of steps, less the zero point, as a float."""
     low, high = limits(spec)
-    clipped = steps.clamp(low - zero, high - zero)  # type: ignore[arg-type]
-    plain = clipped.detach()
-    codes = plain.to(FP8).float() if spec.format == "fp8" else plain.round()
-    if not clipped.requires_grad:
+    clipped = steps.detach().clamp(low - zero, high - zero)  # type: ignore[arg-type]
+    return _straight_through(clipped.to(FP8).float() if spec.format == "fp8" else clipped.round(), steps, clipped)
+
+
+def _straight_through(codes: Tensor, steps: Tensor, clipped: Tensor) -> Tensor:
+    """What rounds to an end code was not clipped, so the largest value of a tensor learns too."""
+    if not steps.requires_grad:
         return codes
-    # What rounds to an end code was not clipped, so the largest weight of a channel learns too.
-    inside = torch.where((steps - plain).abs() < 0.5, steps, plain)
+    inside = torch.where((steps - clipped).abs() < 0.5, steps, clipped)
     return codes + (inside - inside.detach())
 
 
@@ -58,19 +57,20 @@ class Quantizer(nn.Module):
 
     base: Tensor
     balance: Tensor | None  # for each input channel, what the input is divided by and the weight multiplied by
+    log_gain: nn.Parameter | None
 
-    def __init__(self, base: Tensor, learned: bool = True) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("base", base)
+        self.register_buffer("base", None)
         self.register_buffer("balance", None)
-        self.log_gain = nn.Parameter(torch.zeros_like(base)) if learned else None
+        self.register_parameter("log_gain", None)
 
     @property
     def scale(self) -> Tensor:
-        return self.base.float() if self.log_gain is None else self.base.float() * self.log_gain.float().exp()
+        return self.base if self.log_gain is None else self.base * self.log_gain.exp()
 
     def set_scale(self, scale: Tensor) -> None:
-        self.base = scale.detach().to(self.base.device, torch.float32).reshape(self.base.shape).clone()
+        self.base = scale.detach().to(self.base.device, torch.float32, copy=True)
         if self.log_gain is not None:
             self.log_gain.data.zero_()
 
@@ -83,9 +83,12 @@ class ActivationQuantizer(Quantizer):
     zero: Tensor
 
     def __init__(self, spec: InputSpec, bounds: Bounds, device: torch.device) -> None:
-        super().__init__(torch.tensor(nan, device=device), learned=spec.mode == "static")
+        super().__init__()
         self.spec, self.bounds = spec, bounds
+        self.base = torch.tensor(nan, device=device)
         self.register_buffer("zero", torch.zeros((), device=device))
+        if spec.mode == "static":
+            self.log_gain = nn.Parameter(torch.zeros_like(self.base))
 
     @property
     def is_ready(self) -> bool:
@@ -114,10 +117,10 @@ class ActivationQuantizer(Quantizer):
             return tensor
         values, balance = tensor.float(), self.balance
         if balance is not None:
-            balance = balance.reshape(-1, *[1] * (-1 - channel_axis))
+            balance = balance.to(tensor.device).reshape(-1, *[1] * (-1 - channel_axis))
             values = values * balance.reciprocal()
         if self.spec.mode == "static":
-            scale, zero = self.scale, self.zero
+            scale, zero = self.scale.to(tensor.device), self.zero
         else:
             axes = (channel_axis,) if self.spec.granularity == "token" else ()
             scale, zero = grid(self.spec, values.detach().amin(axes, True), values.detach().amax(axes, True))
@@ -128,101 +131,88 @@ class ActivationQuantizer(Quantizer):
         return str(self.spec)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Sees a stored weight as a matrix with one row for each output channel."""
-
-    shape: tuple[int, ...]
-    summed_axes: tuple[int, ...]
-    blocks: int = 1  # a grouped transposed convolution stacks its groups along a summed axis
-
-    def rows(self, weight: Tensor) -> Tensor:
-        moved = weight.reshape(self.blocked).permute(self.order)
-        return moved.flatten(moved.dim() - len(self.summed_axes)).flatten(0, -2)
-
-    def stored(self, rows: Tensor) -> Tensor:
-        order = self.order
-        moved = rows.reshape([self.blocked[axis] for axis in order])
-        return moved.permute([order.index(axis) for axis in range(len(order))]).reshape(self.shape)
-
-    @property
-    def blocked(self) -> tuple[int, ...]:
-        return self.blocks, self.shape[0] // self.blocks, *self.shape[1:]
-
-    @property
-    def order(self) -> list[int]:
-        summed = [axis + 1 for axis in self.summed_axes]
-        return [axis for axis in range(len(self.shape) + 1) if axis not in summed] + summed
-
-
 class WeightQuantizer(Quantizer):
-    """Codes and steps are matrices, as `layout.rows` gives them. Scales are (1, 1), (rows, 1) or (rows, groups)."""
+    """Rounds a float weight at each call, so that the weight can be trained. It is empty until it adopts a tensor."""
 
-    correction: Tensor | None  # moves the weight onto codes that were chosen for it
+    # Leads from the nearest codes to those that were chosen: as int8 it adds to the codes, as a float to the weight.
+    correction: Tensor | None
 
-    def __init__(self, spec: WeightSpec, layout: Layout, weight: Tensor) -> None:
-        rows, width = layout.rows(torch.empty(layout.shape, device="meta")).shape
-        shape = (1, 1) if spec.granularity == "tensor" else (rows, -(-width // (spec.group_size or width)))
-        super().__init__(torch.ones(shape, device=weight.device))
-        self.spec, self.layout, self.width = spec, layout, width
+    def __init__(self, spec: WeightSpec, layout: Layout) -> None:
+        super().__init__()
+        self.spec, self.layout = spec, layout
         self.register_buffer("correction", None)
-        self._kept: tuple[Any, Tensor] | None = None
-        self.fit(weight)
-
-    def fit(self, weight: Tensor) -> None:
-        """Nearest rounding, with scales that just cover the weight."""
-        rows = self.layout.rows(weight.detach()).float().abs()
-        if self.balance is not None:
-            rows = rows * self.balance.nan_to_num(1)
-        size = min(self.spec.group_size or self.width, self.width)
-        if self.width % size:
-            rows = functional.pad(rows, (0, -self.width % size))
-        peaks = rows.amax() if self.spec.granularity == "tensor" else rows.unflatten(1, (-1, size)).amax(2)
-        self.set_scale((peaks / limits(self.spec)[1]).clamp(min=TINY))
-
-    def set_scale(self, scale: Tensor) -> None:
-        super().set_scale(scale)
-        self.correction = self._kept = None
-
-    def spread_scale(self) -> Tensor:
-        """The scales in a shape that broadcasts over the rows."""
-        scale = self.scale
-        return scale.repeat_interleave(self.spec.group_size or 1, 1)[:, : self.width] if scale.shape[1] > 1 else scale
-
-    def steps(self) -> Tensor:
-        """What one code is worth."""
-        return self.spread_scale() if self.balance is None else self.spread_scale() / self.balance
-
-    def codes(self, weight: Tensor) -> Tensor:
-        rows = self.layout.rows(weight).float()
-        return to_codes((rows if self.correction is None else rows + self.correction) / self.steps(), self.spec)
+        self._fixed: list[str] = []  # the names of those scales that do not learn, each a buffer
 
     @torch.no_grad()
-    def set_codes(self, weight: Tensor, codes: Tensor) -> None:
-        """Use these codes instead of the nearest. The float weight stays as it is, and training goes on from here."""
-        self.correction = self._kept = None
-        if not torch.equal(self.codes(weight), codes := codes.to(weight.device, torch.float32)):
-            self.correction = codes * self.steps() - self.layout.rows(weight).float()
+    def adopt(self, tensor: QuantizedTensor, weight: Tensor) -> None:
+        """From now on the weight gives these codes. It stays as it is, and training goes on from there."""
+        tensor = tensor.to(weight.device)
+        fixed = dict(tensor.scales)
+        if tensor.format.has_free_scale:
+            self.base = fixed.pop("scale").float().clone()
+            if self.log_gain is None:
+                self.log_gain = nn.Parameter(torch.zeros_like(self.base))
+            self.log_gain.zero_()
+        for name, scale in fixed.items():
+            self.register_buffer(f"fixed_{name}", scale)
+        self._fixed, self.balance, self.correction = list(fixed), tensor.balance, None
+
+        rows, spread, codes = self.layout.rows(weight).float(), self._spread(weight.device), tensor.codes.float()
+        shift = codes - self._codes(rows, spread)
+        if shift.any():
+            is_small = torch.equal(shift, shift.to(torch.int8))
+            self.correction = shift.to(torch.int8) if is_small else spread.values(codes) - rows
+
+    @property
+    def scales(self) -> Scales:
+        scales = {name: self.get_buffer(f"fixed_{name}") for name in self._fixed}
+        if self.log_gain is not None:
+            scales["scale"] = as_scale(self.scale.detach(), self.spec.scale_type)
+        return scales
+
+    @torch.no_grad()
+    def tensor(self, weight: Tensor) -> QuantizedTensor:
+        codes = self._codes(self.layout.rows(weight).float(), self._spread(weight.device))
+        return QuantizedTensor(
+            self.spec, self.layout, codes.to(format_of(self.spec).code_type), self.scales, self.balance
+        )
 
     def forward(self, weight: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or weight.is_inference():
-            self._kept = None
-            return self._rounded(weight)
-        # Inference reuses the result. A write through `.data` leaves `_version` alone, so samples are compared too.
-        sample = weight.reshape(-1)[:: weight.numel() // 251 + 1]
-        parts = (weight, *self.parameters(), *self.buffers())
-        state = [(part.data_ptr(), part.is_inference() or part._version) for part in parts], sample.tolist()
-        if self._kept is None or self._kept[0] != state:
-            self._kept = state, self._rounded(weight)
-        return self._kept[1]
+        spread = self._spread(weight.device)
+        values = spread.values(self._codes(self.layout.rows(weight).float(), spread))
+        return self.layout.stored(values).to(weight.dtype).contiguous()
 
-    def _rounded(self, weight: Tensor) -> Tensor:
-        return self.layout.stored(self.codes(weight) * self.steps()).to(weight.dtype).contiguous()
+    def _spread(self, device: torch.device) -> Grid:
+        stored = format_of(self.spec).grid(self.scales)
+        if self.log_gain is not None and torch.is_grad_enabled():
+            learned = self.scale
+            stored = Grid(stored.scale + (learned - learned.detach()), stored.zero, stored.minimum)
+        spread = stored.spread(self.spec.group_size, self.layout.width, self.balance)
+        return spread.map(lambda each: each.to(device))  # a replica's weight is on another device
+
+    def _codes(self, rows: Tensor, spread: Grid) -> Tensor:
+        nearest = format_of(self.spec).nearest
+        correction = None if self.correction is None else self.correction.to(rows.device)
+        moves_weight = correction is not None and correction.is_floating_point()
+        steps = spread.steps(rows + correction if moves_weight else rows)
+        codes = nearest(steps.detach().clone() if steps.requires_grad else steps)
+        if correction is not None and not moves_weight:
+            codes = nearest(codes + correction)
+        if not steps.requires_grad:
+            return codes
+        low, high = nearest(torch.tensor([-inf, inf])).tolist()
+        chosen = steps if correction is None or moves_weight else steps + correction
+        return _straight_through(codes, chosen, chosen.detach().clamp(low, high))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        chosen = state.get(f"{prefix}correction")
-        self.correction = None if chosen is None else torch.empty_like(chosen, device=self.base.device)
+        for name in ("correction", "balance"):
+            given = state.get(f"{prefix}{name}")
+            setattr(self, name, None if given is None else torch.empty_like(given, device=self.device))
         super()._load_from_state_dict(state, prefix, *rest)
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.scales.values())).device
 
     def extra_repr(self) -> str:
         return str(self.spec)

@@ -1,17 +1,19 @@
 """What happens at each weight and tap: by default, quantizing. Calibration and export do other things there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from analyzer import QuantplanError
 
+from ..execution.interceptor import Call
+from ..formats.tensor import QuantizedTensor
 from .kernels import integer_convolution
 from .quantization import PreparedLayer, Quantization, Tap
+from .quantizers import WeightQuantizer
 
 
 class Runner:
@@ -19,19 +21,24 @@ class Runner:
 
     def __init__(self, quantization: Quantization) -> None:
         self.quantization = quantization
-        self.sees_outputs = quantization.plan.target == "onnxruntime"
+        self.sees_outputs = quantization.target.rounds_outputs
         self._quantized: Tensor | None = None  # the latest; a subclass may leave some inputs in float
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
         quantizer = layer.weights.get(name)
-        if quantizer and quantizer.balance is not None:
-            _check_ready(layer.input)
         return quantizer(weight) if quantizer else weight
 
+    def weight_scale(self, quantizer: WeightQuantizer) -> Tensor:
+        return quantizer.scales["scale"].float()
+
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        if tap.quantizer is None:
+        if tap.quantizer is None or not tensor.numel():  # an expert may get no rows
             return tensor
-        _check_ready(tap)
+        if not tap.quantizer.is_ready:
+            raise QuantplanError(
+                f"{tap.name or 'The model'} is not calibrated. Call `quant.calibrate(prepared, batches)` with data "
+                "that reaches it, or give it `mode: dynamic` in the plan."
+            )
         self._quantized = rounded = tap.quantizer(tensor, channel_axis)
         return rounded  # type: ignore[no-any-return]
 
@@ -39,12 +46,12 @@ class Runner:
         """The plan does not ask for these, so one that calibration never reached is left out."""
         return self.activation(tap, tensor, 1) if tap.quantizer and tap.quantizer.is_ready else tensor
 
-    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
         """Runs a layer's op. `data` is the input among the arguments."""
-        is_integer = self.sees_outputs and data is self._quantized and len(args) > 2
-        if is_integer and (scales := self._kernel_scales(layer, args[1])):
-            return integer_convolution(partial(func, **kwargs), args, *scales)
-        return func(*args, **kwargs)
+        is_integer = self.sees_outputs and data is self._quantized and len(call.args) > 2
+        if is_integer and (scales := self._kernel_scales(layer, call.args[1])):
+            return integer_convolution(call, *scales)
+        return call()
 
     def _kernel_scales(self, layer: PreparedLayer, weight: Tensor) -> list[Tensor] | None:
         """Of input, weight and output, if the layer is one integer convolution of its weight as it is stored."""
@@ -56,45 +63,45 @@ class Runner:
         is_stored = weight.shape == layout.shape and 0 not in layout.summed_axes and not layer.place.computed
         if self.quantization.results[name].after_norm or not is_stored:
             return None
-        return [layer.input.quantizer.scale, stored[0].scale, output.scale]
+        return [layer.input.quantizer.scale, self.weight_scale(stored[0]), output.scale]
 
 
-class Observing(Runner):
-    """Runs the model in float, and shows each tensor to its observer."""
+class Float(Runner):
+    """Runs the model as if it had no quantizers."""
 
     def __init__(self, quantization: Quantization) -> None:
         super().__init__(quantization)
-        self.sees_outputs = True
-        self.fired: set[str] = set()  # names of layers and taps
-        self._observed: tuple[str, Any, Tensor | None] = "", None, None
+        self.sees_outputs = False
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
         return weight
 
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        self.fired.add(tap.name)
-        layer = self.quantization.layers.get(tap.name)
-        axis = channel_axis if layer and layer.place.kind == "linear" else None
-        # Layers that share an input come in a row. A layer that comes again may find it overwritten.
-        name, key, previous = self._observed
-        if previous is not tensor or key != (tap.point, axis) or name == tap.name:
-            self.quantization.observers[tap.point].update(tensor, tap.name or "the model", axis)
-            self._observed = tap.name, (tap.point, axis), tensor
         return tensor
 
-    def output(self, tap: Tap, tensor: Tensor) -> Tensor:
-        return self.activation(tap, tensor, 1)
 
-    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, func: Any, args: Any, kwargs: Any) -> Any:
-        self.fired.add(layer.name)
-        return func(*args, **kwargs)
+class Reading(Runner):
+    """Takes the quantized weights from elsewhere, and decodes each once. One that `find` lacks stays in float."""
 
+    def __init__(self, quantization: Quantization, find: Callable[[WeightQuantizer], QuantizedTensor | None]) -> None:
+        super().__init__(quantization)
+        self._find = find
+        self._decoded: dict[WeightQuantizer, Tensor] = {}
+        self._scales: dict[WeightQuantizer, Tensor] = {}
 
-class Float(Observing):
-    """Runs the model as if it had no quantizers."""
+    def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
+        quantizer = layer.weights.get(name)
+        if quantizer is None:
+            return weight
+        if quantizer not in self._decoded:
+            if (tensor := self._find(quantizer)) is None:
+                return weight
+            self._decoded[quantizer] = tensor.to(weight.device).dequantize(weight.dtype)
+            self._scales[quantizer] = tensor.grid.scale
+        return self._decoded[quantizer]
 
-    def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        return tensor
+    def weight_scale(self, quantizer: WeightQuantizer) -> Tensor:
+        return self._scales[quantizer]
 
 
 _CHOSEN: ContextVar[Runner | None] = ContextVar("runner", default=None)
@@ -112,11 +119,3 @@ def running(runner: Runner) -> Iterator[None]:
 def runner_for(quantization: Quantization) -> Runner:
     chosen = _CHOSEN.get()
     return chosen if chosen and chosen.quantization is quantization else Runner(quantization)
-
-
-def _check_ready(tap: Tap) -> None:
-    if tap.quantizer and not tap.quantizer.is_ready:
-        raise QuantplanError(
-            f"{tap.name or 'The model'} is not calibrated. Call `quant.calibrate(prepared, batches)` with data "
-            "that reaches it, or give it `mode: dynamic` in the plan."
-        )

@@ -23,7 +23,7 @@ from .factories import call_factory, is_factory
 from .repository import CONFIGS, Repository
 from .shapes import example_from, random_tensor
 from .shards import Shards
-from .source import Source, Weights
+from .source import Library, Source, Weights
 
 __all__ = ["Source", "load_model"]
 
@@ -72,6 +72,13 @@ def load_model(
     if source.missing:
         _judge_missing(source)
     return source
+
+
+def source_of(model: nn.Module, example: object = None) -> Source:
+    """A model that the user has loaded. Without an example, one is made from its config."""
+    is_transformers = hasattr(model, "config") and hasattr(model, "save_pretrained")
+    library: Library = "transformers" if is_transformers else "timm" if hasattr(model, "pretrained_cfg") else "user"
+    return Source(type(model).__name__, library, model, example_for(model) if example is None else example)
 
 
 def _judge_missing(source: Source) -> None:

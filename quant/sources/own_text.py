@@ -13,8 +13,8 @@ from torch import Tensor
 from analyzer import QuantplanError
 from analyzer.errors import brief
 
+from ..execution.digests import digest
 from ..files import PathLike, cache_folder, replacing
-from ..fingerprint import digest
 from ..progress import track
 from .generating import runnable
 from .samples import Tell, batches_like, check_count, example_tensors, silent

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .repository import Repository
 
+Library = Literal["transformers", "diffusers", "timm", "torchvision", "user"]
 Weights = Literal["trained", "random", "none"]
 
 
@@ -19,7 +20,7 @@ class Source:
     """
 
     name: str
-    library: Literal["transformers", "diffusers", "timm", "torchvision", "user"]
+    library: Library
     model: nn.Module
     example: Any = None
     weights: Weights = "trained"

@@ -1,8 +1,10 @@
 """ONNX Runtime's CPU provider: what an ONNX file can hold, and what runs on integer kernels."""
 
+from collections.abc import Iterator
+
 from ..planning.plan import LayerPlan
 from ..planning.specs import InputSpec, WeightSpec
-from .target import Target
+from .target import Target, regrouped
 
 
 class OnnxRuntime(Target):
@@ -17,6 +19,12 @@ class OnnxRuntime(Target):
         if layer.input and not has_integer_kernel(layer.kind, layer.weight, layer.input):
             return "ONNX Runtime has no integer kernel for it"
         return None
+
+    def weight_choices(self, layer: LayerPlan) -> Iterator[WeightSpec]:
+        assert layer.weight
+        for bits in (4, 8):
+            yield (weight := layer.weight.model_copy(update={"bits": bits}))
+            yield from regrouped(layer, weight)
 
 
 def missing_form(weight: WeightSpec | None, *inputs: InputSpec | None) -> str | None:

@@ -7,6 +7,7 @@ from ..planning.specs import WeightSpec
 
 WIDTHS = range(2, 9)
 
+_MAX_ASYMMETRIC_BITS = 5
 _GROUP_SIZES = (128, 64, 32)
 _GROUPED_KINDS = ("linear", "experts", "embedding")
 
@@ -17,6 +18,7 @@ class Target:
     name = "any"
     file_format = "quantplan"  # the writer whose files it loads
     rounds_outputs = False  # its integer kernels write integers, and the prepared model does the same
+    shares_settings_by_input = True  # tuning gives layers that read one tensor one setting
     allowed_findings: tuple[str, ...] = ()  # what `check` would flag in other plans, but is usual here
 
     def refusal(self, layer: LayerPlan) -> str | None:
@@ -52,7 +54,14 @@ class Target:
         for bits in WIDTHS:
             weight = planned.model_copy(update={"bits": bits})
             yield weight
-            yield from regrouped(layer, weight)
+            # With many scales their own width counts, and with few bits a zero point is worth its room.
+            for grouped in (weight, *regrouped(layer, weight)):
+                if not grouped.group_size:
+                    yield grouped
+                    continue
+                yield (compact := grouped.model_copy(update={"scale_type": "float16"}))
+                if bits <= _MAX_ASYMMETRIC_BITS:
+                    yield compact.model_copy(update={"asymmetric": True})
 
 
 def regrouped(layer: LayerPlan, weight: WeightSpec) -> Iterator[WeightSpec]:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from analyzer import Facts, Node, Value
 from analyzer.ir import ops
 
+from ..execution.sites import Site, intercept, sites_of
 from .core import Declined, Edit, Subject
-from .sites import Site, intercept, sites_of
 
 # A quotient that is off in its last digit can land on the other side of one of these.
 _STEPS = ops.names("floor ceil round trunc frac floor_divide remainder fmod bucketize searchsorted eq ne lt le gt ge")

@@ -11,9 +11,9 @@ from analyzer import Node
 from analyzer.ir import ops
 from analyzer.passes.layers import Layer
 
+from ..execution.sites import Site, intercept
 from .core import Declined, Edit, Subject
 from .norms import Norm, find_norms, remainder
-from .sites import Site, intercept
 from .surgery import (
     holders_of,
     is_affine,

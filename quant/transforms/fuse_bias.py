@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..execution.interceptor import Forward
 from .core import Declined, Edit, Subject
-from .sites import Forward
 from .surgery import bias_of, linear_obstacle, nodes_by_scope, on_one_device, set_parameter
 
 

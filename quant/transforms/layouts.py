@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from analyzer.capture.inputs import map_tensors, tensors_in
 from analyzer.ir import ops
 
+from ..execution.interceptor import Forward, op_of
 from .nhwc_ops import TO_NCHW, TO_NHWC
-from .sites import Forward, op_name
 
 _ELEMENTWISE = ops.names(
     "add sub mul div radd rsub rmul iadd isub imul neg abs exp sqrt rsqrt square pow clamp clamp_min clamp_max "
@@ -69,7 +69,7 @@ class _Layouts(TorchFunctionMode):
         self.behind = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, op = kwargs or {}, op_name(func)
+        kwargs, op = kwargs or {}, op_of(func).name
         first = args[0] if args else None
         if op in _ELEMENTWISE and not tensors_in(kwargs):
             maps = [arg for arg in args if isinstance(arg, Tensor) and arg.dim()]

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from analyzer.passes.layers import Layer
 
+from ..execution.interceptor import Forward
 from .core import Declined, Edit, Subject
-from .sites import Forward
 from .surgery import linear_obstacle, module_input, nodes_by_scope
 
 _APART = {"router", "expert_gate", "expert"}  # the analysis, and most runtimes, need these on their own

@@ -2,24 +2,25 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from analyzer import Opaque, QuantplanError
-from analyzer.capture.inputs import Arguments, read_example, without_labels
+from analyzer.capture.inputs import read_example
 from analyzer.capture.isolation import unwrap
 from analyzer.capture.torchscript import is_scripted
 
+from ..execution.copies import copy_model
+from ..execution.running import Batches
+from ..execution.snapshot import Snapshot
 from ..planning.edits import TransformRecord
 from .catalogue import TransformLike, resolve
 from .core import Declined, Edit, Proposer, Step, Subject, Transform
 from .instruments import Instrument, describe
-from .snapshot import Snapshot, copy_model
 from .verifier import Verifier
 
 ToInputs = Callable[[Any], Any] | None
@@ -128,19 +129,6 @@ def replayed(
         ]
     finally:
         snapshot.restore()
-
-
-class Batches:
-    """The user's batches as calls of the model. They can be read more than once."""
-
-    def __init__(self, batches: Iterable[Any], to_inputs: ToInputs = None) -> None:
-        if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
-            raise QuantplanError(f"`batches` is one {type(batches).__name__}. Give a list of examples or a DataLoader.")
-        self._batches = list(batches) if isinstance(batches, Iterator) else batches
-        self._to_inputs = to_inputs or (without_labels if isinstance(batches, DataLoader) else None)
-
-    def __iter__(self) -> Iterator[Arguments]:
-        return (read_example(batch, self._to_inputs) for batch in self._batches)
 
 
 def _editable(model: nn.Module) -> nn.Module:

@@ -17,9 +17,9 @@ from analyzer.ir import ops
 from analyzer.passes.channels import Channels
 from analyzer.passes.scaling import Scaling, find_scalings
 
+from ..execution.running import Batches
+from ..execution.sites import Site, intercept, sites_of
 from .core import Declined, Edit, Subject
-from .pipeline import Batches
-from .sites import Site, intercept, sites_of
 from .smoothing_scales import smoothing_scales
 from .verifier import Baseline
 

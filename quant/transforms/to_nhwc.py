@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from analyzer import Node
 
+from ..execution.sites import Site, intercept, sites_of
 from .core import Declined, Edit, Subject
 from .layouts import cancel_layout_changes, to_nchw, to_nhwc
 from .nhwc_ops import FROM_1HWO, FROM_OHWI, TO_1HWO, TO_OHWI
-from .sites import Site, intercept, sites_of
 from .surgery import set_parameter, weight_obstacle
 
 _OPS = torch.ops.quantplan

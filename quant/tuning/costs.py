@@ -1,22 +1,30 @@
 """What a plan spends."""
 
-from collections.abc import Mapping
-from math import ceil
+from collections.abc import Iterable, Mapping
 
 from ..planning.measured import Point
 from ..planning.plan import LayerPlan, Plan
-from ..planning.specs import FLOAT32_BYTES
 
 
 def stored_bits(layers: Mapping[str, LayerPlan]) -> int:
-    """Weights in float count at their real width, and group scales count too. A tied weight counts once per copy."""
-    copies = {}
-    for name, layer in layers.items():
+    """Weights in float count at their real width. The scales of groups count too, but not one for each channel."""
+    total = 0
+    for layer in _copies(layers):
         weight = layer.weight if layer.quantized else None
-        scales = ceil(layer.size.params / weight.group_size) if weight and weight.group_size else 0
-        bits = layer.size.params * weight.bits + 8 * FLOAT32_BYTES * scales if weight else 8 * layer.size.bytes
-        copies[frozenset([name, *layer.tied_to]), layer.stored_form] = bits
-    return sum(copies.values())
+        if weight is None or weight.group_size:
+            total += 8 * (weight.stored_bytes(layer.size.params, layer.size.channels) if weight else layer.size.bytes)
+        else:
+            total += layer.size.params * weight.bits
+    return total
+
+
+def stored_bytes(layers: Mapping[str, LayerPlan]) -> int:
+    return sum(layer.stored_bytes for layer in _copies(layers))
+
+
+def _copies(layers: Mapping[str, LayerPlan]) -> Iterable[LayerPlan]:
+    """One layer for each copy of a tied weight that is stored."""
+    return {(frozenset([name, *each.tied_to]), each.stored_form): each for name, each in layers.items()}.values()
 
 
 def weight_count(plan: Plan) -> int:
@@ -31,13 +39,15 @@ def float_product_macs(plan: Plan) -> int:
     return sum(product.macs for product in plan.matmuls.values() if not product.quantized)
 
 
-def point(plan: Plan, damage: float) -> Point:
+def point(plan: Plan, predicted: float, measured: float | None = None) -> Point:
     totals = plan.totals
     return Point(
         weight_bits=round(stored_bits(plan.layers) / weight_count(plan), 4),
         float_macs=round((float_macs(plan.layers) + float_product_macs(plan)) / max(totals.macs, 1), 4),
         bytes=totals.bytes_after,
-        damage=rounded(damage),
+        damage=rounded(predicted if measured is None else measured),
+        predicted=rounded(predicted),
+        ran=measured is not None,
     )
 
 

@@ -1,60 +1,93 @@
 """The user's goal, as a budget on what the units spend."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from math import ceil, isfinite
 from numbers import Real
-from typing import Any, Literal
 
 from analyzer import QuantplanError
 
+from ..planning.measured import GoalKind
 from ..planning.plan import Plan
-from .costs import float_macs, float_product_macs, stored_bits, weight_count
+from .costs import float_macs, float_product_macs, stored_bits, stored_bytes, weight_count
 from .units import Setting, Unit
 
 _SHARE_ROUNDING = 5e-5  # a plan's totals give its share of MACs to four decimals, and that share must fit it
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{kind}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for kind, base in (("b", 1000), ("ib", 1024))
+}
+_FLAGS = "--weight-bits, --size, --float-macs or --max-kl (in Python, with _)"
 
 
 @dataclass(frozen=True)
 class Goal:
     """Under `max_kl`, bits are the cost to bring down and `value` bounds the damage."""
 
-    kind: Literal["weight_bits", "float_macs", "max_kl"]
+    kind: GoalKind
     value: float
+    file_size: Callable[[Plan], int] | None = None  # for `size`: what the target's writer will write
 
     @property
     def frees_widths(self) -> bool:
         return self.kind != "float_macs"
 
     def cost(self, unit: Unit, setting: Setting) -> int:
-        return (stored_bits if self.frees_widths else float_macs)(unit.planned(setting))
+        measure = {"float_macs": float_macs, "size": stored_bytes}.get(self.kind, stored_bits)
+        return measure(unit.planned(setting))
 
     def budget(self, plan: Plan) -> float:
+        """What the units may spend. For a size, the rest of the file depends a little on the plan."""
+        if self.file_size:
+            return self.value - (self.file_size(plan) - stored_bytes(plan.layers))
         if self.frees_widths:
             return self.value * weight_count(plan)
         return (self.value + _SHARE_ROUNDING) * plan.totals.macs - float_product_macs(plan)
 
-    def check(self, least: int, plan: Plan) -> None:
+    def check(self, least: int, cheapest: Plan) -> None:
         """Refuses a budget below the least that the units can spend."""
-        if self.kind == "max_kl" or least <= self.budget(plan):
+        if self.kind == "max_kl" or least <= self.budget(cheapest):
             return
-        if self.frees_widths:
+        cause = "Weights have 2 bits or more, and the recipe's rules and target hold"
+        if self.file_size:
+            wanted, nearest = f"a size of {self.value:,.0f} bytes", f"{self.file_size(cheapest)}"
+        elif self.frees_widths:
             wanted = f"{self.value:g} average weight bits"
-            nearest = ceil(least / weight_count(plan) * 100) / 100
-            cause = "Weights have 2 bits or more, and the recipe's rules and target hold"
+            nearest = f"{ceil(least / weight_count(cheapest) * 100) / 100:g}"
         else:
             wanted = f"a share of {self.value:g} of MACs in float"
-            nearest = ceil((least + float_product_macs(plan)) / plan.totals.macs * 1e4) / 1e4
+            nearest = f"{ceil((least + float_product_macs(cheapest)) / cheapest.totals.macs * 1e4) / 1e4:g}"
             cause = "The recipe's rules and target hold, and activation products stay as it sets them"
-        raise QuantplanError(f"No plan reaches {wanted}: the nearest possible is {nearest:g}. {cause}.")
+        raise QuantplanError(f"No plan reaches {wanted}: the nearest possible is {nearest}. {cause}.")
 
 
-def read_goal(**given: Any) -> Goal:
+def read_goal(**given: float | str | None) -> Goal:
+    if (goal := optional_goal(**given)) is None:
+        raise QuantplanError(f"Give exactly one goal: {_FLAGS}.")
+    return goal
+
+
+def optional_goal(**given: float | str | None) -> Goal | None:
     chosen = [(kind, value) for kind, value in given.items() if value is not None]
-    if len(chosen) != 1:
-        raise QuantplanError("Give exactly one goal: --weight-bits, --float-macs or --max-kl (in Python, with _).")
+    if not chosen:
+        return None
+    if len(chosen) > 1:
+        raise QuantplanError(f"Give exactly one goal: {_FLAGS}.")
     [(kind, value)] = chosen
+    if kind == "size" and isinstance(value, str):
+        value = _bytes_in(value)
     if not isinstance(value, Real) or not isfinite(value) or value < 0:
         raise QuantplanError(f"{kind} must be a number, 0 or more, not {value!r}.")
     if kind == "float_macs" and float(value) > 1:
         raise QuantplanError(f"float_macs is a share from 0 to 1, not {float(value):g}. For 10%, give 0.1.")
     return Goal(kind, float(value))  # type: ignore[arg-type]
+
+
+def _bytes_in(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) ?([a-z]*)", re.sub(r"[,_](?=\d{3})", "", text.strip().lower()))
+    if not found or found[2] not in _UNITS:
+        raise QuantplanError(f"Cannot read the size {text!r}. Give bytes, or a number with MB, GB, MiB or GiB.")
+    return int(Decimal(found[1]) * _UNITS[found[2]])

@@ -1,61 +1,77 @@
 """Keeps every measurement on disk, so that another budget reuses it and an interrupted run resumes."""
 
-import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+import zlib
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
+from ..execution.ranks import gathered, rank
+from ..planning.specs import InputSpec, WeightSpec
 
-from ..files import PathLike
-from ..runtime.sharding import gathered, rank
-
-FORMAT = "quantplan-scores/1"  # a new number whenever the same question would get another answer
+FORMAT = "quantplan-scores/2"
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "quantplan")
+@dataclass(frozen=True)
+class LayerScores:
+    reached: bool  # by the data
+    damages: dict[str, float]  # by `weight_key` and `input_key`. A setting's damage is the sum of its two.
+    needs_trial: bool = False  # its gradient does not tell, so its scores are, or are to be, scaled by trials
 
 
-def digest(parts: Iterable[Tensor | str]) -> str:
-    state = hashlib.sha256(FORMAT.encode())
-    for part in parts:
-        if isinstance(part, Tensor):
-            state.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            state.update(part.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-        else:
-            state.update(part.encode())
-    return state.hexdigest()[:32]
+def weight_key(spec: WeightSpec, balance: float) -> str:
+    return f"weight {spec}" + (f", balance {balance}" if balance else "")
+
+
+def input_key(spec: InputSpec) -> str:
+    return f"input {spec}, {spec.observer}, {spec.balance}"
 
 
 class Scores:
-    """One line of JSON per score, in a file named after all that the scores depend on. Rank 0 owns the file."""
+    """Lines of JSON, each after its checksum, in a file named after all that they depend on. Rank 0 owns the file."""
 
-    def __init__(self, folder: PathLike | None, subject: str) -> None:
-        self._path = Path(folder, f"{subject}.jsonl") if folder is not None and rank() == 0 else None
-        self.known = gathered(self._read)[0]
+    def __init__(self, folder: Path | None, subject: str) -> None:
+        self._path = folder / f"{subject}.jsonl" if folder is not None and rank() == 0 else None
+        self.layers: dict[str, LayerScores] = {}
+        self.plans: dict[str, float] = {}  # the damage of whole plans, by a digest of each
+        self.metric = self.why = ""
+        for entry in gathered(self._read)[0]:
+            self._take(entry)
 
-    def add(self, question: str, damage: float | None) -> None:
-        self.known[question] = damage
+    def add(self, layers: dict[str, LayerScores]) -> None:
+        self._write({"layers": {name: asdict(scores) for name, scores in layers.items()}})
+
+    def add_plan(self, key: str, damage: float) -> None:
+        self._write({"plans": {key: damage}})
+
+    def set_metric(self, name: str, why: str) -> None:
+        self._write({"metric": [name, why]})
+
+    def _take(self, entry: dict[str, Any]) -> None:
+        for name, given in entry.get("layers", {}).items():
+            earlier = self.layers[name].damages if name in self.layers else {}
+            self.layers[name] = LayerScores(**given | {"damages": earlier | given["damages"]})
+        self.plans |= entry.get("plans", {})
+        self.metric, self.why = entry.get("metric", (self.metric, self.why))
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        self._take(entry)
         if self._path is None:
             return
+        text = json.dumps(entry).encode()
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with open(self._path, "a", encoding="utf-8") as file:
-                file.write(f"\n{json.dumps([question, damage])}")  # the break comes first, after any torn line
+            with open(self._path, "ab") as file:
+                file.write(b"\n%08x %b" % (zlib.crc32(text), text))  # the break comes first, after any torn line
         except OSError as error:
             warnings.warn(f"Cannot keep the scores in {self._path.parent}: {error.strerror}.", stacklevel=2)
             self._path = None
 
-    def _read(self) -> dict[str, float | None]:
-        known: dict[str, float | None] = {}
-        if self._path and os.path.isfile(self._path) and os.access(self._path, os.R_OK):
-            for line in self._path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # a torn line is measured again
-                    question, damage = json.loads(line)
-                    known[question] = None if damage is None else float(damage)
-        return known
+    def _read(self) -> list[dict[str, Any]]:
+        """What a torn or edited line held is measured again."""
+        if not (self._path and os.path.isfile(self._path) and os.access(self._path, os.R_OK)):
+            return []
+        lines = (line.partition(b" ") for line in self._path.read_bytes().splitlines())
+        return [json.loads(text) for checksum, _, text in lines if text and checksum == b"%08x" % zlib.crc32(text)]

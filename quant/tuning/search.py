@@ -1,35 +1,49 @@
 """From a model, a little data and one goal to a measured plan."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from analyzer import Opaque, QuantplanError
-from analyzer.capture.inputs import map_tensors, tensors_in
+from analyzer import Opaque, QuantplanError, capture
+from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.capture.isolation import unwrap
-from analyzer.errors import brief
 
-from ..evaluation import Distance, Metric, choose_metric
-from ..execution.running import examples
-from ..files import PathLike
+from ..calibration.samples import Samples, count, divide
+from ..calibration.streamed import StreamedModel
+from ..evaluation import Distance
+from ..evaluation.tasks import check_metric
+from ..execution.digests import data_digest, digest
+from ..execution.running import Batches
+from ..execution.weight_store import reader_of, usable_device
+from ..files import PathLike, cache_folder
 from ..planner import examined, make_plan
 from ..planning.decide import decide
 from ..planning.plan import Plan
-from ..planning.recipe import RecipeLike, load_recipe
-from ..runtime.preparation import prepare
-from ..runtime.quantization import quantization_of
+from ..planning.recipe import Recipe, RecipeLike, load_recipe
+from ..sources.models import source_of
+from ..sources.samples import Tell, silent
 from ..sources.saved_layout import saved_weights
-from .choosing import Chooser
-from .explaining import explained
-from .goals import read_goal
-from .options import menu_for
-from .samples import divide
-from .scores import Scores, default_folder, digest
-from .sensitivity import Measurer
-from .trials import Trials
-from .units import find_units, opened
+from ..sources.source import Source
+from ..targets import TARGETS
+from ..writers import FILE_FORMATS
+from ..writers.writer import FloatModel, Writer
+from .allocator import Allocator
+from .goals import Goal, read_goal
+from .menus import Menu, damages_of, menu_for
+from .reasons import explained
+from .scores import FORMAT, Scores
+from .sensitivity import Scorer
+from .units import find_units, opened, plan_with
+from .whole_runs import WholeRuns
+
+_LEAST_BATCHES = 6  # fewer are cut up, so that a third can be kept aside
+_SCORED_BATCHES = 8  # of costly data, this many are enough to rank the layers; or every fourth, if that is more
 
 
 def tune(
@@ -40,6 +54,8 @@ def tune(
     weight_bits: float | None = None,
     float_macs: float | None = None,
     max_kl: float | None = None,
+    size: int | str | None = None,
+    base: PathLike | None = None,
     metric: str | Distance = "auto",
     cache: PathLike | bool = True,
     device: str | torch.device | None = None,
@@ -51,57 +67,109 @@ def tune(
     `metric(output, float_output)` gives a damage, lower being better. `cache` is the folder that keeps the scores.
     In a process group the ranks share the work, so all must call this, with the same batches.
     """
-    goal = read_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl)
-    wanted, place = load_recipe(recipe), _usable(device)
-    model, calls = unwrap(model), list(examples(batches, to_inputs))
+    goal = read_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size)
+    wanted, calls = load_recipe(recipe), list(Batches(batches, to_inputs))
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
-    with examined(model, calls[0], wanted.transforms, opaque=opaque) as (facts, _):
-        structural = decide(facts, wanted, saved=saved_weights(model))
-    widest = make_plan(model, calls[0], opened(wanted), opaque=opaque)
-    widest.warnings = list(facts.warnings)  # the others are about settings that will change
-    if not widest.layers:
-        raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
-    menus = [menu_for(unit, goal.frees_widths) for unit in find_units(facts, structural, widest, wanted)]
-    unmeasured = ((menu.unit, menu.options(dict.fromkeys(menu.trials, 0.0))) for menu in menus)
-    goal.check(sum(min(goal.cost(unit, each.setting) for each in options) for unit, options in unmeasured), widest)
-
-    # In half precision, the model's own rounding would drown a small damage.
-    quantization = quantization_of(prepare(model, widest, calls[0], opaque=opaque).to(place, torch.float32))
-    samples = divide(calls, quantization, widest.totals.macs)
-    trials = Trials(quantization, samples)
-    output = trials.reference(samples.fit[0])
-    if not any(tensor.numel() for piece in samples.trial for tensor in tensors_in(trials.reference(piece))):
-        raise QuantplanError("The model's outputs are empty, so no damage would show. Give data that it responds to.")
-    judge = choose_metric(metric, output, facts)
-    folder = default_folder() if cache is True else cache or None
-    scores = Scores(folder, _subject(model, widest, trials, output, judge) if folder else "")
-    measurer = Measurer(widest, trials, judge, scores)
-
-    sensitivity = measurer.sensitivity(menus)
-    options = {menu.unit: menu.options(damage) for menu, damage in zip(menus, sensitivity.damage, strict=True)}
-    return explained(Chooser(options, goal, measurer), structural, menus, sensitivity)
+    tuning = Tuning(source_of(model, calls[0]), wanted, goal, opaque, base=None if base is None else Path(base))
+    return tuning.run(calls, metric, cache_folder() if cache is True else Path(cache) if cache else None, device)
 
 
-def _usable(device: str | torch.device | None) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        return torch.zeros(1, device=device).add(1).cpu().to(device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise QuantplanError(f"Cannot use the device {str(device)!r} ({brief(error)}). Choose another.") from error
+class Tuning:
+    """A size is that of `writer`'s file, or else of the file that the recipe's target loads."""
+
+    def __init__(
+        self,
+        source: Source,
+        recipe: Recipe,
+        goal: Goal,
+        opaque: Sequence[Opaque] = (),
+        *,
+        writer: Writer | None = None,
+        base: Path | None = None,
+    ) -> None:
+        self._source, self._model, self._recipe, self._opaque = source, unwrap(source.model), recipe, opaque
+        if writer is None and (goal.kind == "size" or base):
+            kind = FILE_FORMATS[TARGETS[recipe.target].file_format]
+            original = FloatModel(self._model, reader_of(self._model, source.read))
+            writer = kind.writer(Path(f"model{kind.suffix or ''}"), original, base)
+        self._goal = replace(goal, file_size=writer.size) if writer and goal.kind == "size" else goal
+
+    def run(
+        self,
+        batches: Iterable[Any],
+        metric: str | Distance,
+        cache: Path | None,
+        device: str | torch.device | None,
+        tell: Tell = silent,
+    ) -> Plan:
+        check_metric(metric)
+        place, calls = None if device is None else usable_device(device), list(Batches(batches))
+        structural, widest, menus = self._menus(calls[0])
+        samples = divide(self._in_pieces(calls))
+        if not samples.aside:
+            raise QuantplanError("Tuning needs at least two samples, as it keeps some aside. Give more data.")
+        read, opaque = self._source.read, self._opaque
+        model = StreamedModel(self._model, widest, calls[0], samples.fit, read=read, device=place, opaque=opaque)
+
+        cache = cache if isinstance(metric, str) else None  # nothing tells whether a function is still the same
+        data = data_digest([*samples.fit, *samples.aside])
+        scores = Scores(cache, digest([FORMAT, model.digest, data, str(metric), repr((widest.target, widest.matmuls))]))
+        runs = WholeRuns(model, samples, metric, scores, cache)
+        if (scorer := Scorer(model, menus, metric, scores)).missing() or not scores.metric:
+            scored = _scored(samples, runs.are_cheap)
+            model.blockwise.drive(scored, lambda driver: scorer.measure(driver, count(scored) / count(samples.fit)))
+        tell(f"The damage is {scores.metric}, as {scores.why}. Choose another with --metric.")
+
+        damages = damages_of(menus, scores.layers)
+        options = {menu.unit: menu.options(damage) for menu, damage in zip(menus, damages, strict=True)}
+        allocator = Allocator(widest, options, self._goal, runs)
+        best, uniform = allocator.choose()
+        plan = explained(allocator, best, uniform, structural, menus, scores)
+        runs.keep_only(plan)
+        plan.warnings += TARGETS[plan.target].warnings(plan)
+        if best.measured is None:
+            tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
+        return plan
+
+    def _menus(self, example: Arguments) -> tuple[Plan, Plan, list[Menu]]:
+        """The recipe's plan, the plan that skips nothing, and what each unit may have. Refuses an impossible goal."""
+        model, recipe, goal = self._model, self._recipe, self._goal
+        with examined(model, example, recipe.transforms, "eager", opaque=self._opaque) as (facts, _):
+            structural = decide(facts, recipe, saved=saved_weights(model))
+        widest = make_plan(model, example, opened(recipe), opaque=self._opaque)
+        widest.warnings = list(facts.warnings)  # the others are about settings that will change
+        if not widest.layers:
+            raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
+        menus = [menu_for(unit, goal.frees_widths) for unit in find_units(facts, structural, widest, recipe)]
+        cheapest = {}
+        for menu in menus:
+            settings = [option.setting for option in menu.options(dict.fromkeys(menu.extras, 0.0))]
+            cheapest[menu.unit] = min(settings, key=partial(goal.cost, menu.unit))
+        goal.check(sum(goal.cost(*each) for each in cheapest.items()), plan_with(widest, cheapest))
+        return structural, widest, menus
+
+    def _in_pieces(self, batches: list[Arguments]) -> list[Arguments]:
+        """A few large batches are cut up, unless the model is written for their size."""
+        size = max(count(batches) // _LEAST_BATCHES, 1)
+        if len(batches) >= _LEAST_BATCHES or max(map(sample_count, batches)) <= size:
+            return batches
+        pieces = list(_cut(batches, size))
+        try:
+            capture(self._model, pieces[0], "eager", opaque=self._opaque)
+        except QuantplanError:
+            return batches
+        return pieces
 
 
-def _subject(model: nn.Module, plan: Plan, trials: Trials, output: Any, metric: Metric) -> str:
-    """All that scores depend on. Code cannot be hashed, so the model and the metric each show what they do."""
-    generator = torch.Generator().manual_seed(0)
+def _scored(samples: Samples, is_cheap: bool) -> list[Arguments]:
+    return samples.fit if is_cheap else samples.fit[:: max(1, min(len(samples.fit) // _SCORED_BATCHES, 4))]
 
-    def shaken(tensor: torch.Tensor) -> torch.Tensor:
-        noise = 2 * torch.rand(tensor.shape, generator=generator)
-        return tensor * noise.to(tensor) if tensor.is_floating_point() else tensor
 
-    samples = trials.samples
-    calls = [(piece.args, piece.kwargs) for piece in (*samples.fit, *samples.trial, *samples.aside)]
-    behaviour = metric.name, metric(map_tensors(output, shaken), output), len(samples.trial)
-    settings = repr((plan.target, plan.transforms, plan.matmuls, behaviour))
-    return digest([settings, *tensors_in((list(model.state_dict().values()), calls, output))])
+def _cut(batches: Iterable[Arguments], size: int) -> Iterator[Arguments]:
+    for batch in batches:
+        if sample_count(batch) <= size:
+            yield batch
+        else:
+            for start in range(0, sample_count(batch), size):
+                yield batch.map(itemgetter(slice(start, start + size)))

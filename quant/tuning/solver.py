@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,23 @@ def solve(values: Table, costs: Table, budget: float) -> list[int] | None:
         if value[best].sum() > known / _SCALE:
             break
     return [option for (_, option), taken in zip(entries, best, strict=True) if taken]
+
+
+def along_hull(values: Table, costs: Table, budget: float) -> list[int]:
+    """A quick answer that is nearly as good: takes the steps that gain most for their cost, while they fit."""
+    steps, chosen = [], []
+    for unit, (value, cost) in enumerate(zip(values, costs, strict=True)):
+        front = _front(value, cost, inf)
+        chosen.append(at := front[0])
+        while later := front[front.index(at) + 1 :]:
+            gain, option = max(((value[at] - value[each]) / (cost[each] - cost[at]), each) for each in later)
+            steps.append((gain, unit, at, option))
+            at = option
+    spare = budget - sum(map(min, costs))
+    for _, unit, start, end in sorted(steps, key=lambda step: -step[0]):
+        if chosen[unit] == start and (extra := costs[unit][end] - costs[unit][start]) <= spare:
+            chosen[unit], spare = end, spare - extra
+    return chosen
 
 
 def _front(values: Sequence[float], costs: Sequence[float], spare: float) -> list[int]:

@@ -1,25 +1,21 @@
 """The layers that get one setting together, and the settings that they may have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from scipy.cluster.hierarchy import DisjointSet
+from typing import Literal
 
 from analyzer import Facts
 
 from ..planning.decide import rules_for
 from ..planning.plan import LayerPlan, Plan
 from ..planning.recipe import Recipe, Rule, built_in_recipes, load_recipe
+from ..planning.sharing import sharing_groups
 from ..planning.specs import InputSpec, WeightSpec
-from ..targets import TARGETS
+from ..targets import TARGETS, Target
 
 Inputs = Literal["float", "planned", "token", "balanced"]
 
-WIDTHS = range(2, 9)
 BALANCE = 0.5
-
-_GROUP_SIZES = (128, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -33,13 +29,13 @@ FLOAT = Setting(None, "float")
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Layers that share an input or a weight."""
+    """Layers that share an input or a weight, or that the target runs as one."""
 
     layers: dict[str, LayerPlan]  # as the recipe would quantize them
     skipped: bool  # by the recipe
     pinned: bool  # to that action
     fixed: frozenset[str]  # what rules spell out, such as "weights.bits", or "activations" for all of them
-    target: str
+    target: Target
 
     @property
     def lead(self) -> LayerPlan:
@@ -49,32 +45,35 @@ class Unit:
         action = "skip" if setting == FLOAT else "quantize"
         return {
             name: layer.model_copy(
-                update={"action": action, "weight": setting.weight, "input": _input(layer, setting.inputs)}
+                update={"action": action, "weight": setting.weight, "input": self.input_of(name, setting.inputs)}
             )
             for name, layer in self.layers.items()
         }
 
     def runs(self, setting: Setting) -> bool:
         """Whether the recipe's target can run it."""
-        return not any(map(TARGETS[self.target].refusal, self.planned(setting).values()))
+        return not any(map(self.target.refusal, self.planned(setting).values()))
 
-    def weight(self, **changes: Any) -> WeightSpec:
+    def weight(self, **changes: object) -> WeightSpec:
         """The recipe's setting, with those of the changes that no rule forbids."""
         assert self.lead.weight
         allowed = {key: value for key, value in changes.items() if f"weights.{key}" not in self.fixed}
         return self.lead.weight.model_copy(update=allowed)
 
-    def regrouped(self, weight: WeightSpec) -> WeightSpec | None:
-        """Groups for a weight that has one scale per channel, and the reverse."""
-        if self.fixed & {"weights.granularity", "weights.group_size"} or weight.granularity == "tensor":
+    def allows(self, weight: WeightSpec) -> bool:
+        """Whether it keeps to all that rules have spelt out, and fits every layer's width."""
+        keys = (key.removeprefix("weights.") for key in self.fixed if key.startswith("weights."))
+        fits = all(layer.size.width % weight.width_step == 0 for layer in self.layers.values())
+        return fits and all(getattr(weight, key) == getattr(self.lead.weight, key) for key in keys)
+
+    def input_of(self, name: str, inputs: Inputs) -> InputSpec | None:
+        planned = self.layers[name].input
+        if planned is None or inputs == "float":
             return None
-        if weight.granularity == "group":
-            return weight.model_copy(update={"granularity": "channel", "group_size": None})
-        width = self.lead.size.params // max(self.lead.size.channels, 1)
-        size = next((size for size in _GROUP_SIZES if width % size == 0 and width > size), None)
-        if size is None or any(each.kind not in ("linear", "experts", "embedding") for each in self.layers.values()):
-            return None
-        return weight.model_copy(update={"granularity": "group", "group_size": size})
+        if inputs == "planned":
+            return planned
+        balance = BALANCE if inputs == "balanced" else planned.balance
+        return planned.model_copy(update={"mode": "dynamic", "granularity": "token", "balance": balance})
 
     def input_choices(self) -> Iterator[Inputs]:
         """From the recipe's own to the most elaborate. Only a matrix product can scale each token by itself."""
@@ -89,11 +88,9 @@ class Unit:
             yield "balanced"
 
 
-def _input(layer: LayerPlan, inputs: Inputs) -> InputSpec | None:
-    if layer.input is None or inputs in ("float", "planned"):
-        return layer.input if inputs == "planned" else None
-    balance = BALANCE if inputs == "balanced" else layer.input.balance
-    return layer.input.model_copy(update={"mode": "dynamic", "granularity": "token", "balance": balance})
+def plan_with(base: Plan, settings: Mapping[Unit, Setting]) -> Plan:
+    layers = {name: layer for unit, setting in settings.items() for name, layer in unit.planned(setting).items()}
+    return base.model_copy(update={"layers": {name: layers[name] for name in base.layers}})
 
 
 def opened(recipe: Recipe) -> Recipe:
@@ -106,7 +103,7 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
 
     All that the user wrote is pinned. A built-in recipe's rules pin its weight settings and what its target cannot run.
     """
-    built_in = built_in_recipes()
+    built_in, target = built_in_recipes(), TARGETS[widest.target]
     own_skip = all(set(recipe.skip) != set(load_recipe(name).skip) for name in built_in)
     everywhere = {"weights.rounding"} if "rounding" in recipe.weights.model_fields_set else set()
     pinned, fixed = set(), {}
@@ -122,18 +119,18 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
         deciding = [name for name in names if name in pinned] or names
         lead = widest.layers[deciding[0]]
         readers = next((group for group in widest.shared_inputs if deciding[0] in group), ())
-        layers = {
-            name: widest.layers[name].model_copy(
-                update={"weight": lead.weight, **({"input": lead.input} if name in readers else {})}
-            )
-            for name in names
-        }
+        layers = {}
+        for name in names:
+            own = widest.layers[name]
+            given = lead.input if name in readers else own.input
+            layers[name] = own.model_copy(update={"weight": lead.weight, "input": given, "why": reason_of(own)})
         skipped = not all(structural.layers[name].quantized for name in deciding)
         keys = frozenset(key for name in names for key in fixed[name])
-        return Unit(layers, skipped, deciding[0] in pinned, keys, widest.target)
+        is_out_of_reach = not all(widest.layers[name].quantized for name in names)  # of the target
+        return Unit(layers, skipped or is_out_of_reach, deciding[0] in pinned or is_out_of_reach, keys, target)
 
     units = []
-    for names in _groups(widest):
+    for names in sharing_groups(widest, target.fused(widest), inputs=target.shares_settings_by_input):
         ruled = [structural.layers[name] for name in names if name in pinned] or [widest.layers[name] for name in names]
         inputs = {(each.input and each.input.number_type) for each in ruled if each.kind != "embedding"}
         agree = len({each.weight for each in ruled}) < 2 and len(inputs) < 2
@@ -145,12 +142,6 @@ def _weight_keys(rule: Rule) -> list[str]:
     return [f"weights.{key}" for key in (*rule.weights.model_fields_set, "granularity")] if rule.weights else []
 
 
-def _groups(plan: Plan) -> list[list[str]]:
-    sets = DisjointSet(plan.layers)
-    for first, *others in (*plan.shared_inputs, *([name, *layer.tied_to] for name, layer in plan.layers.items())):
-        for other in others:
-            sets.merge(first, other)
-    groups: dict[str, list[str]] = {}
-    for name in plan.layers:
-        groups.setdefault(sets[name], []).append(name)
-    return list(groups.values())
+def reason_of(layer: LayerPlan) -> str:
+    """Why the recipe quantizes it: a rule, or its input. What was said of its weight's setting no longer holds."""
+    return "; ".join(clause for clause in layer.why.split("; ") if ", as " not in clause)

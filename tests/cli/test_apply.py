@@ -100,7 +100,7 @@ def test_dynamic_inputs_need_no_data(apply):
         ("int8", ["-o", "out"], MODEL, "needs calibration data, for 3. Add --data"),
         ("fp8", ["-o", "out.onnx"], MODEL, "fp8 weights (3)"),
         ("w8a8", ["-o", "out"], "models.py:other", "made for another model"),
-        ("w8a8", ["-o", "models.py"], MODEL, "it is a file"),
+        ("w8a8", ["-o", "data.npz"], MODEL, "it is a file"),
         ("w8a8", ["-o", "out/deeper/model.onnx"], MODEL, "there is no folder"),
     ],
 )

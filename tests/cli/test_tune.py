@@ -10,6 +10,7 @@ MODEL = "tests.zoo:residual"
 def data(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     np.savez("data.npz", np.random.default_rng(0).normal(size=(12, 3, 8, 8)))
+    np.savez("one.npz", np.ones((1, 3, 8, 8)))
 
 
 def test_writes_a_plan_that_the_other_commands_take(cli, tmp_path):
@@ -28,7 +29,7 @@ def test_writes_a_plan_that_the_other_commands_take(cli, tmp_path):
     [
         ([], "exactly one goal"),
         (["--weight-bits", 1.5], "nearest possible is 2."),
-        (["--max-kl", 1, "--samples", 1], "at least two samples"),
+        (["--max-kl", 1, "--data", "one.npz"], "at least two samples"),
         (["--max-kl", 1, "--device", "cuda:99"], "Cannot use the device"),
         (["--max-kl", 1, "--data", "missing"], "no file or folder missing"),
     ],

@@ -34,18 +34,17 @@ def test_percentile_and_mse_leave_out_what_minmax_covers():
     assert errors["mse"] < errors["percentile"] < errors["minmax"] / 4
 
 
-def test_observers_merge_exactly_and_do_not_grow():
+def test_observers_add_up_exactly_and_do_not_grow():
     parts = [torch.randn(50, 4) * 10**power for power in range(-3, 4)]
-    whole, merged = Observer(), Observer()
+    whole, piecewise, single = Observer(), Observer(), Observer()
     whole.update(torch.cat(parts), "x", -1)
+    single.update(parts[0], "x", -1)
     for part in reversed(parts):
-        single = Observer()
-        single.update(part, "x", -1)
-        merged.merge(single)
-    assert (merged.low, merged.high) == (whole.low, whole.high)
-    assert torch.equal(merged.counts, whole.counts)
-    assert torch.equal(merged.channel_peaks, whole.channel_peaks)
-    assert len(pickle.dumps(merged)) == pytest.approx(len(pickle.dumps(single)), abs=50)
+        piecewise.update(part, "x", -1)
+    assert (piecewise.low, piecewise.high) == (whole.low, whole.high)
+    assert torch.equal(piecewise.counts, whole.counts)
+    assert torch.equal(piecewise.channel_peaks, whole.channel_peaks)
+    assert len(pickle.dumps(piecewise)) == pytest.approx(len(pickle.dumps(single)), abs=50)
 
 
 def test_bounds_tighten_what_was_observed():

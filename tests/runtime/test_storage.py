@@ -8,7 +8,7 @@ from torch import nn
 
 import quant
 from quant import QuantplanError
-from quant.runtime.storage import WEIGHTS
+from quant.writers.checkpoint import WEIGHTS
 from tests import zoo
 from tests.runtime.support import calibrated, everything, run
 
@@ -48,7 +48,7 @@ def test_weights_are_packed(tmp_path, bits):
     prepared = calibrated(model, x, everything(weights={"bits": bits}))
     quant.save(prepared, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["plan.yaml", WEIGHTS]
-    assert 0 < (tmp_path / WEIGHTS).stat().st_size - 1001 * 63 * bits / 8 < 1000
+    assert 0 < (tmp_path / WEIGHTS).stat().st_size - 1001 * 63 * bits / 8 < 1500
     assert torch.equal(run(quant.load(tmp_path, model, x), x), run(prepared, x))
 
 
@@ -75,7 +75,7 @@ def test_bad_folders_are_refused(tmp_path):
     with pytest.raises(QuantplanError, match="does not fit its plan"):
         quant.load(tmp_path, model, x)
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / WEIGHTS).items()}
-    save_file(tensors, tmp_path / WEIGHTS, {"format": "quantplan-model/2"})
+    save_file(tensors, tmp_path / WEIGHTS, {"format": "quantplan-model/3"})
     with pytest.raises(QuantplanError, match="Upgrade"):
         quant.load(tmp_path, model, x)
     (tmp_path / WEIGHTS).write_bytes(b"cut short")

@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 
 from analyzer import capture
-from quant.transforms.sites import Site, intercept, sites_of
+from quant.execution.sites import Site, intercept, sites_of
 from tests import zoo
 
 

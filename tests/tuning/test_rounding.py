@@ -3,11 +3,12 @@ import torch
 from torch import nn
 
 import quant
+from quant.calibration import statistics
+from quant.calibration.gptq import feedback, round_compensating
+from quant.formats.layout import Layout
+from quant.formats.number_format import format_of
 from quant.planning.specs import WeightSpec
-from quant.runtime import rounding
-from quant.runtime.gptq import feedback, round_weight
 from quant.runtime.quantization import quantization_of
-from quant.runtime.quantizers import Layout, WeightQuantizer
 from tests import zoo
 from tests.tuning.models import calibrated, chain
 
@@ -52,7 +53,7 @@ def test_patches_are_what_the_convolution_reads(kind):
     make, shape = LAYERS[kind]
     conv, data = make(), torch.randn(2, *shape)
     given = {key: getattr(conv, key) for key in ("weight", "stride", "padding", "dilation", "groups")}
-    patches = rounding._patches(data, given, 10**6, torch.Generator())
+    patches, _ = statistics.patches(data, given, 10**6, torch.Generator())
     ours = (conv.weight.reshape(conv.groups, -1, patches.shape[2]) @ patches.mT).flatten(0, 1) + conv.bias[:, None]
     torch.testing.assert_close(ours.sort().values, conv(data).transpose(0, 1).flatten(1).sort().values)
 
@@ -61,16 +62,16 @@ def test_matches_the_method_step_by_step():
     """Optimal Brain Quantization: round one column, solve for the rest, and repeat."""
     inputs, weight = smooth_noise(4000, 80), torch.randn(5, 80)
     known = feedback((inputs.T @ inputs / len(inputs))[None], len(inputs))
-    quantizer = WeightQuantizer(WeightSpec(bits=7), Layout((5, 80), (1,)), weight)
-    round_weight(quantizer, weight, known)
+    spec = WeightSpec(bits=7)
+    result = round_compensating(weight, spec, Layout((5, 80), (1,)), format_of(spec).fit(weight), None, known)
 
-    carry, step = known.carry[0].double(), quantizer.steps().detach().double()
+    carry, step = known.carry[0].double(), result.grid.scale.double()
     hessian, left = carry @ carry.T, weight[:, known.order].double()
     for column in range(80):
         inverse = hessian[column:, column:].inverse()[0]
         rounded = (left[:, column, None] / step).round().clamp(-64, 63) * step
         left[:, column:] -= (left[:, column, None] - rounded) * inverse / inverse[0]
-    assert torch.equal(quantizer.codes(weight)[:, known.order], (left / step).round().float())
+    assert torch.equal(result.codes.float()[:, known.order], (left / step).round().float())
 
 
 @pytest.mark.parametrize("weights", [{"bits": 2}, {"bits": 3, "group_size": 16}, {"format": "fp8"}])
@@ -78,7 +79,7 @@ def test_codes_stay_on_the_grid_and_survive_saving(weights, tmp_path):
     model, batches = chain()
     prepared = calibrated(model, weights_only(model, batches[0], rounding="gptq", **weights), batches)
     quantization = quantization_of(prepared)
-    codes = quantization.layers["0"].weights["0.weight"].codes(quantization.parameter_of("0.weight"))
+    codes = quantization.layers["0"].weights["0.weight"].tensor(quantization.parameter_of("0.weight")).codes.float()
     assert 3 < len(codes.unique()) <= 2 ** weights.get("bits", 8)
     quant.save(prepared, tmp_path / "saved")
     torch.testing.assert_close(quant.load(tmp_path / "saved", model, batches[0])(batches[1]), prepared(batches[1]))
@@ -88,7 +89,7 @@ def test_several_passes_and_a_generator_give_the_same(monkeypatch):
     model, batches = chain()
     plan = weights_only(model, batches[0], bits=3, rounding="gptq")
     wanted = calibrated(model, plan, batches)(batches[0])
-    monkeypatch.setattr(rounding, "MAX_STATISTICS_BYTES", 1)
+    monkeypatch.setattr(statistics, "MAX_STATISTICS_BYTES", 1)
     prepared = quant.prepare(model, plan, batches[0])
     quant.calibrate(prepared, iter(batches))
     assert torch.equal(prepared(batches[0]), wanted)

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import re
 
 import pytest
@@ -9,7 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import quant
 from quant import QuantplanError
 from quant.targets.onnxruntime import has_integer_kernel
-from quant.tuning.trials import Trials
+from quant.tuning import search, whole_runs
+from quant.tuning.damage import WeightDamage
 from tests import zoo
 from tests.tuning.models import average_bits, calibrated, chain, kl
 
@@ -19,13 +21,11 @@ def texts():
 
 
 @pytest.fixture
-def trial_runs(monkeypatch):
-    """The layers of each trial that is really run."""
-    runs, alone = [], Trials.alone
-    monkeypatch.setattr(
-        Trials, "alone", lambda self, layers, metric: runs.append([*layers]) or alone(self, layers, metric)
-    )
-    return runs
+def scored(monkeypatch):
+    """One entry for each weight that is really scored."""
+    weights, start = [], WeightDamage.__init__
+    monkeypatch.setattr(WeightDamage, "__init__", lambda *arguments: weights.append(1) or start(*arguments))
+    return weights
 
 
 def test_bits_go_to_the_weak_layer_and_beat_the_uniform_plan():
@@ -36,7 +36,7 @@ def test_bits_go_to_the_weak_layer_and_beat_the_uniform_plan():
     assert max(plan.measured.sensitivity, key=plan.measured.sensitivity.get) == "4"
     assert 4.7 < average_bits(plan) <= 5.0
     assert plan.measured.tuned.weight_bits == pytest.approx(average_bits(plan))
-    assert all(re.search(r"measured.* \d", layer.why) for layer in plan.layers.values())
+    assert all(re.search(r"KL \d.* alone, measured by gradients", layer.why) for layer in plan.layers.values())
 
     uniform = quant.make_plan(model, batches[0], {"skip": [], "weights": {"bits": 5, "rounding": "gptq"}})
     new = torch.randn(512, 32)
@@ -46,33 +46,33 @@ def test_bits_go_to_the_weak_layer_and_beat_the_uniform_plan():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_sensitivity_is_what_a_full_run_with_one_layer_shows():
-    model, example = zoo.residual()
-    recipe = {"weights": {"bits": 3}, "activations": "none"}
-    plan = quant.tune(model, [example] * 4, recipe, float_macs=0)
-    for names in (["stem"], ["a", "side"], ["b"], ["head"]):
-        rules = [{"match": "*", "action": "skip"}, *({"match": name, "action": "quantize"} for name in names)]
-        alone = calibrated(model, quant.make_plan(model, example, recipe | {"rules": rules}), [example])
-        assert plan.measured.sensitivity[names[0]] == pytest.approx(kl(model, alone, example), rel=0.02)
+def damage_alone(model, batches, recipe, names):
+    rules = [{"match": "*", "action": "skip"}, *({"match": name, "action": "quantize"} for name in names)]
+    plan = quant.make_plan(model, batches[0], recipe | {"rules": rules}, "eager")
+    return quant.evaluate(model, calibrated(model, plan, batches), batches, "kl").damage
 
 
-def test_layers_before_the_one_on_trial_are_not_computed_again():
-    from torch.utils.flop_counter import FlopCounterMode
+@pytest.mark.parametrize("activations", ["none", {"bits": 4, "granularity": "token"}])
+def test_scores_are_what_full_runs_with_one_layer_show(activations):
+    model, _ = zoo.llama(initializer_range=0.1)
+    recipe = {"weights": {"bits": 5, "rounding": "nearest"}, "activations": activations}
+    batches = [zoo.tokens(32, 4) for _ in range(6)]
+    scores = quant.tune(model, batches, recipe, float_macs=1).measured.sensitivity
+    for endings in (["0.mlp.down_proj"], ["1.self_attn.o_proj"], ["0.mlp.gate_proj", "0.mlp.up_proj"]):
+        names = [f"model.layers.{ending}" for ending in endings]
+        assert scores[names[0]] == pytest.approx(damage_alone(model, batches, recipe, names), rel=0.3)
 
+
+def test_a_model_without_a_gradient_is_scored_by_trials():
     model, batches = chain()
-    flops, alone = {}, Trials.alone
-
-    def counted(self, layers, metric):
-        alone(self, layers, metric)  # the float run is recorded on first need
-        with FlopCounterMode(display=False) as counter:
-            damage = alone(self, layers, metric)
-        flops[next(iter(layers))] = counter.get_total_flops()
-        return damage
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trials, "alone", counted)
-        quant.tune(model, batches[:1], {"activations": "none"}, float_macs=0)
-    assert [count / flops["8"] for count in flops.values()] == [5, 4, 3, 2, 1]
+    recipe = {"weights": {"bits": 3, "rounding": "nearest"}, "activations": "none"}
+    blind = zoo.Lambda(lambda self, x: self.body(x).detach(), body=model)
+    measured = quant.tune(blind, [batches[0]] * 6, recipe, float_macs=1, metric="kl").measured
+    assert "runs of the model" in measured.method
+    for name in "048":
+        assert measured.sensitivity[f"body.{name}"] == pytest.approx(
+            damage_alone(model, batches[:1], recipe, [name]), rel=0.01
+        )
 
 
 def test_float_macs_go_to_the_weak_layer_and_widths_stay():
@@ -102,10 +102,13 @@ def test_outlying_input_channels_get_smoothing():
 
 def test_a_misleading_search_gives_way_to_the_uniform_plan(monkeypatch):
     model, batches = chain()
-    alone = Trials.alone
-    monkeypatch.setattr(
-        Trials, "alone", lambda self, layers, metric: alone(self, layers, metric) * 1e-6 ** ("8" in layers)
-    )
+    read = search.damages_of
+
+    def misleading(menus, scores):
+        *others, last = read(menus, scores)
+        return [*others, {setting: damage * 1e-6 for setting, damage in last.items()}]
+
+    monkeypatch.setattr(search, "damages_of", misleading)
     plan = quant.tune(model, batches, weight_bits=6)
     assert {layer.weight.bits for layer in plan.layers.values()} == {6}
     assert plan.measured.tuned == plan.measured.uniform
@@ -144,8 +147,9 @@ def test_only_what_onnx_runtime_runs_is_offered(recipe, make):
     plan = quant.tune(
         model, texts() if isinstance(example, dict) else [torch.randn(8, 3, 8, 8)], recipe, weight_bits=7.5
     )
-    assert {layer.weight.bits for layer in plan.layers.values()} == {4, 8}
-    assert all(has_integer_kernel(layer.kind, layer.weight, layer.input) for layer in plan.layers.values())
+    layers = [layer for layer in plan.layers.values() if layer.quantized]
+    assert {layer.weight.bits for layer in layers} == {4, 8}
+    assert all(has_integer_kernel(layer.kind, layer.weight, layer.input) for layer in layers)
 
 
 @pytest.mark.parametrize(
@@ -166,36 +170,52 @@ def test_an_impossible_budget_names_the_nearest_possible(goal, rule, nearest):
     assert quant.tune(model, batches, recipe, **{goal: named}).measured.budget == named
 
 
-def test_scores_are_reused_for_another_budget_but_not_for_other_weights_or_data(trial_runs):
+def test_scores_are_reused_for_another_budget_but_not_for_other_weights_code_data_or_metric(scored):
     model, batches = chain()
     quant.tune(model, batches, weight_bits=4)
-    needed = len(trial_runs)
     again = quant.tune(model, batches, weight_bits=3)
-    assert len(trial_runs) == needed
+    assert len(scored) == 5
     assert again == quant.tune(model, batches, weight_bits=3, cache=False)
     quant.tune(model, batches[1:], weight_bits=4)
+    quant.tune(model, batches, weight_bits=4, metric="error")
     model[0].weight.data[0, 0] += 1
     quant.tune(model, batches, weight_bits=4)
-    assert len(trial_runs) == 4 * needed
+    model[1] = nn.Hardtanh(0, 50)
+    quant.tune(model, batches, weight_bits=4)
+    model[1].max_val = 60
+    quant.tune(model, batches, weight_bits=4)
+    assert len(scored) == 7 * 5
 
 
-def test_an_interrupted_run_resumes(trial_runs, tmp_path, monkeypatch):
+def test_a_torn_or_edited_score_is_measured_again(scored, tmp_path):
     model, batches = chain()
-    whole = quant.tune(model, batches, weight_bits=4, cache=False)
-    needed, alone = len(trial_runs), Trials.alone
-
-    def interrupted(self, layers, metric):
-        if len(trial_runs) == needed + 7:
-            raise KeyboardInterrupt
-        return alone(self, layers, metric)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trials, "alone", interrupted)
-        quant.tune(model, batches, weight_bits=4, cache=tmp_path / "kept")
+    whole = quant.tune(model, batches, weight_bits=4, cache=tmp_path / "kept")
     [path] = (tmp_path / "kept").iterdir()
-    path.write_bytes(path.read_bytes()[:-5])  # the seventh score was being written
+    lines = path.read_text().split("\n")
+    lines[2], lines[3] = lines[2][:-5], re.sub(r": (\d)", r": -\1", lines[3])
+    path.write_text("\n".join(lines))
     assert quant.tune(model, batches, weight_bits=4, cache=tmp_path / "kept") == whole
-    assert len(trial_runs) == 2 * needed + 1
+    assert len(scored) == 5 + 2
+
+
+def test_a_costly_model_is_run_once_and_apply_takes_its_weights(monkeypatch, tmp_path):
+    monkeypatch.setattr(whole_runs, "CHEAP_MACS", 0)
+    model, batches = chain()
+    first, second = (quant.tune(model, batches, weight_bits=bits) for bits in (4.5, 3.5))
+    assert (first.measured.tuned.ran, second.measured.tuned.ran) == (True, False)
+    assert second.measured.tuned.damage == second.measured.tuned.predicted
+    monkeypatch.setattr("quant.calibration.streamed.Calibrator", None)
+    outcome = quant.quantize(model, batches, tmp_path / "out", plan=first)
+    assert outcome.evaluation.damage == pytest.approx(first.measured.tuned.damage, rel=0.01)
+    assert [path.suffix for path in (tmp_path / "cache" / "quantplan").iterdir()] == [".jsonl"]
+
+
+@pytest.mark.parametrize("size", [1_200_000, "0.9MB"])
+def test_a_file_is_never_over_its_size_and_close_to_it(size, tmp_path):
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise([64, *range(192, 640, 32), 8]))).eval()
+    quant.quantize(model, list(torch.randn(6, 16, 64)), tmp_path / "out", {"activations": "none"}, size=size)
+    limit = 900_000 if isinstance(size, str) else size
+    assert 0.99 * limit < (tmp_path / "out" / "quantized.safetensors").stat().st_size <= limit
 
 
 def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
@@ -250,6 +270,8 @@ def test_a_data_loader_a_fixed_batch_size_and_half_precision():
         ({}, "exactly one goal"),
         ({"weight_bits": 4, "max_kl": 1}, "exactly one goal"),
         ({"weight_bits": float("nan")}, "must be a number"),
+        ({"size": "4 furlongs"}, "Cannot read the size"),
+        ({"size": "1kB"}, "nearest possible is \\d+"),
         ({"float_macs": 10}, "give 0.1"),
         ({"weight_bits": 4, "metric": "f1"}, "no metric 'f1'"),
         ({"weight_bits": 4, "metric": lambda output: 0}, "metric <lambda> failed"),

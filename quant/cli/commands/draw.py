@@ -11,6 +11,7 @@ from ...planning.plan import Plan, load_plan
 from ...planning.recipe import Recipe, load_recipe
 from ..console import note, warn
 from ..options import DataOptions, FrontendOption, ModelOptions, NoWeightsOption, takes_model
+from ..results import Result
 
 PlanOption = Annotated[Path | None, Option("--plan", metavar="FILE", help="The plan to show.")]
 InsteadOption = Annotated[
@@ -45,7 +46,7 @@ def command(
     samples: SamplesOption = 32,
     frontend: FrontendOption = "auto",
     no_weights: NoWeightsOption = False,
-) -> None:
+) -> Result:
     """Draw a plan on the model's graph. With --data, draw the prepared model, calibrated on that."""
     from ...report.pictures import draw_planned, picture_format
     from ...report.planned_model import planned_model
@@ -56,7 +57,8 @@ def command(
     source = model.load(no_weights=no_weights, weights_matter=bool(data))
     shown = source.model
     if prepared or data:
-        from ...runtime import calibrate, prepare
+        from ...calibration import calibrate
+        from ...runtime import prepare
 
         batches = data.read(source, samples) if data else None
         shown = prepare(shown, given or make_plan(shown, source.example, wanted or "int8", frontend), source.example)
@@ -69,3 +71,4 @@ def command(
     for warning in planned.plan.warnings:
         warn(warning)
     note(f"Wrote {output}, with {len(drawing.boxes):,} boxes.")
+    return {"path": output, "boxes": len(drawing.boxes)}

@@ -6,12 +6,13 @@ from typer import Argument
 from ...planning.plan import Bounds, LayerPlan, MatmulPlan, Plan, load_plan
 from ...planning.summary import in_bytes
 from ..console import say
+from ..results import Result
 
 
 def command(
     plan_file: Annotated[Path, Argument(metavar="PLAN")],
     name: Annotated[str, Argument(metavar="LAYER", help="A layer, or a product of two activations.")],
-) -> None:
+) -> Result:
     """Show one layer's decision, and the ops that it rests on."""
     plan = load_plan(plan_file)
     entry = plan.matmuls.get(name) or plan.layer(name)
@@ -24,6 +25,11 @@ def command(
         if name in item.layers:
             say("\nHow its input is made (op, source line, proved range):")
             say("\n".join(f"  {step}" for step in item.chain))
+    return {
+        "name": name,
+        **entry.model_dump(),
+        "evidence": [item.chain for item in plan.evidence if name in item.layers],
+    }
 
 
 def _of_layer(name: str, layer: LayerPlan, plan: Plan) -> dict[str, str]:

@@ -7,7 +7,8 @@ from ...planner import make_plan
 from ...planning.recipe import load_recipe
 from ..console import note
 from ..options import FrontendOption, ModelOptions, NoWeightsOption, RecipeOption, takes_model
-from ..plans import show_plan
+from ..plans import plan_result, show_plan
+from ..results import Result
 
 
 @takes_model
@@ -17,7 +18,7 @@ def command(
     output: Annotated[Path | None, Option("-o", "--output", help="Write the plan here.")] = None,
     frontend: FrontendOption = "auto",
     no_weights: NoWeightsOption = False,
-) -> None:
+) -> Result:
     """Decide for each layer whether and how to quantize it."""
     wanted = load_recipe(recipe)
     source = model.load(no_weights=no_weights)
@@ -26,3 +27,4 @@ def command(
         plan.save(output)
     show_plan(plan)
     note(f"Wrote {output}." if output else "Add -o plan.yaml to save the plan.")
+    return plan_result(plan)

@@ -5,6 +5,7 @@ from typer import Option
 
 from ..console import note, warn
 from ..options import DataOptions, FrontendOption, ModelOptions, NoWeightsOption, takes_model
+from ..results import Result
 from .draw import InsteadOption, ModuleOption, PlanOption, SamplesOption, load_choice
 
 
@@ -19,7 +20,7 @@ def command(
     module: ModuleOption = None,
     frontend: FrontendOption = "auto",
     no_weights: NoWeightsOption = False,
-) -> None:
+) -> Result:
     """Write one HTML page with a plan's graph, layers and charts. With --data, it shows measured ranges too."""
     from ...report import write_report
 
@@ -44,3 +45,4 @@ def command(
     for warning in warnings:
         warn(warning)
     note(f"Wrote {output}.")
+    return {"path": output}

@@ -1,6 +1,5 @@
-"""Copies of a model, and the way back to an earlier state of one."""
+"""The way back to an earlier state of a model."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
@@ -8,18 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from analyzer import QuantplanError
-from analyzer.errors import brief
-
-
-def copy_model(model: nn.Module) -> nn.Module:
-    """`deepcopy`, also where pruning or the older weight norm keeps a computed tensor."""
-    computed = (item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor))
-    try:
-        return copy.deepcopy(model, {id(item): item.detach().clone() for item in computed if not item.is_leaf})
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise QuantplanError(f"The model cannot be copied ({brief(error)}). Remove what it cannot copy.") from error
 
 
 class Snapshot:

@@ -13,22 +13,22 @@ from tests.tuning.models import calibrated, chain
 RANK = """
 import sys, torch, quant
 from safetensors.torch import save_file
-from quant.tuning.trials import Trials
+from quant.tuning.damage import WeightDamage
 from tests.tuning.models import calibrated, chain
 
 folder, rank = sys.argv[1], int(sys.argv[2])
 torch.set_num_threads(1)
 torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
-trials, alone = [], Trials.alone
-Trials.alone = lambda *arguments: trials.append(1) or alone(*arguments)
+scored, start = [], WeightDamage.__init__
+WeightDamage.__init__ = lambda *arguments: scored.append(1) or start(*arguments)
 model, batches = chain()
 plan = quant.tune(model, batches, weight_bits=4.5)
 plan.save(f"{folder}/{rank}.yaml")
 save_file({"output": calibrated(model, plan, batches)(batches[0]).detach()}, f"{folder}/{rank}.safetensors")
 try:
-    calibrated(model, plan, [batches[0], batches[1] * torch.nan])  # only rank 1 gets the bad batch
+    calibrated(model, plan, [batches[0], batches[1] * torch.nan])
 except quant.QuantplanError as error:
-    print(len(trials), error)
+    print(len(scored), error)
 torch.distributed.destroy_process_group()
 """
 
@@ -60,5 +60,4 @@ def test_two_ranks_share_the_work_and_give_what_one_process_gives(tmp_path, one_
         assert (tmp_path / f"{rank}.yaml").read_text() == plan.to_yaml()
         assert torch.equal(load_file(tmp_path / f"{rank}.safetensors")["output"], output)
         assert refusal.startswith("NaN or infinity reached 0")
-    first, second = (int(trials) for trials, _ in printed)
-    assert 2 * first == 3 * second > 0  # five layers in each round
+    assert [int(scored) for scored, _ in printed] == [3, 2]

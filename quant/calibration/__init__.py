@@ -1,0 +1,5 @@
+"""Sets scales and rounds weights from data, one block at a time."""
+
+from .calibrator import calibrate
+
+__all__ = ["calibrate"]

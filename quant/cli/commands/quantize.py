@@ -1,0 +1,27 @@
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from ...planning.recipe import load_recipe
+from ..options import DataOptions, ModelOptions, takes_model
+from ..quantizing import GoalOptions, OutputOptions, RunOptions, run_quantize
+from ..results import Result
+
+
+@takes_model
+def command(
+    model: ModelOptions,
+    out: OutputOptions,
+    data: DataOptions,
+    goal: GoalOptions,
+    run: RunOptions,
+    recipe: Annotated[
+        str | None, Option("-r", "--recipe", help="A built-in recipe or a YAML file. By default one is picked.")
+    ] = None,
+) -> Result | None:
+    """Plan, or tune to a goal, then write the quantized model and measure it."""
+    from ...tuning.goals import optional_goal
+
+    optional_goal(**asdict(goal))
+    return run_quantize(model, data, out, run, recipe=load_recipe(recipe) if recipe else None, goal=goal)

@@ -1,0 +1,255 @@
+"""Runs a model one block at a time, over all the data.
+
+Each run calls the model itself, so its own code makes the masks, positions and other inputs of the block. The blocks
+before it are not computed: they give what they gave last time. The run stops as soon as the block has returned.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analyzer import QuantplanError
+from analyzer.capture.inputs import Arguments, map_tensors, tensors_in
+from analyzer.passes.blocks import Block, Cuts
+
+from ..progress import Progress
+from .interceptor import Forward
+from .running import evaluating, run_batch
+from .shelf import Shelf
+from .snapshot import Snapshot
+from .weight_store import WeightStore, stand_in
+
+_MAX_STAND_INS = 8  # shapes
+
+
+class UnexpectedPath(QuantplanError):
+    """A batch ran other blocks than the one from which the cuts were found."""
+
+
+@dataclass
+class Lane:
+    """What the blocks have returned so far, for each batch. Each version of a model runs in a lane of its own."""
+
+    keeps_all: bool = False  # also what no later block needs, so that the way can be gone again
+    results: dict[int, dict[int, Any]] = field(default_factory=dict)  # by batch, then by block
+
+    def fork(self, block: Block) -> "Lane":
+        """A lane that goes on from just before the block."""
+        earlier = range(block.index)
+        return Lane(results={batch: {i: known[i] for i in earlier} for batch, known in self.results.items()})
+
+
+@dataclass
+class Visit:
+    """One run of one block on one batch."""
+
+    block: Block
+    known: dict[int, Any]
+    takes_gradients: bool = False
+    reached: int = 0  # how many blocks have been called
+    is_inside: bool = False
+    given: dict[Tensor, Tensor] = field(default_factory=dict)  # each kept tensor's copy in this run
+    leaves: dict[Tensor, Tensor] = field(default_factory=dict)  # where each kept tensor's gradient arrives
+    result: Any = None  # of the block; of the whole model, if the block is the last
+
+
+class _Done(BaseException):
+    """Ends a run. It is no Exception, so that the model cannot catch it."""
+
+
+class Driver:
+    """`carry(old, new)` is told of each copy that is made of an activation."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        cuts: Cuts,
+        batches: Iterable[Arguments],
+        store: WeightStore,
+        carry: Callable[[Tensor, Tensor], None],
+    ) -> None:
+        self.model, self.blocks, self.store, self._carry = model, cuts.blocks, store, carry
+        self._shelf = Shelf()
+        # A loader may give another order each time, and a lane goes by position.
+        self.batches = [batch.map(self._shelf.keep) for batch in batches] if len(self.blocks) > 1 else batches
+        self._modules = [model.get_submodule(block.module) for block in self.blocks]
+        self._own = [_parameter_names(block, module) for block, module in zip(self.blocks, self._modules, strict=True)]
+        outside = dict(model.named_parameters(remove_duplicate=False)).keys() - set().union(*self._own)
+        self._glue = outside | {value.name for value in cuts.glue_parameters}
+        self._readers: dict[str, list[Block]] = defaultdict(list)
+        for block, names in zip(self.blocks, self._own, strict=True):
+            for name in names - self._glue:
+                self._readers[name].append(block)
+        self._visit: Visit | None = None
+        self._tick: Callable[[], None] = _nothing
+        self._stand_ins: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
+        self.device = next(model.parameters(), torch.empty(0)).device
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the run has passed the earlier blocks. Until then it only repeats the glue, in part on stand-ins."""
+        return self._visit is None or self._visit.reached >= self._visit.block.index
+
+    @contextmanager
+    def through(self, description: str, passes: int = 1, backwards: bool = False) -> Iterator[Iterator[Block]]:
+        """Gives each block in turn, with its weights in place. Afterwards the model has forgotten what it cached.
+
+        `passes` says how often each block will go over the data, for the time that is left.
+        """
+        blocks = self.blocks[::-1] if backwards else self.blocks
+        with self.opened(), Progress(description, sum(map(_cost, blocks))) as progress, ExitStack() as loading:
+
+            def each() -> Iterator[Block]:
+                for block, done in zip(blocks, accumulate(map(_cost, blocks)), strict=True):
+                    loading.enter_context(self.loaded(block))
+                    step = _cost(block) / passes / len(self.batches) if isinstance(self.batches, list) else 0
+                    self._tick = partial(progress.advance, step)
+                    yield block
+                    loading.close()
+                    progress.reach(done)
+
+            yield each()
+        self._tick = _nothing
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Makes the model ready to run in blocks."""
+        snapshot = Snapshot(self.model, contents=False)
+        for module in set(self._modules) if len(self.blocks) > 1 else ():
+            vars(module)["forward"] = _Gate(module, self)
+        try:
+            with evaluating(self.model), self.store.loaded(self._glue):
+                yield
+        finally:
+            snapshot.restore()
+
+    def first_reader(self, names: Iterable[str]) -> Block:
+        """No block before it reads these parameters."""
+        return min((self._readers.get(name, self.blocks)[0] for name in names), key=lambda block: block.index)
+
+    def last_reader(self, names: Iterable[str]) -> Block:
+        """The block after which these parameters have met all the data."""
+        return max((self._readers.get(name, self.blocks)[-1] for name in names), key=lambda block: block.index)
+
+    def loaded(self, block: Block) -> AbstractContextManager[None]:
+        return self.store.loaded(self._own[block.index])
+
+    def each_batch(self, block: Block) -> Iterator[tuple[int, Arguments]]:
+        """A model may cache what it made from its weights, so each pass over the data starts from the same state."""
+        snapshot = Snapshot(self._modules[block.index], contents=False)
+        for position, batch in enumerate(self.batches):
+            yield position, batch
+            self._tick()
+        snapshot.restore()
+
+    @contextmanager
+    def forgetting(self, block: Block) -> Iterator[None]:
+        """For lanes that take turns, so that none finds what another has cached."""
+        snapshot = Snapshot(self._modules[block.index], contents=False)
+        yield
+        snapshot.restore()
+
+    def run(self, block: Block, lane: Lane, position: int, batch: Arguments, keep: bool = True) -> Any:
+        """Runs a block on one batch. For the last block, returns the model's output."""
+        visit = self.visit(block, lane, position, batch)
+        if keep and block is not self.blocks[-1]:
+            self._keep(visit, lane)
+        return visit.result
+
+    def visit(self, block: Block, lane: Lane, position: int, batch: Arguments, takes_gradients: bool = False) -> Visit:
+        self._visit = visit = Visit(block, lane.results.setdefault(position, {}), takes_gradients)
+        try:
+            with torch.set_grad_enabled(takes_gradients):
+                visit.result = run_batch(self.model, batch.for_model(self.model))
+        except _Done:
+            return visit
+        finally:
+            self._visit = None
+        if len(self.blocks) > 1 and visit.reached != len(self.blocks):
+            raise self._unexpected(f"it never called {self.blocks[visit.reached].module}")
+        return visit
+
+    def call_block(self, gate: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        visit = self._visit
+        if visit is None or visit.is_inside:
+            return gate.__wrapped__(*args, **kwargs)
+        index, visit.reached = visit.reached, visit.reached + 1
+        if index >= len(self.blocks) or gate.module is not self._modules[index]:
+            raise self._unexpected("it called its modules in another order")
+        if index < visit.block.index:
+            return map_tensors(visit.known[index], lambda kept: self._given(kept, visit))
+        visit.is_inside = True
+        result = gate.__wrapped__(*args, **kwargs)
+        visit.is_inside = False
+        if visit.block is self.blocks[-1]:
+            return result
+        if len(tensors_in(result)) != len(visit.block.needed_until):
+            raise self._unexpected(f"{visit.block.module} returned another number of tensors")
+        visit.result = result
+        raise _Done
+
+    def _given(self, kept: Tensor, visit: Visit) -> Tensor:
+        """A copy, since the model may write to it."""
+        if kept.is_meta:
+            if (key := (kept.shape, kept.dtype)) not in self._stand_ins:
+                self._stand_ins = dict(list(self._stand_ins.items())[-_MAX_STAND_INS:])
+                self._stand_ins[key] = stand_in(*key, self.device).clone()
+            return self._stand_ins[key].detach()
+        if kept not in visit.given:
+            source = kept
+            if visit.takes_gradients and kept.is_floating_point():
+                source = visit.leaves[kept] = kept.detach().requires_grad_()
+            visit.given[kept] = source.to(self.device, copy=True)
+            self._carry(kept, visit.given[kept])
+        return visit.given[kept]
+
+    def _keep(self, visit: Visit, lane: Lane) -> None:
+        # A block may hand on what it was given, such as a position bias, and one copy of that is enough.
+        kept = {given: old for old, given in visit.given.items() if given._version == 0}
+        for tensor in tensors_in(visit.result):
+            if tensor not in kept:
+                kept[tensor] = self._shelf.keep(tensor)
+                self._carry(tensor, kept[tensor])
+        visit.known[visit.block.index] = map_tensors(visit.result, kept.__getitem__)
+        for block in () if lane.keeps_all else self.blocks[: visit.block.index + 1]:
+            if visit.block.index in block.needed_until:
+                visit.known[block.index] = _without_the_spent(visit.known[block.index], block, visit.block.index)
+
+    def _unexpected(self, what: str) -> UnexpectedPath:
+        return UnexpectedPath(f"The model takes another path on some batches than on the first: {what}.")
+
+
+class _Gate(Forward):
+    def __init__(self, module: nn.Module, driver: Driver) -> None:
+        super().__init__(module, vars(module).get("forward"))
+        self.driver = driver
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.driver.call_block(self, args, kwargs)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _without_the_spent(result: Any, block: Block, now: int) -> Any:
+    """Only the shapes stay of the tensors that no later block needs."""
+    needs = iter(block.needed_until)
+    return map_tensors(result, lambda tensor: tensor if next(needs) > now else tensor.to("meta"))
+
+
+def _parameter_names(block: Block, module: nn.Module) -> set[str]:
+    """Also those that the first batch did not reach, such as an expert's."""
+    held = module.named_parameters(block.module, remove_duplicate=False)
+    return {name for name, _ in held} | {value.name for value in block.parameters}
+
+
+def _cost(block: Block) -> int:
+    return 1 + block.macs

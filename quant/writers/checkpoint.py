@@ -1,0 +1,196 @@
+"""Our own format: a folder with the plan, and safetensors in which quantized weights are packed."""
+
+import os
+import zlib
+from base64 import b64decode, b64encode
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from analyzer import Opaque, QuantplanError
+from analyzer.errors import brief
+
+from ..execution.weight_store import WeightStore
+from ..files import PathLike, replacing_files
+from ..formats.tensor import QuantizedTensor
+from ..planning.compare import diff_plans
+from ..planning.document import parse_document
+from ..planning.plan import LayerPlan, Plan, load_plan, plan_from
+from ..runtime.activation_state import activation_tensors, restore_activations
+from ..runtime.preparation import prepare
+from ..runtime.quantization import Quantization, quantization_of
+from ..runtime.quantizers import WeightQuantizer
+from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
+from .writer import QuantizedModel, Writer
+
+FORMAT = "quantplan-model/2"
+FIRST_FORMAT = "quantplan-model/1"  # the same tensors, with no checksum and no copy of the plan
+PLAN, WEIGHTS = "plan.yaml", "quantized.safetensors"
+
+_HEADER_BYTES_PER_TENSOR = 90  # beside its name
+_HEADER_BYTES = 200
+
+
+class CheckpointWriter(Writer):
+    def size(self, plan: Plan) -> int:
+        """Of the weights' file. Its header is the one part that is bounded rather than counted."""
+        module, layers = self.original.module, plan.layers
+        weights = {name: layer for name, layer in layers.items() if layer.quantized and layer.weight}
+        inputs = [name for name, layer in layers.items() if layer.quantized and layer.input]
+        inputs += [f"{name}/output" for name in inputs if layers[name].kind == "conv"] * 2  # and a sum for each
+        inputs += [f"{name} (right)" for name, product in plan.matmuls.items() if product.quantized] * 2
+        buffers = [name for name, _ in module.named_buffers() if name in module.state_dict(keep_vars=True)]
+        names = [*module.state_dict(keep_vars=True)]
+        names += [f"{name}.weight:balance" for name, layer in weights.items() for _ in range(_extra_tensors(layer))]
+        names += [f"{name}:activation:balance" for name in inputs for _ in range(3)]
+        header = _HEADER_BYTES + sum(len(name.encode()) + _HEADER_BYTES_PER_TENSOR for name in names)
+        balances = sum(4 * each.size.width for each in weights.values() if each.input and each.input.balance)
+        state = sum(self.original.read(name).nbytes for name in buffers) + balances + 8 * len(inputs)
+        return plan.totals.bytes_after + state + header + len(_embedded(plan))
+
+    def write(self, model: QuantizedModel) -> list[str]:
+        """The weights' file holds the plan too, and goes in first. So a kill at any moment leaves a whole model."""
+        model.quantization.check_calibrated()
+        metadata = {"format": FORMAT, "plan": _embedded(model.plan), "replaces": _mark_of(self.path / PLAN)}
+        with replacing_files(self.path, [WEIGHTS, PLAN]) as scratch:
+            model.plan.save(scratch / PLAN)
+            write_safetensors(scratch / WEIGHTS, partial(_tensors, model), metadata, with_checksum=True)
+        return []
+
+    def written_size(self) -> int:
+        return (self.path / WEIGHTS).stat().st_size
+
+
+def save(prepared: nn.Module, folder: PathLike) -> None:
+    """Write the folder, or replace the two files in it. Other files there stay."""
+    quantization = quantization_of(prepared)
+    stored = quantization.stored_weights()
+
+    def find(quantizer: WeightQuantizer) -> QuantizedTensor:
+        return quantizer.tensor(quantization.parameter_of(stored[quantizer].parameter))
+
+    model = QuantizedModel(quantization, WeightStore(quantization.model), find)
+    CheckpointWriter(Path(folder), model.original).write(model)
+
+
+def load(
+    folder: PathLike,
+    model: nn.Module,
+    example: Any,
+    *,
+    to_inputs: Callable[[Any], Any] | None = None,
+    opaque: Sequence[Opaque] = (),
+) -> nn.Module:
+    """The prepared model that was saved, in eval mode. `model` gives the architecture and the float type.
+
+    Its weights do not matter.
+    """
+    path = Path(folder, WEIGHTS)
+    tensors, metadata = _read(path)
+    prepared = prepare(model, _plan_in(Path(folder), metadata), example, to_inputs=to_inputs, opaque=opaque).eval()
+    quantization = quantization_of(prepared)
+
+    def take(name: str, like: Tensor) -> Tensor:
+        if name not in tensors or tensors[name].shape != like.shape:
+            raise _misfit(path, name)
+        return tensors.pop(name).to(like.device)
+
+    with torch.no_grad():
+        in_float = dict(_floats(quantization))
+        for name, tensor in in_float.items():
+            tensor.copy_(take(name, tensor))
+        restore_activations(quantization, take)
+        filled = set(in_float.values())
+        for quantizer, stored in quantization.stored_weights().items():
+            parameter, balancer = quantization.parameter_of(stored.parameter), stored.layers[0].balancer
+            expected = quantizer.tensor(parameter).pack()
+            if balancer and balancer.balance is not None:
+                expected["balance"] = balancer.balance
+            packed = {key: take(f"{stored.name}:{key}", like) for key, like in expected.items()}
+            weight = QuantizedTensor.unpack(quantizer.spec, quantizer.layout, packed)
+            if parameter not in filled:
+                parameter.copy_(weight.dequantize())
+                filled.add(parameter)
+            quantizer.adopt(weight, parameter)
+    if tensors:
+        raise _misfit(path, next(iter(tensors)))
+    return prepared
+
+
+def _tensors(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
+    quantization = model.quantization
+    yield from ((name, model.store.read(name)) for name, _ in _floats(quantization))
+    yield from activation_tensors(quantization)
+    for quantizer, stored in quantization.stored_weights().items():
+        yield from ((f"{stored.name}:{key}", tensor) for key, tensor in model.tensor(quantizer).pack().items())
+
+
+def _floats(quantization: Quantization) -> Iterator[tuple[str, Tensor]]:
+    """The model's own state, each tensor once, without the weights that no layer reads in float."""
+    quantized = defaultdict(list)
+    for layer in quantization.layers.values():
+        for name in layer.place.weights:
+            quantized[id(quantization.parameter_of(name))].append(name in layer.weights)
+    done = {key for key, readers in quantized.items() if all(readers)}
+    done |= {id(tensor) for tensor in quantization.state_dict(keep_vars=True).values()}
+    for name, tensor in quantization.model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and id(tensor) not in done:
+            done.add(id(tensor))
+            yield name, tensor
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if (found := metadata.get("format")) not in (FORMAT, FIRST_FORMAT):
+                raise QuantplanError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade quantplan.")
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise QuantplanError(f"Cannot read {path} ({brief(error)}). Give a folder that `quant.save` wrote.") from error
+    sums = (tensor_checksum(name, tensor) for name, tensor in tensors.items())
+    if found != FIRST_FORMAT and metadata.get(CHECKSUM) != file_checksum(sums, metadata):
+        raise QuantplanError(f"{path} is damaged: its checksum is wrong. Copy it again, or apply the plan anew.")
+    return tensors, metadata
+
+
+def _plan_in(folder: Path, metadata: dict[str, str]) -> Plan:
+    if "plan" not in metadata:
+        return load_plan(folder / PLAN)
+    text = zlib.decompress(b64decode(metadata["plan"])).decode()
+    own = plan_from(parse_document(text, str(folder / WEIGHTS)))
+    if _mark_of(folder / PLAN) in ("", metadata["replaces"]):  # a save was killed between its two files
+        return own
+    beside = load_plan(folder / PLAN)
+    if changes := diff_plans(own, beside):
+        raise _misfit(folder / WEIGHTS, changes.changes[0].subject)
+    return beside
+
+
+def _embedded(plan: Plan) -> str:
+    """Its decisions, without the reasons."""
+    layers = {name: layer.model_copy(update={"why": ""}) for name, layer in plan.layers.items()}
+    bare = plan.model_copy(update={"layers": layers, "warnings": [], "evidence": [], "measured": None})
+    return b64encode(zlib.compress(bare.to_yaml().encode())).decode()
+
+
+def _mark_of(path: Path) -> str:
+    return f"{zlib.crc32(path.read_bytes()):08x}" if os.path.isfile(path) else ""
+
+
+def _extra_tensors(layer: LayerPlan) -> int:
+    """Beside its codes: a scale, and perhaps a zero point or a second scale, and a balance."""
+    assert layer.weight
+    return 1 + bool(layer.weight.asymmetric or layer.weight.blocks) + bool(layer.input and layer.input.balance)
+
+
+def _misfit(path: Path, place: str) -> QuantplanError:
+    return QuantplanError(
+        f"{path} does not fit its plan and this model, at {place}. If the plan was edited, apply it anew."
+    )

@@ -1,0 +1,54 @@
+"""Writes a safetensors file with one tensor in memory at a time, which the library's own writer cannot do."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Tensors = Callable[[], Iterator[tuple[str, Tensor]]]  # called twice: for the header, and for the data
+
+CHECKSUM = "checksum"
+
+_TYPES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL",
+    torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16",
+}  # fmt: skip
+_ALIGNMENT = 8
+
+
+def write_safetensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], with_checksum: bool = False) -> None:
+    outline, sums = {}, []
+    for name, tensor in tensors():
+        outline[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if with_checksum:
+            sums.append(tensor_checksum(name, tensor))
+    entries, end = {}, 0
+    for name in sorted(outline, key=lambda name: -outline[name].element_size()):  # so that each is aligned
+        tensor, start, end = outline[name], end, end + outline[name].nbytes
+        entries[name] = {"dtype": _TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    checksum = {CHECKSUM: file_checksum(sums, metadata)} if with_checksum else {}
+    header = json.dumps({"__metadata__": {**metadata, **checksum}, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _ALIGNMENT)
+    with open(path, "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name, tensor in tensors():
+            file.seek(8 + len(header) + entries[name]["data_offsets"][0])  # type: ignore[index]
+            file.write(bytes_of(tensor))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def tensor_checksum(name: str, tensor: Tensor) -> int:
+    return zlib.crc32(bytes_of(tensor), zlib.crc32(f"{name} {_TYPES[tensor.dtype]} {list(tensor.shape)}".encode()))
+
+
+def file_checksum(sums: Iterable[int], metadata: Mapping[str, str]) -> str:
+    others = sorted((key, value) for key, value in metadata.items() if key != CHECKSUM)
+    return f"{zlib.crc32(json.dumps([sorted(sums), others]).encode()):08x}"
