@@ -1,4 +1,3 @@
 # vLLM: MXFP4 weights, rounded by GPTQ, and inputs left in float.
-target: vllm
+extends: vllm-w8a16
 weights: {format: mxfp4, rounding: gptq}
-activations: none

@@ -1,4 +1,3 @@
 # vLLM: NVFP4 weights, rounded by GPTQ, and inputs left in float.
-target: vllm
+extends: vllm-w8a16
 weights: {format: nvfp4, rounding: gptq}
-activations: none

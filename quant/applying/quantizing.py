@@ -84,7 +84,7 @@ def quantize(
 
     batches = None if data is None or isinstance(data, str | os.PathLike) else list(Batches(data, to_inputs))
     source = _source(model, read_example(example, to_inputs) if example is not None else None, batches, kind)
-    original = FloatModel(unwrap(source.model), reader_of(unwrap(source.model), source.read))
+    original = FloatModel(unwrap(source.model), reader_of(unwrap(source.model), source.read), source.repository)
     writer = kind.writer(Path(output), original, None if base is None else Path(base))
     first = given or make_plan(
         source.model, source.example, wanted := wanted or _recipe(source, kind, opaque, tell), opaque=opaque

@@ -34,6 +34,11 @@ class SavedLayout:
             self.conversions[name] = by_result.setdefault(result, Conversion(result, by_pattern.get(pattern)))
             self.conversions[name].patterns[name] = pattern or name
 
+    @property
+    def is_converted(self) -> bool:
+        """Whether loading must stack, cut or reorder any tensor."""
+        return any(conversion.converter for conversion in self.conversions.values())
+
     def weight(self, name: str) -> SavedWeight:
         """The modules that hold this weight in the checkpoint. Each expert's rows are cut evenly among them."""
         conversion = self.conversions[name]

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from analyzer import Opaque, QuantplanError
 from analyzer.errors import brief
 
-from ..execution.weight_store import WeightStore
 from ..files import PathLike, replacing_files
 from ..formats.tensor import QuantizedTensor
 from ..planning.compare import diff_plans
@@ -25,7 +24,6 @@ from ..planning.plan import LayerPlan, Plan, load_plan, plan_from
 from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.preparation import prepare
 from ..runtime.quantization import Quantization, quantization_of
-from ..runtime.quantizers import WeightQuantizer
 from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
 from .writer import QuantizedModel, Writer
 
@@ -69,13 +67,7 @@ class CheckpointWriter(Writer):
 
 def save(prepared: nn.Module, folder: PathLike) -> None:
     """Write the folder, or replace the two files in it. Other files there stay."""
-    quantization = quantization_of(prepared)
-    stored = quantization.stored_weights()
-
-    def find(quantizer: WeightQuantizer) -> QuantizedTensor:
-        return quantizer.tensor(quantization.parameter_of(stored[quantizer].parameter))
-
-    model = QuantizedModel(quantization, WeightStore(quantization.model), find)
+    model = QuantizedModel.of(prepared)
     CheckpointWriter(Path(folder), model.original).write(model)
 
 

@@ -27,18 +27,29 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: Mapping[str, str],
         outline[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         if with_checksum:
             sums.append(tensor_checksum(name, tensor))
-    entries, end = {}, 0
-    for name in sorted(outline, key=lambda name: -outline[name].element_size()):  # so that each is aligned
-        tensor, start, end = outline[name], end, end + outline[name].nbytes
-        entries[name] = {"dtype": _TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     checksum = {CHECKSUM: file_checksum(sums, metadata)} if with_checksum else {}
-    header = json.dumps({"__metadata__": {**metadata, **checksum}, **entries}, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % _ALIGNMENT)
+    header, starts = _header(outline, {**metadata, **checksum})
     with open(path, "wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(header)
         for name, tensor in tensors():
-            file.seek(8 + len(header) + entries[name]["data_offsets"][0])  # type: ignore[index]
+            file.seek(len(header) + starts[name])
             file.write(bytes_of(tensor))
+
+
+def safetensors_size(outline: Mapping[str, Tensor], metadata: Mapping[str, str]) -> int:
+    """The bytes of a file that holds tensors of these shapes and types, in this order."""
+    return len(_header(outline, metadata)[0]) + sum(tensor.nbytes for tensor in outline.values())
+
+
+def _header(outline: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """With where each tensor starts after it."""
+    entries, starts, end = {}, {}, 0
+    for name in sorted(outline, key=lambda name: -outline[name].element_size()):  # so that each is aligned
+        tensor, starts[name], end = outline[name], end, end + outline[name].nbytes
+        entries[name] = {"dtype": _TYPES[tensor.dtype], "shape": [*tensor.shape], "data_offsets": [starts[name], end]}
+    text = json.dumps({"__metadata__": dict(metadata), **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text, starts
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

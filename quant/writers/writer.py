@@ -15,8 +15,9 @@ from ..evaluation import Distance, Evaluation
 from ..execution.weight_store import Read, WeightStore
 from ..formats.tensor import QuantizedTensor
 from ..planning.plan import Plan
-from ..runtime.quantization import Quantization
+from ..runtime.quantization import Quantization, quantization_of
 from ..runtime.quantizers import ActivationQuantizer, WeightQuantizer
+from ..sources.repository import Repository
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class FloatModel:
 
     module: nn.Module  # for its names, shapes, ties and config. Its values are not to be read.
     read: Read  # one parameter or buffer, as it is stored
+    repository: Repository | None = None  # where its tokenizer and preprocessors are
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,17 @@ class QuantizedModel:
     store: WeightStore
     find: Callable[[WeightQuantizer], QuantizedTensor | None]
     example: Arguments | None = None
+
+    @classmethod
+    def of(cls, prepared: nn.Module) -> "QuantizedModel":
+        """A prepared model that is whole in memory."""
+        quantization = quantization_of(prepared)
+        stored = quantization.stored_weights()
+
+        def find(quantizer: WeightQuantizer) -> QuantizedTensor:
+            return quantizer.tensor(quantization.parameter_of(stored[quantizer].parameter))
+
+        return cls(quantization, WeightStore(quantization.model), find)
 
     @property
     def plan(self) -> Plan:

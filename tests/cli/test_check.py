@@ -44,6 +44,12 @@ def test_reports_each_finding_with_its_line_and_fix(check):
     assert out.endswith("2 findings in file.\n")
 
 
+def test_findings_go_to_json(check):
+    assert check(RECIPE, "--json", "result.json").status == 1
+    result = json.loads(Path("result.json").read_text())
+    assert [finding["kind"] for finding in result["findings"]] == ["no-match", "smoothing"]
+
+
 def test_a_sound_file_passes(check):
     assert check(compressor(), "--as", "llm-compressor")[:2] == (0, "No findings in file.\n")
 

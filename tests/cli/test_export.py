@@ -8,8 +8,9 @@ from tests.backends.cases import plan_for
 
 def test_writes_the_file_and_lists_what_is_lost(cli):
     plan_for("experts", "w8a8").save("plan.yaml")
-    status, out, err = cli("export", "plan.yaml", "--to", "bitsandbytes", "-o", "bnb.json")
+    status, out, err = cli("export", "plan.yaml", "--to", "bitsandbytes", "-o", "bnb.json", "--json", "said.json")
     assert status == 0
+    assert sum(gap["in_float"] for gap in json.loads(Path("said.json").read_text())["gaps"]) == 4
     assert json.loads(Path("bnb.json").read_text())["load_in_8bit"]
     row = next(line for line in out.splitlines() if line.startswith("model.layers.{0-1}.mlp.experts.down_proj"))
     assert "65.5 kB" in row and "%" in row and "fused experts" in row

@@ -1,6 +1,7 @@
+from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from analyzer import QuantplanError
 from analyzer.errors import suggest
@@ -10,6 +11,7 @@ from ...backends.replay import KINDS
 from ...backends.toolkits import NAMES
 from ..console import say, warn
 from ..options import FrontendOption, ModelOptions, NoWeightsOption, takes_model
+from ..results import Result
 
 
 @takes_model
@@ -24,7 +26,7 @@ def command(
     ] = None,
     frontend: FrontendOption = "auto",
     no_weights: NoWeightsOption = False,
-) -> None:
+) -> Result:
     """Find the mistakes in a plan or a toolkit's recipe. The exit status is 1 if there are any."""
     for kind in allow or ():
         if kind not in KINDS:
@@ -38,5 +40,4 @@ def command(
     for finding in findings:
         say(f"{finding}\n")
     say(f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)} in {file}.", "bold")
-    if findings:
-        raise Exit(1)
+    return {"findings": list(map(asdict, findings)), "warnings": verdict.warnings, "exit_status": int(bool(findings))}

@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,13 +10,14 @@ from ...planning.name_patterns import fold
 from ...planning.plan import load_plan
 from ...planning.summary import in_bytes
 from ..console import note, say, table, warn
+from ..results import Result
 
 
 def command(
     plan_file: Annotated[Path, Argument(metavar="PLAN")],
     to: Annotated[str, Option(metavar="|".join(NAMES), help="The toolkit that will read the file.")],
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Write the toolkit's file here.")],
-) -> None:
+) -> Result:
     """Write a plan as another toolkit's recipe, and list what that toolkit cannot do."""
     plan = load_plan(plan_file)
     export = export_plan(plan, to, output)
@@ -28,6 +30,7 @@ def command(
     for text in export.notes:
         warn(text)
     note(f"Wrote {output}.")
+    return {"output": output, "layers": export.layers, "gaps": list(map(asdict, export.gaps)), "notes": export.notes}
 
 
 def _rows(gaps: list[Gap]) -> list[tuple[str, ...]]:

@@ -8,6 +8,7 @@ from ...planning.plan import LayerPlan
 from ...planning.specs import InputSpec, WeightSpec
 
 HELD_FORMATS = ("int", "fp8", "nvfp4", "mxfp4")
+NO_LAYER = "re:(?!)experts"  # the target of a group that is only a hint to transformers, and matches nothing
 
 _SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 

@@ -25,13 +25,16 @@ def spelled(name: str, layer: LayerPlan) -> str:
     return name
 
 
-def spelled_as_saved(layer: LayerPlan) -> list[str]:
-    """The entries that take this layer under its names in a checkpoint, where those differ."""
+def spelled_as_saved(name: str, layer: LayerPlan) -> list[str]:
+    """The entries that take this layer under its names in a checkpoint, where those differ.
+
+    Its experts are looked up by the original checkpoint's names, though it may save them under its own.
+    """
     if layer.kind != "experts":
         return layer.saved_as
-    cut = [name.partition(".*.") for name in layer.saved_as if ".*." in name]
-    projections = "|".join(re.escape(projection) for _, _, projection in reversed(cut))
-    return [rf"re:{re.escape(cut[0][0])}\.\d+\.({projections})$"] if cut else []
+    cut = [saved.partition(".*.") for saved in layer.saved_as if ".*." in saved]
+    projections = dict.fromkeys([*expert_projections(name, layer.kind), *(re.escape(last) for _, _, last in cut)])
+    return [rf"re:{re.escape(cut[0][0])}\.\d+\.({'|'.join(projections)})$"] if cut else []
 
 
 def saved_aliases(subject: CheckedModel, parts: dict[str, Part]) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from analyzer.errors import suggest
 
 from ....planning.document import Document
 from ....planning.name_patterns import named
-from ....targets.vllm.schemes import GroupScheme, Numbers
+from ....targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers
 from ...replay import CheckedModel, Foreign, Location, Replay, Scheme, inside
 from .mappings import SMOOTHERS, replay_mappings
 from .names import SYNTAX, parts_as_loaded, saved_aliases
@@ -130,7 +130,7 @@ def _groups(found: Replay, modifier: _Modifier, at: Location) -> list[tuple[Sche
     for key, group in (modifier.config_groups or {}).items():
         if isinstance(group, list):
             groups.append((preset(key), group, (*at, "config_groups", key)))
-        else:
+        elif group.targets != [NO_LAYER]:
             settings = GroupScheme(group.weights, group.input_activations)
             groups.append((_scheme(settings, str(settings)), group.targets, (*at, "config_groups", key, "targets")))
     return groups

@@ -60,7 +60,7 @@ def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
 def _targets(layers: dict[str, LayerPlan]) -> list[str]:
     """It copies them to the saved config as they are, where vLLM looks for the checkpoint's names."""
     own = [spelled(name, layer) for name, layer in layers.items()]
-    saved = [entry for layer in layers.values() for entry in spelled_as_saved(layer)]
+    saved = [entry for name, layer in layers.items() for entry in spelled_as_saved(name, layer)]
     return list(dict.fromkeys(own + saved))
 
 

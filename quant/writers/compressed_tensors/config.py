@@ -1,0 +1,105 @@
+"""The `quantization_config` of config.json.
+
+transformers matches its entries against the model's names, and vLLM against the checkpoint's, so both are given.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import nn
+
+from ...planning.name_patterns import fold
+from ...planning.plan import LayerPlan, Plan
+from ...sources.saved_layout import SavedLayout
+from ...targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers, scheme_of
+from .tensors import storage_format
+from .transformers_loading import TransformersLoading
+
+METHOD = "compressed-tensors"
+
+# transformers reads whatever it must stack or cut by the first group whose targets mention experts. Only for FP8 does
+# it take a tensor that is not packed. So a group that has no layers lets it read experts in float, or in W8A8.
+_UNPACKED = GroupScheme(Numbers(type="float", strategy="channel"))
+
+
+def quantization_config(loading: TransformersLoading) -> dict[str, object]:
+    plan, layout = loading.plan, loading.layout
+    groups: dict[GroupScheme, dict[str, LayerPlan]] = defaultdict(dict)
+    for name, layer in plan.layers.items():
+        if layer.quantized:
+            groups[scheme_of(layer)][name] = layer
+    usual = max(groups, key=lambda scheme: sum(map(_goes_by_class, groups[scheme].values())))
+    in_order = sorted(groups, key=lambda scheme: scheme == usual)  # transformers warns of names that follow their class
+    settings = {
+        f"group_{index}": _group(scheme, _targets(groups[scheme], layout, scheme == usual))
+        for index, scheme in enumerate(in_order)
+    }
+    if loading.converts_unpacked_tensors:
+        settings = {"experts_hint": _group(_UNPACKED, [NO_LAYER]), **settings}  # first, also once keys are sorted
+    formats = {storage_format(scheme) for scheme in groups}
+    return {
+        "quant_method": METHOD,
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": settings,
+        "ignore": _ignored(plan, loading.model, layout),
+        "kv_cache_scheme": None,
+        **({"dequantize": True} if loading.must_dequantize else {}),
+    }
+
+
+def _group(scheme: GroupScheme, targets: list[str]) -> dict[str, object]:
+    weights, inputs = (numbers.as_config() if numbers else None for numbers in scheme)
+    return {"targets": targets, "format": storage_format(scheme), "weights": weights, "input_activations": inputs}
+
+
+def _goes_by_class(layer: LayerPlan) -> bool:
+    """In vLLM a head is no Linear."""
+    return layer.kind == "linear" and "last" not in layer.roles
+
+
+def _targets(layers: dict[str, LayerPlan], layout: SavedLayout, is_usual: bool) -> list[str]:
+    """The commonest scheme is for `Linear`, which holds whatever vLLM calls its layers. A name wins over a class."""
+    by_class = {name for name, layer in layers.items() if is_usual and _goes_by_class(layer)}
+    stacks = [name for name, layer in layers.items() if layer.kind == "experts"]
+    modules = [name for name, layer in layers.items() if layer.kind != "experts" and name not in by_class]
+    return [*(["Linear"] if by_class else []), *_entries(modules, stacks, layout)]
+
+
+def _ignored(plan: Plan, model: nn.Module, layout: SavedLayout) -> list[str]:
+    """Whatever is in float and may be a Linear to a loader. To vLLM, routers and experts are."""
+    quantized = {name for name, layer in plan.layers.items() if layer.quantized}
+    modules = [
+        name
+        for name, module in model.named_modules()
+        if name not in quantized and (isinstance(module, nn.Linear) or _is_float_linear(plan.layers.get(name)))
+    ]
+    stacks = [name for name, layer in plan.layers.items() if layer.kind == "experts" and not layer.quantized]
+    return _entries(modules, stacks, layout)
+
+
+def _is_float_linear(layer: LayerPlan | None) -> bool:
+    return layer is not None and layer.kind == "linear"
+
+
+def _entries(modules: list[str], stacks: list[str], layout: SavedLayout) -> list[str]:
+    names = [each for name in modules for each in (name, *layout.weight(f"{name}.weight").names)]
+    holders = [each.rpartition(".")[0] for name in stacks for each in (name, layout.renamed(name))]
+    holders += [each.partition(".*.")[0] for name in stacks for each in _cut_names(name, layout)]
+    return [*dict.fromkeys(names), *_patterns_inside(holders)]
+
+
+def _cut_names(stack: str, layout: SavedLayout) -> list[str]:
+    return [name for name in layout.weight(stack).names if ".*." in name] if stack in layout.conversions else []
+
+
+def _patterns_inside(holders: Iterable[str]) -> list[str]:
+    """One for each run of names that differ in a block's number. vLLM rewrites the literal text before it."""
+    patterns = []
+    for names in fold(dict.fromkeys(holders)).values():
+        columns = zip(*(name.split(".") for name in names), strict=True)
+        choices = [[re.escape(part) for part in dict.fromkeys(column)] for column in columns]
+        parts = [each[0] if len(each) == 1 else f"({'|'.join(each)})" for each in choices]
+        patterns.append("re:" + r"\.".join([*parts, ".*"]))
+    return patterns

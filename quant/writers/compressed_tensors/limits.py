@@ -1,0 +1,52 @@
+"""What the format cannot hold."""
+
+from collections import defaultdict
+
+from analyzer import QuantplanError
+
+from ...planning.name_patterns import named
+from ...planning.plan import LayerPlan, Plan
+from ...targets import TARGETS
+from ...targets.vllm.fusion import expert_blocks
+from ...targets.vllm.schemes import HELD_FORMATS, scheme_of
+from ...targets.vllm.settling import out_of_reach
+from ...targets.vllm.target import WEIGHT_ONLY_TRANSFORMS
+
+_CURE = "Make the plan with a recipe that has `target: vllm`, such as vllm-w4a16."
+
+
+def refuse_what_is_not_held(plan: Plan) -> None:
+    def refuse(what: str, cure: str = _CURE) -> QuantplanError:
+        return QuantplanError(f"Cannot write compressed-tensors: {what}. {cure}")
+
+    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    if not layers:
+        raise refuse("the plan quantizes no layer", "It holds Linear, Embedding and experts. Choose another --format.")
+    if changes := [each.name for each in plan.transforms if each.edits and each.name not in WEIGHT_ONLY_TRANSFORMS]:
+        raise refuse(f"{changes[0]} changes the model's code, which a checkpoint does not carry")
+    if products := [name for name, product in plan.matmuls.items() if product.quantized]:
+        raise refuse(f"it has no quantizers for products of two activations ({named(products, 2)})")
+    if TARGETS[plan.target].rounds_outputs:
+        raise refuse(f"the plan is for {plan.target}, which rounds outputs too")
+    unheld = defaultdict(list)
+    for name, layer in layers.items():
+        if reason := _not_held(layer):
+            unheld[reason].append(name)
+    if unheld:
+        reason, names = next(iter(unheld.items()))
+        raise refuse(f"{reason} ({named(names, 2)})")
+    for names in expert_blocks({name: layer.roles for name, layer in plan.layers.items()}):
+        if len({scheme_of(plan.layers[name]) for name in names if plan.layers[name].kind == "experts"}) > 1:
+            raise refuse(f"a block's experts need one setting ({named(names, 2)})")
+
+
+def _not_held(layer: LayerPlan) -> str | None:
+    if reason := out_of_reach(layer):
+        return reason
+    if layer.weight is None:
+        return "it has no form for an input that is quantized alone"
+    if layer.weight.format not in HELD_FORMATS:
+        return f"it has no {layer.weight.format}"
+    if layer.size.width % layer.weight.width_step:
+        return f"groups of {layer.weight.width_step} do not divide width {layer.size.width}"
+    return "it has no `balance`" if layer.input and layer.input.balance else None

@@ -1,0 +1,175 @@
+"""Writes the folder, with one layer in memory at a time."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from torch import Tensor
+
+from analyzer import QuantplanError
+
+from ...files import replacing_files
+from ...planning.plan import LayerPlan, Plan
+from ...sources.repository import Repository, read_json
+from ...sources.saved_layout import SavedLayout, is_from_transformers
+from ...sources.saved_names import Conversion
+from ...targets.vllm import Vllm
+from ..safetensors_file import safetensors_size, write_safetensors
+from ..writer import FloatModel, QuantizedModel, Writer
+from .config import METHOD, quantization_config
+from .limits import refuse_what_is_not_held
+from .side_files import CONFIG, copy_preprocessing, write_config
+from .tensors import module_tensors, outline
+from .transformers_loading import TransformersLoading
+
+SHARD_BYTES = 5 * 10**9
+
+_INDEX = "model.safetensors.index.json"
+_METADATA = {"format": "pt"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Tensors that are made together: those of one quantized layer, or those that one conversion gives."""
+
+    source: str | Conversion
+    outline: dict[str, Tensor]  # on the meta device, by saved name
+
+
+class CompressedTensorsWriter(Writer):
+    def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
+        super().__init__(path, original, base)
+        if not is_from_transformers(original.module):
+            raise QuantplanError(
+                f"compressed-tensors is for models of transformers, and {type(original.module).__name__} is none. "
+                "Choose another --format."
+            )
+        if (path / CONFIG).is_file() and not _is_compressed(read_json(path / CONFIG)):
+            raise QuantplanError(f"{path} holds another model, which would be lost. Give -o a new folder.")
+        self._model = original.module
+        self._layout = SavedLayout(self._model)
+        self._state = self._model.state_dict(keep_vars=True)
+
+    def check(self, plan: Plan) -> None:
+        refuse_what_is_not_held(self._as_saved(plan))
+
+    def size(self, plan: Plan) -> int:
+        """Of the safetensors files, exactly."""
+        shards = self._shards(self._loading(plan).plan).values()
+        outlines = ({name: tensor for entry in shard for name, tensor in entry.outline.items()} for shard in shards)
+        return sum(safetensors_size(each, _METADATA) for each in outlines)
+
+    def written_size(self) -> int:
+        return sum(file.stat().st_size for file in self.path.glob("model*.safetensors"))
+
+    def write(self, model: QuantizedModel) -> list[str]:
+        model.quantization.check_calibrated()
+        loading = self._loading(model.plan)
+        shards, notes = self._shards(loading.plan), [*Vllm().warnings(model.plan), *loading.warnings()]
+        with replacing_files(self.path, list(shards)) as folder:
+            for filename, entries in shards.items():
+                write_safetensors(folder / filename, partial(self._tensors, model, loading.plan, entries), _METADATA)
+            if len(shards) > 1:
+                (folder / _INDEX).write_text(json.dumps(_index(shards), indent=2) + "\n")
+            write_config(folder, self._model, loading.dtype, quantization_config(loading))
+            if not copy_preprocessing(folder, self._model, self._repository()):
+                notes.append(f"The model came with no tokenizer. Save yours in {self.path} before you serve it.")
+            written = {file.name for file in folder.iterdir()}
+        for stale in (*self.path.glob("model*.safetensors"), self.path / _INDEX):
+            if stale.name not in written:  # a loader might prefer it
+                stale.unlink(missing_ok=True)
+        return notes
+
+    def _loading(self, plan: Plan) -> TransformersLoading:
+        return TransformersLoading(self._model, plan, self._layout).as_written()
+
+    def _repository(self) -> Repository | None:
+        name = self._model.config.name_or_path
+        return self.original.repository or (Repository(name) if name else None)
+
+    def _weight_of(self, layer: str) -> str:
+        return layer if layer in self._state else f"{layer}.weight"
+
+    def _as_saved(self, plan: Plan) -> Plan:
+        """A plan that was written by hand, or for other files, does not know how this model is saved."""
+        layers = dict(plan.layers)
+        for name, layer in plan.layers.items():
+            if layer.quantized and (weight := self._weight_of(name)) in self._state:
+                names, is_reshaped = self._layout.weight(weight)
+                layers[name] = layer.model_copy(update={"saved_as": names, "saved_reshaped": is_reshaped})
+        return plan.model_copy(update={"layers": layers})
+
+    def _modules(self, layer: str) -> list[str]:
+        """The modules that a layer is saved as. They share its rows evenly, in this order."""
+        weight = self._weight_of(layer)
+        names = self._layout.weight(weight).names
+        if "*" not in names[0]:
+            return names
+        return [name.replace("*", str(expert)) for expert in range(len(self._state[weight])) for name in names]
+
+    @cached_property
+    def _in_float(self) -> dict[str, Entry]:
+        """The whole model, with each entry under the first of its tensors' names. A tied weight is there once."""
+        ties = getattr(self._model, "all_tied_weights_keys", {})
+        entries = {}
+        for name, conversion in self._layout.conversions.items():
+            is_copy = name in ties and self._state[name] is self._state.get(ties[name])
+            if not is_copy and name == next(iter(conversion.patterns)):
+                tensors = self._layout.tensors(conversion, lambda each: self._state[each].detach().to("meta"))
+                entries[name] = Entry(conversion, tensors)
+        return entries
+
+    def _entries(self, plan: Plan) -> list[Entry]:
+        entries = dict(self._in_float)
+        for name, layer in plan.layers.items():
+            if layer.quantized:
+                weight, modules = self._weight_of(name), self._modules(name)
+                parts = outline(layer, layer.size.channels // len(modules), self._state[weight].dtype)
+                tensors = {part: each.tensor for part, each in parts.items()}
+                entries[weight] = Entry(name, {f"{m}.{part}": each for m in modules for part, each in tensors.items()})
+        return list(entries.values())
+
+    def _shards(self, plan: Plan) -> dict[str, list[Entry]]:
+        shards: list[list[Entry]] = [[]]
+        filled = 0
+        for entry in self._entries(plan):
+            size = sum(tensor.nbytes for tensor in entry.outline.values())
+            if shards[-1] and filled + size > SHARD_BYTES:
+                shards.append([])
+                filled = 0
+            shards[-1].append(entry)
+            filled += size
+        if len(shards) == 1:
+            return {"model.safetensors": shards[0]}
+        return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
+
+    def _tensors(self, model: QuantizedModel, plan: Plan, entries: list[Entry]) -> Iterator[tuple[str, Tensor]]:
+        for entry in entries:
+            if isinstance(entry.source, Conversion):
+                yield from self._layout.tensors(entry.source, model.original.read).items()
+            else:
+                yield from self._layer_tensors(model, entry.source, plan.layers[entry.source])
+
+    def _layer_tensors(self, model: QuantizedModel, name: str, layer: LayerPlan) -> Iterator[tuple[str, Tensor]]:
+        (weight,) = model.weights(name).values()
+        modules, dtype = self._modules(name), self._state[self._weight_of(name)].dtype
+        height = weight.layout.height // len(modules)
+        for index, module in enumerate(modules):
+            rows = slice(index * height, (index + 1) * height)
+            for part, tensor in module_tensors(layer, weight, rows, model.input(name), dtype).items():
+                yield f"{module}.{part}", tensor
+
+
+def _is_compressed(config: dict[str, object]) -> bool:
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and settings.get("quant_method") == METHOD
+
+
+def _index(shards: dict[str, list[Entry]]) -> dict[str, object]:
+    outlines = [(filename, entry.outline) for filename, entries in shards.items() for entry in entries]
+    return {
+        "metadata": {"total_size": sum(tensor.nbytes for _, each in outlines for tensor in each.values())},
+        "weight_map": {name: filename for filename, each in outlines for name in each},
+    }
