@@ -98,6 +98,7 @@ def _describe(writer, config):
         writer.add_rope_freq_base(rope["rope_theta"])
     if hasattr(config, "num_experts_per_tok"):
         writer.add_expert_count(4)
+        writer.add_expert_feed_forward_length(config.intermediate_size)
         writer.add_expert_used_count(config.num_experts_per_tok)
     pairs = [f"a {letter}" for letter in "abcdefgh"]
     writer.add_tokenizer_model("gpt2")

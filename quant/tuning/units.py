@@ -101,7 +101,8 @@ def opened(recipe: Recipe) -> Recipe:
 def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> list[Unit]:
     """`widest` is the plan of the opened recipe.
 
-    All that the user wrote is pinned. A built-in recipe's rules pin its weight settings and what its target cannot run.
+    All that the user wrote is pinned. A built-in recipe's rules pin its weight settings and what its target cannot run,
+    but a block type that they name is only a default for plans that are not tuned.
     """
     built_in, target = built_in_recipes(), TARGETS[widest.target]
     own_skip = all(set(recipe.skip) != set(load_recipe(name).skip) for name in built_in)
@@ -112,7 +113,8 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
         own = [rule for rule in rules if not rule.place.startswith(tuple(map(str, built_in.values())))]
         if own or ((rules or own_skip) and not layer.quantized):
             pinned.add(name)
-        fixed[name] = everywhere | {key for rule in rules for key in _weight_keys(rule)}
+        binding = [rule for rule in rules if rule in own or not (rule.weights and rule.weights.blocks)]
+        fixed[name] = everywhere | {key for rule in binding for key in _weight_keys(rule)}
         fixed[name] |= {"activations" for rule in own if "activations" in rule.model_fields_set}
 
     def unit(names: list[str]) -> Unit:
