@@ -47,6 +47,7 @@ class Rounded(Protocol):
 class Findings(NamedTuple):
     never_fired: list[str]
     out_of_range: list[str]
+    idle_experts: list[str]
 
     @property
     def warnings(self) -> list[str]:
@@ -61,6 +62,11 @@ class Findings(NamedTuple):
             texts.append(
                 f"These quantizers never fired in calibration: {listed(self.never_fired)}. "
                 "Give data that reaches them, or make them dynamic or skip them in the plan."
+            )
+        if self.idle_experts:
+            texts.append(
+                f"Calibration never reached these experts: {listed(self.idle_experts)}. They are rounded by the inputs "
+                "of the others in their block. More data, or more varied data, may reach them."
             )
         return texts
 
@@ -137,7 +143,8 @@ class Calibrator:
                 if self._quantized_lane and block is not self._driver.blocks[-1]:
                     self._advance(block, self._quantized_lane)
         self._observing.set_quantizers(self._read)
-        return Findings(self._observing.never_fired(), self._observing.out_of_range())
+        seen = self._observing
+        return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
     def _calibrate(self, block: Block) -> dict[int, QuantizedTensor | None]:
         """Rounds this rank's share of the block. Returns what the other ranks need, by the job's number."""

@@ -13,6 +13,7 @@ from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.quantizers import ActivationQuantizer
 from ..runtime.runners import Float
 from ..transforms.smoothing_scales import smoothing_scales
+from .experts import ExpertVisits
 
 _SLACK = 0.01  # of a tensor's magnitude, for the rounding of half precision
 
@@ -28,6 +29,7 @@ class Observing(Float):
         self.sees_outputs = has_outputs and not for_tuning
         self.observers: dict[str, Observer] = {}  # by point
         self.fired: set[str] = set()  # names of layers and taps
+        self.experts = ExpertVisits()
         self.is_on = True  # off for another pass over the same data
         self.on_input: OnInput | None = None
         self._is_due = is_due
@@ -61,6 +63,7 @@ class Observing(Float):
     def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
         if self._is_due() and data.numel():
             self.fired.add(layer.name)
+            self.experts.add(layer, call)
             if self.on_input:
                 self.on_input(layer, data, channel_axis, call)
         return call()

@@ -100,7 +100,7 @@ class StreamedModel:
             findings = self.blockwise.drive(batches, lambda driver: Calibrator(self.quantization, driver, spool).run())
         else:
             round_without_data(self.quantization, self.store, spool)
-            findings = Findings([], [])
+            findings = Findings([], [], [])
         spool.finish(findings)
         return findings
 

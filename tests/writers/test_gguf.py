@@ -128,12 +128,16 @@ def test_layers_that_the_base_fuses_get_the_most_precise_type(llama):
     assert outcome.warnings[0].endswith("most precise of them: blk.0.attn_qkv.weight.")
 
 
-def test_experts_that_calibration_never_reached_are_written(tmp_path):
-    model, example = llama_cpp.build("mixtral")
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_experts_that_calibration_never_reached_are_written_and_named(tmp_path, implementation):
+    model, example = llama_cpp.build("mixtral", num_hidden_layers=1, experts_implementation=implementation)
     base = write_base(tmp_path / "base.gguf", model, "mixtral")
     outcome = written(model, example, base, "gguf", [{"input_ids": torch.tensor([[7]])}])
     ours, theirs = (read(path)["blk.0.ffn_up_exps.weight"][1] for path in (outcome.path, base))
     assert ((ours - theirs).norm(dim=(1, 2)) < 0.1 * theirs.norm(dim=(1, 2))).all()
+    (scores,) = model(torch.tensor([[7]]), output_router_logits=True).router_logits
+    idle = sorted(scores[0].argsort()[:2].tolist())
+    assert f"never reached these experts: model.layers.0.mlp.experts {idle}." in outcome.warnings[0]
 
 
 @pytest.mark.parametrize("changed", ["everything", "one layer", "a few tokens"])
