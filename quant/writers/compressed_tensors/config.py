@@ -75,8 +75,9 @@ def _ignored(plan: Plan, model: nn.Module, layout: SavedLayout) -> list[str]:
         for name, module in model.named_modules()
         if name not in quantized and (isinstance(module, nn.Linear) or _is_float_linear(plan.layers.get(name)))
     ]
-    stacks = [name for name, layer in plan.layers.items() if layer.kind == "experts" and not layer.quantized]
-    return _entries(modules, stacks, layout)
+    stacks = [name for name, layer in plan.layers.items() if layer.kind == "experts"]
+    stacks += [name for name in layout.conversions if _cut_holders(name, layout)]  # also those that never ran
+    return _entries(modules, [name for name in stacks if name not in quantized], layout)
 
 
 def _is_float_linear(layer: LayerPlan | None) -> bool:
@@ -85,13 +86,20 @@ def _is_float_linear(layer: LayerPlan | None) -> bool:
 
 def _entries(modules: list[str], stacks: list[str], layout: SavedLayout) -> list[str]:
     names = [each for name in modules for each in (name, *layout.weight(f"{name}.weight").names)]
-    holders = [each.rpartition(".")[0] for name in stacks for each in (name, layout.renamed(name))]
-    holders += [each.partition(".*.")[0] for name in stacks for each in _cut_names(name, layout)]
+    holders = [holder for name in stacks for holder in _holders(name, layout)]
     return [*dict.fromkeys(names), *_patterns_inside(holders)]
 
 
-def _cut_names(stack: str, layout: SavedLayout) -> list[str]:
-    return [name for name in layout.weight(stack).names if ".*." in name] if stack in layout.conversions else []
+def _holders(stack: str, layout: SavedLayout) -> list[str]:
+    """The module that holds a stack of experts, in the model and in the checkpoint."""
+    holder, _, own_name = stack.rpartition(".")
+    saved_holder, _, saved_name = layout.renamed(stack).rpartition(".")
+    return [holder, *([saved_holder] if saved_name == own_name else []), *_cut_holders(stack, layout)]
+
+
+def _cut_holders(stack: str, layout: SavedLayout) -> list[str]:
+    names = layout.weight(stack).names if stack in layout.conversions else []
+    return [name.partition(".*.")[0] for name in names if ".*." in name]
 
 
 def _patterns_inside(holders: Iterable[str]) -> list[str]:
