@@ -1,8 +1,7 @@
 """Takes a model through the data one block at a time: observes it, and rounds the block's weights."""
 
-import os
 import warnings
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -15,23 +14,19 @@ from analyzer.passes.blocks import Block
 
 from ..execution.driver import Driver, Lane
 from ..execution.interceptor import Call
-from ..execution.ranks import gathered, rank, ranks
+from ..execution.ranks import gathered, rank, ranks, share
 from ..execution.running import Batches
 from ..execution.weight_store import WeightStore
 from ..formats.tensor import QuantizedTensor, round_to_nearest
 from ..progress import track
 from ..runtime.nearest import Nearest
-from ..runtime.quantization import PreparedLayer, Quantization, Tap, quantization_of
+from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
 from ..runtime.quantizers import WeightQuantizer
-from ..runtime.runners import Reading, running
+from ..runtime.runners import running
 from .blockwise import Blockwise, smooth
-from .gptq import Feedback, aimed, by_row, round_compensating
+from .gptq import Feedback, by_row, round_compensating
 from .observing import Observing
 from .statistics import Moments, in_passes, source_of, width_of
-
-MODE = os.environ.get("MODE", "float")
-IMP = os.environ.get("IMP", "energy")
-_MAX_DRIFT = 0.5  # rows that differ by more, relative to their size, are other rows, as after a router's other choice
 
 
 class Rounded(Protocol):
@@ -105,15 +100,16 @@ def round_without_data(quantization: Quantization, store: WeightStore, rounded: 
 
 
 class Calibrator:
-    """A weight that `rounded` already has is not rounded again, so an interrupted run goes on where it stopped."""
+    """A weight that `rounded` already has is not rounded again, so an interrupted run goes on where it stopped.
+
+    Every block sees what the float blocks before it give. Feeding it the quantized ones measured no better.
+    """
 
     def __init__(self, quantization: Quantization, driver: Driver, rounded: Rounded) -> None:
-        self._quantization, self._driver, self._rounded = quantization, driver, rounded
+        self._driver, self._rounded, self._lane = driver, rounded, Lane()
         self._read, self._stored = driver.store.read, quantization.stored_weights()
         self._nearest = Nearest(quantization, self._read)
-        self._observing = Observing(quantization, lambda: driver.is_due)
-        self._float_lane = Lane()
-        self._quantized_lane = Lane() if _follows(quantization) else None
+        self._observing = Observing(quantization, driver, self._add)
 
         # A tied weight goes by its product, and waits for the last block that reads it.
         self._layers = {each: max(weight.layers, key=width_of) for each, weight in self._stored.items()}
@@ -125,91 +121,54 @@ class Calibrator:
         self._missing = {quantizer for quantizer, is_missing in zip(self._stored, missing, strict=True) if is_missing}
 
         # Each rank sees all the data, but gathers statistics only for its own layers.
-        sources = dict.fromkeys(map(source_of, self._layers.values()))
-        self._own = {source for index, source in enumerate(sources) if index % ranks() == rank()}
-        self._moments: dict[str, Moments] = {}
-        self._postponed: set[str] = set()
+        self._own = set(share(dict.fromkeys(map(source_of, self._layers.values()))))
         self._wanted = {source_of(self._layers[each]) for each in self._missing if _wants_statistics(each)} & self._own
-        self._latest: tuple[str, str, Tensor | None] = "", "", None
-        self._float_rows: dict[str, deque[Tensor]] = defaultdict(deque)
+        self._moments: dict[str, Moments] = {}
+        self._postponed: set[str] = set()  # until another pass over the block
 
     def run(self) -> Findings:
-        with self._driver.through("Calibrating", passes=3 if self._quantized_lane else 2) as blocks:
+        with self._driver.through("Calibrating", passes=2) as blocks:
             for block in blocks:
-                for results in gathered(partial(self._calibrate, block)):
-                    for index, tensor in results.items():
-                        if self._jobs[block][index] not in self._rounded:
+                for tensors in gathered(partial(self._calibrate, block)):
+                    for index, tensor in tensors.items():
+                        if tensor and self._jobs[block][index] not in self._rounded:
                             self._rounded[self._jobs[block][index]] = tensor
-                if self._quantized_lane and block is not self._driver.blocks[-1]:
-                    self._advance(block, self._quantized_lane)
         self._observing.set_quantizers(self._read)
         seen = self._observing
         return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
     def _calibrate(self, block: Block) -> dict[int, QuantizedTensor | None]:
-        """Rounds this rank's share of the block. Returns what the other ranks need, by the job's number."""
+        """Rounds this rank's share of the block. Returns what the other ranks lack, by the job's number."""
         jobs = self._jobs[block]
         own = [each for each in jobs if each in self._missing and source_of(self._layers[each]) in self._own]
         by_source = defaultdict(list)
         for quantizer in own:
             by_source[source_of(self._layers[quantizer])].append(quantizer)
-        widths = {name: width_of(self._layers[each[0]]) * (name in self._wanted) for name, each in by_source.items()}
+        widths = {name: width_of(self._layers[by_source[name][0]]) if name in self._wanted else 0 for name in by_source}
         groups = list(in_passes(widths))
         for group in groups:
-            self._postponed = widths.keys() - set(group)
-            self._gather(block, is_first=group is groups[0], is_last=group is groups[-1])
+            self._postponed, self._observing.is_on = widths.keys() - set(group), group is groups[0]
+            with running(self._observing):
+                for position, batch in self._driver.each_batch(block):
+                    self._driver.run(block, self._lane, position, batch, keep=group is groups[-1])
             for source in group:
-                inputs = self._moments.pop(source).feedback() if source in self._moments else None
-                for quantizer in by_source[source]:
-                    self._rounded[quantizer] = self._round(quantizer, inputs)
+                self._round_all(by_source[source], self._moments.pop(source, None))
         if ranks() == 1:
             return {}
-        shared = [index for index, each in enumerate(jobs) if each in own or (not rank() and each not in self._missing)]
-        return {index: self._rounded.get(jobs[index]) for index in shared}
-
-    def _gather(self, block: Block, is_first: bool, is_last: bool) -> None:
-        driver, observing, lane = self._driver, self._observing, self._quantized_lane
-        observing.is_on = is_first
-        following = _Following(self._quantization, self._rounded.get, self._add)
-        for position, batch in driver.each_batch(block):
-            observing.on_input = self._note if lane else self._add
-            with running(observing):
-                driver.run(block, self._float_lane, position, batch, keep=is_last)
-            if lane and self._float_rows:
-                with running(following):
-                    driver.run(block, lane, position, batch, keep=False)
-                self._float_rows.clear()
-
-    def _advance(self, block: Block, lane: Lane) -> None:
-        with running(_Following(self._quantization, self._rounded.get)):
-            for position, batch in self._driver.each_batch(block):
-                self._driver.run(block, lane, position, batch)
-
-    def _rows(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Tensor | None:
-        source = source_of(layer)
-        if not (self._driver.is_due and data.numel() and width_of(layer)):
-            return None
-        if source not in self._wanted or source in self._postponed:
-            return None
-        name, latest_source, latest = self._latest
-        if latest is data and latest_source == source and name != layer.name:
-            return None  # layers that share an input come in a row
-        self._latest = layer.name, source, data
-        if source not in self._moments:
-            self._moments[source] = Moments(layer.name, width_of(layer))
-        return self._moments[source].rows_of(data, channel_axis, call)
-
-    def _note(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> None:
-        if (rows := self._rows(layer, data, channel_axis, call)) is not None:
-            self._float_rows[source_of(layer)].append(rows.clone())
+        from_before = [each for each in jobs if each not in self._missing and rank() == 0]
+        return {jobs.index(each): self._rounded.get(each) for each in (*own, *from_before)}
 
     def _add(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> None:
-        if (rows := self._rows(layer, data, channel_axis, call)) is None:
-            return
-        noted = self._float_rows.get(source_of(layer))
-        twin = noted.popleft() if noted else None
-        is_twin = twin is not None and twin.shape == rows.shape and (twin - rows).norm() < _MAX_DRIFT * rows.norm()
-        self._moments[source_of(layer)].add(rows, twin if is_twin and MODE == "aim" else None)
+        source = source_of(layer)
+        if width_of(layer) and source in self._wanted and source not in self._postponed:
+            if source not in self._moments:
+                self._moments[source] = Moments(layer.name, width_of(layer))
+            self._moments[source].add(layer.name, data, channel_axis, call)
+
+    def _round_all(self, quantizers: list[WeightQuantizer], moments: Moments | None) -> None:
+        inputs = moments.feedback() if moments else None
+        for quantizer in quantizers:
+            self._rounded[quantizer] = self._round(quantizer, inputs).to("cpu")
 
     def _round(self, quantizer: WeightQuantizer, inputs: Feedback | None) -> QuantizedTensor:
         spec, layout = quantizer.spec, quantizer.layout
@@ -217,35 +176,13 @@ class Calibrator:
         balance = self._observing.balance(self._layers[quantizer].balancer, self._read)
         balance = None if balance is None else balance.to(weight.device)
         if not _wants_statistics(quantizer):
-            return self._nearest.round(quantizer, weight, balance).to("cpu")
+            return self._nearest.round(quantizer, weight, balance)
         if inputs is None:
             scales = self._nearest.fit(quantizer, weight, balance, torch.ones(1, 1, device=weight.device))
-            return round_to_nearest(weight, spec, layout, scales, balance).to("cpu")
-        if len(self._stored[quantizer].layers) == 1:
-            weight = aimed(weight, layout, inputs)
-        scales = self._nearest.fit(quantizer, weight, balance, by_row(getattr(inputs, IMP), layout.height))
-        return round_compensating(weight, spec, layout, scales, balance, inputs).to("cpu")
-
-
-class _Following(Reading):
-    """Runs the weights that are rounded so far, with inputs in float."""
-
-    def __init__(self, quantization, find, on_input=None) -> None:
-        super().__init__(quantization, find)
-        self.sees_outputs, self._on_input = False, on_input
-
-    def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        return tensor
-
-    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
-        if self._on_input:
-            self._on_input(layer, data, channel_axis, call)
-        return call()
+            return round_to_nearest(weight, spec, layout, scales, balance)
+        scales = self._nearest.fit(quantizer, weight, balance, by_row(inputs.energy, layout.height))
+        return round_compensating(weight, spec, layout, scales, balance, inputs)
 
 
 def _wants_statistics(quantizer: WeightQuantizer) -> bool:
     return quantizer.spec.rounding == "gptq"
-
-
-def _follows(quantization: Quantization) -> bool:
-    return MODE != "float"

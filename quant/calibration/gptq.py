@@ -33,23 +33,19 @@ class Feedback:
     pivots: Tensor  # the part of that energy that the later columns cannot make up for
     order: Tensor  # the columns, loudest first
     carry: Tensor  # [group, i, j]: the share of the i-th error that the j-th column takes on
-    drift: Tensor | None = None  # a weight times this makes up for the errors that its input already has
 
 
-def feedback(moments: Tensor, rows: int, drift_moments: Tensor | None = None) -> Feedback:
-    """From the mean of x xᵀ over so many input rows, and that of (float x - x) xᵀ. Both are used up."""
+def feedback(moments: Tensor, rows: int) -> Feedback:
+    """From the mean of x xᵀ over so many input rows, which is used up."""
     energy = moments.diagonal(0, 1, 2).clone()
     backwards = energy.mean(0).argsort(stable=True)
     moments.copy_(moments[:, backwards[:, None], backwards])
     lower = _factor(moments, _damping(energy, rows)[:, backwards])
     order, places = backwards.flip(0), backwards.argsort()
-    drift = None
-    if drift_moments is not None:
-        drift = torch.cholesky_solve(drift_moments[:, :, backwards].mT, lower).mT[:, :, places]
     roots = lower.diagonal(0, 1, 2).clone()
     # With H = U Uᵀ and U upper triangular, U is the feedback itself, and no inverse is needed.
     carry = moments.copy_(lower.div_(roots[:, None]).flip(1, 2))
-    return Feedback(energy, roots.square()[:, places].minimum(energy), order, carry, drift)
+    return Feedback(energy, roots.square()[:, places].minimum(energy), order, carry)
 
 
 def _damping(energy: Tensor, rows: int) -> Tensor:
@@ -71,14 +67,6 @@ def _factor(matrix: Tensor, damping: Tensor) -> Tensor:
 def by_row(per_group: Tensor, height: int) -> Tensor:
     """A figure for each column of each convolution group, in a shape that broadcasts over the weight's rows."""
     return per_group if len(per_group) == 1 else per_group.repeat_interleave(height // len(per_group), 0)
-
-
-def aimed(weight: Tensor, layout: Layout, inputs: Feedback) -> Tensor:
-    """The weight that comes nearest to the float model's result, from the input that the layer will really get."""
-    if inputs.drift is None:
-        return weight
-    rows = layout.rows(weight).float().reshape(len(inputs.drift), -1, layout.width)
-    return layout.stored(torch.baddbmm(rows, rows, inputs.drift).flatten(0, 1))
 
 
 def round_compensating(
@@ -108,23 +96,9 @@ def _codes(rows: Tensor, spread: Grid, number_format: NumberFormat, inputs: Feed
         block = slice(start, start + _BLOCK)
         wanted = torch.baddbmm(weights[:, block], inputs.carry[:, :start, block].mT, errors[:, :start])
         carry = inputs.carry[:, block, block].mT.contiguous()
-        block_errors = errors[:, block]
-        columns = zip(
-            *(
-                each.split(1, 1)
-                for each in (
-                    wanted,
-                    carry,
-                    weights[:, block],
-                    scales[:, block],
-                    divisors[:, block],
-                    codes[:, block],
-                    block_errors,
-                )
-            ),
-            strict=True,
-        )
-        block_errors.zero_()
+        block_errors = errors[:, block].zero_()
+        parts = wanted, carry, *(each[:, block] for each in (weights, scales, divisors, codes, errors))
+        columns = zip(*(each.split(1, 1) for each in parts), strict=True)
         for target, shares, weight, scale, divisor, code, error in columns:
             code.copy_(number_format.nearest(torch.baddbmm(target, shares, block_errors).div_(divisor)))
             torch.addcmul(weight, code, scale, value=-1, out=error)

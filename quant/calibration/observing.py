@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..execution.driver import Driver
 from ..execution.interceptor import Call
 from ..execution.weight_store import Read
 from ..runtime.observers import Observer
@@ -21,30 +22,30 @@ OnInput = Callable[[PreparedLayer, Tensor, int, Call], None]  # a layer, its inp
 
 
 class Observing(Float):
-    """Shows each tensor to its observer. `is_due` tells a block's real run from the glue that is only repeated."""
+    """Shows each tensor to its observer, and each layer's input to `on_input`. Without that, it observes for tuning."""
 
-    def __init__(self, quantization: Quantization, is_due: Callable[[], bool], for_tuning: bool = False) -> None:
+    def __init__(self, quantization: Quantization, driver: Driver, on_input: OnInput | None = None) -> None:
         super().__init__(quantization)
         has_outputs = any(tap.quantizer for tap in quantization.outputs.values())
-        self.sees_outputs = has_outputs and not for_tuning
+        self.sees_outputs = has_outputs and on_input is not None
         self.observers: dict[str, Observer] = {}  # by point
         self.fired: set[str] = set()  # names of layers and taps
         self.experts = ExpertVisits()
         self.is_on = True  # off for another pass over the same data
-        self.on_input: OnInput | None = None
-        self._is_due = is_due
+        self._driver, self._on_input = driver, on_input
+        self._head = _lone_head(quantization, driver) if on_input and not self.sees_outputs else None
         self._observed: tuple[str, object, Tensor | None] = "", None, None
         self._balances: dict[ActivationQuantizer, Tensor | None] = {}
         taps = [*quantization.taps(), *quantization.outputs.values()]
         quantized = [(tap.point, tap.quantizer) for tap in taps if tap.quantizer]
         self._histograms = {p for p, each in quantized if each.spec.mode == "static" and each.spec.observer != "minmax"}
         self._balanced = {point for point, each in quantized if each.balance is not None}
-        if for_tuning:  # which may balance any input that can be
+        if on_input is None:  # tuning may balance any input that can be
             layers = quantization.layers.values()
             self._balanced = {each.input.point for each in layers if each.input.quantizer and each.place.can_balance}
 
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        if not (self.is_on and self._is_due() and tensor.numel()):
+        if not (self.is_on and self._driver.is_due and tensor.numel()):
             return tensor
         self.fired.add(tap.name)
         axis = channel_axis if tap.point in self._balanced and tap.name in self.quantization.layers else None
@@ -61,11 +62,13 @@ class Observing(Float):
         return self.activation(tap, tensor, 1)
 
     def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
-        if self._is_due() and data.numel():
+        if self._driver.is_due and data.numel():
             self.fired.add(layer.name)
             self.experts.add(layer, call)
-            if self.on_input:
-                self.on_input(layer, data, channel_axis, call)
+            if self._on_input:
+                self._on_input(layer, data, channel_axis, call)
+            if layer is self._head:
+                self._driver.stop()
         return call()
 
     def balance(self, quantizer: ActivationQuantizer | None, read: Read) -> Tensor | None:
@@ -104,6 +107,14 @@ class Observing(Float):
         planned = [name for name, layer in self.quantization.layers.items() if layer.weights]
         planned += [tap.name for tap in self.quantization.taps() if tap.quantizer]
         return [name for name in dict.fromkeys(planned) if name not in self.fired]
+
+
+def _lone_head(quantization: Quantization, driver: Driver) -> PreparedLayer | None:
+    """The final layer, if it is a block by itself. Nothing needs its result, which for a vocabulary is costly."""
+    last = next(reversed(quantization.layers.values()), None)
+    is_lone = last and len(driver.blocks) > 1 and last.name == driver.blocks[-1].module and last.place.is_own
+    has_products = any(tap.quantizer for pair in quantization.products.values() for tap in pair)
+    return last if is_lone and not has_products else None
 
 
 def balance_for(readers: list[PreparedLayer], input_peaks: Tensor, share: float, read: Read) -> Tensor:

@@ -1,5 +1,6 @@
 """What GPTQ needs to know of a layer's input: how its channels correlate."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from math import prod
 
@@ -55,13 +56,19 @@ class Moments:
         self.rows = 0
         self._weight = 0.0
         self._sum: Tensor | None = None
-        self._drift: Tensor | None = None
         self._waiting: list[Tensor] = []
+        self._latest: weakref.ref[Tensor] | None = None
+        self._readers: set[str] = set()  # of the latest input
 
-    def rows_of(self, data: Tensor, channel_axis: int, call: Call) -> Tensor | None:
-        """[group, row, width], or None if this call is not a product with whole rows of the weight."""
+    def add(self, reader: str, data: Tensor, channel_axis: int, call: Call) -> None:
+        """Layers that share an input add it once. A layer that comes again may find it overwritten."""
+        if self._latest and self._latest() is data and reader not in self._readers:
+            self._readers.add(reader)
+            return
+        self._latest, self._readers = weakref.ref(data), {reader}
         rows, _ = self._sampled(data, channel_axis, call)
-        return rows if rows.shape[2] == self.width else None
+        if rows.shape[2] == self.width:  # or else the call is no product with whole rows of the weight
+            self._add_rows(rows)
 
     def add_weighted(self, data: Tensor, channel_axis: int, call: Call, weights: Tensor) -> None:
         """With a weight for each place in the call's result. The mean is then a weighted one."""
@@ -73,24 +80,19 @@ class Moments:
         elif len(weights) != rows.shape[1]:
             weights = (weights.sum() / rows.shape[1]).expand(rows.shape[1])
         self._weight += float(weights.sum())
-        self.add(rows * weights.sqrt()[:, None])
+        self._add_rows(rows * weights.sqrt()[:, None])
 
     def _sampled(self, data: Tensor, channel_axis: int, call: Call) -> tuple[Tensor, Tensor | None]:
-        """The rows, and for a convolution the places that they were taken at."""
+        """The input as [group, row, width], and for a convolution the places that the rows were taken at."""
         if call.func in _CONVOLUTIONS:
             given = dict(zip(_CONV_ARGUMENTS, call.args, strict=False)) | call.kwargs
             generator = torch.Generator().manual_seed(self.rows)
             return patches(data, given, max(_MIN_PATCHES, self.width // 4), generator)
         return data.movedim(channel_axis, -1).reshape(1, -1, data.shape[channel_axis]), None
 
-    def add(self, rows: Tensor, float_rows: Tensor | None = None) -> None:
-        """`float_rows` are the same rows in the float model, if these come from quantized blocks."""
+    def _add_rows(self, rows: Tensor) -> None:
         self.rows += rows.shape[1]
-        self._waiting.append(rows := rows.detach().to(torch.float32, copy=True))
-        if float_rows is not None:
-            if self._drift is None:
-                self._drift = rows.new_zeros(len(rows), self.width, self.width)
-            self._drift.baddbmm_((float_rows - rows).mT, rows)
+        self._waiting.append(rows.detach().to(torch.float32, copy=True))
         if sum(each.shape[1] for each in self._waiting) >= _ROWS_PER_PRODUCT:
             self._multiply()
 
@@ -106,8 +108,7 @@ class Moments:
 
     def feedback(self) -> Feedback | None:
         mean = self.mean()
-        drift = None if self._drift is None else self._drift.div_(self.rows)
-        return None if mean is None else feedback(mean, self.rows, drift)
+        return None if mean is None else feedback(mean, self.rows)
 
     def _multiply(self) -> None:
         if not self._waiting:

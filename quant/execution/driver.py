@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -175,6 +175,10 @@ class Driver:
         if len(self.blocks) > 1 and visit.reached != len(self.blocks):
             raise self._unexpected(f"it never called {self.blocks[visit.reached].module}")
         return visit
+
+    def stop(self) -> NoReturn:
+        """Ends the run of the last block early, and without a result."""
+        raise _Done
 
     def call_block(self, gate: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         visit = self._visit

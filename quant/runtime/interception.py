@@ -192,8 +192,8 @@ class Run(Interceptor):
     def _check_recomputation(self, name: str, is_quantized: bool) -> None:
         if self.is_training and is_quantized and _is_in_checkpointed_function():
             warnings.warn(
-                f"Gradient checkpointing will compute {name} again in float, so its gradients are wrong. "
-                "Give `checkpoint` a module or one of its methods, not a lambda or a plain function.",
+                f"Gradient checkpointing will compute {name or 'the model'} again in float, so its gradients are "
+                "wrong. Give `checkpoint` a module or one of its methods, not a lambda or a plain function.",
                 stacklevel=2,
             )
 

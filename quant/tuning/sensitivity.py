@@ -83,7 +83,7 @@ class Scorer:
     def _forward(self, lane: Lane) -> Metric:
         """Keeps every block's result, and observes the inputs."""
         driver, metric = self._driver, None
-        self._observing = Observing(self._quantization, lambda: driver.is_due, for_tuning=True)
+        self._observing = Observing(self._quantization, driver)
         with driver.through("Running the float model") as blocks, running(self._observing):
             for block in blocks:
                 for position, batch in driver.each_batch(block):

@@ -1,3 +1,6 @@
+import errno
+import json
+import os
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +13,7 @@ import quant
 from quant import QuantplanError
 from quant.writers.checkpoint import WEIGHTS
 from tests import zoo
-from tests.runtime.support import calibrated, everything, run
+from tests.runtime.support import calibrated, error, everything, run
 
 SAMPLE = Path(__file__).parent / "format_1"
 
@@ -81,3 +84,70 @@ def test_bad_folders_are_refused(tmp_path):
     (tmp_path / WEIGHTS).write_bytes(b"cut short")
     with pytest.raises(QuantplanError, match="Cannot read"):
         quant.load(tmp_path, model, x)
+
+
+def test_a_folder_of_the_second_format_still_loads():
+    model, x = sample_model()
+    expected = torch.tensor(json.loads((SAMPLE.with_name("format_2") / "outputs.json").read_text()))
+    torch.testing.assert_close(run(quant.load(SAMPLE.with_name("format_2"), model, x), x), expected)
+
+
+@pytest.mark.parametrize(
+    "weights", [{"format": "nvfp4"}, {"format": "q4_1"}, {"bits": 3, "asymmetric": True, "scale_type": "float16"}]
+)
+def test_every_kind_of_scale_comes_back(tmp_path, weights):
+    model, x = nn.Linear(64, 8), torch.randn(32, 64)
+    prepared = calibrated(model, x, everything(weights={**weights, "rounding": "gptq"}))
+    quant.save(prepared, tmp_path)
+    assert torch.equal(run(quant.load(tmp_path, nn.Linear(64, 8), x), x), run(prepared, x))
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_it_loads_into_a_model_of_another_float_type(tmp_path, saved, loaded):
+    model, x = zoo.residual()
+    prepared = calibrated(model.to(saved), x.to(saved), "int8")
+    quant.save(prepared, tmp_path)
+    found = run(quant.load(tmp_path, zoo.residual()[0].to(loaded), x), x.to(loaded))
+    assert found.dtype == loaded
+    assert error(found.float(), run(prepared, x.to(saved)).float()) < 0.03
+
+
+@pytest.mark.parametrize("from_the_end", [1, 700, 2500])
+def test_one_damaged_bit_is_noticed(tmp_path, from_the_end):
+    model, x = zoo.residual()
+    quant.save(calibrated(model, x, "int8"), tmp_path)
+    data = bytearray((tmp_path / WEIGHTS).read_bytes())
+    data[-from_the_end] ^= 1
+    (tmp_path / WEIGHTS).write_bytes(data)
+    with pytest.raises(QuantplanError, match="is damaged"):
+        quant.load(tmp_path, model, x)
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_a_save_that_is_killed_leaves_a_whole_model(tmp_path, monkeypatch, renames):
+    model, x = zoo.residual()
+    versions = calibrated(model, x, {"activations": {"bits": 3}}), calibrated(model, x, "int8")
+    quant.save(versions[0], tmp_path)
+    done, rename = [], os.replace
+
+    def dying(source, target):
+        if Path(target).parent == tmp_path:
+            if len(done) == renames:
+                raise KeyboardInterrupt
+            done.append(target)
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", dying)
+    with pytest.raises(KeyboardInterrupt):
+        quant.save(versions[1], tmp_path)
+    assert torch.equal(run(quant.load(tmp_path, model, x), x), run(versions[renames], x))
+
+
+def test_a_full_disk_is_a_short_error_and_leaves_nothing(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("quant.writers.checkpoint.write_safetensors", full)
+    with pytest.raises(QuantplanError, match="No space left"):
+        quant.save(calibrated(*zoo.residual(), "int8"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
