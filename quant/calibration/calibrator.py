@@ -7,26 +7,24 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from analyzer.passes.blind_spots import listed
 from analyzer.passes.blocks import Block
 
-from ..execution.driver import Driver, Lane
-from ..execution.interceptor import Call
+from ..execution.driver import Driver
 from ..execution.ranks import gathered, rank, ranks, share
 from ..execution.running import Batches
 from ..execution.weight_store import WeightStore
 from ..formats.tensor import QuantizedTensor, round_to_nearest
 from ..progress import track
 from ..runtime.nearest import Nearest
-from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
+from ..runtime.quantization import Quantization, quantization_of
 from ..runtime.quantizers import WeightQuantizer
-from ..runtime.runners import running
 from .blockwise import Blockwise, smooth
+from .gathering import Gathering
 from .gptq import Feedback, by_row, round_compensating
-from .observing import Observing
-from .statistics import Moments, in_passes, source_of, width_of
+from .statistics import source_of, width_of
 
 
 class Rounded(Protocol):
@@ -106,10 +104,9 @@ class Calibrator:
     """
 
     def __init__(self, quantization: Quantization, driver: Driver, rounded: Rounded) -> None:
-        self._driver, self._rounded, self._lane = driver, rounded, Lane()
+        self._driver, self._rounded = driver, rounded
         self._read, self._stored = driver.store.read, quantization.stored_weights()
         self._nearest = Nearest(quantization, self._read)
-        self._observing = Observing(quantization, driver, self._add)
 
         # A tied weight goes by its product, and waits for the last block that reads it.
         self._layers = {each: max(weight.layers, key=width_of) for each, weight in self._stored.items()}
@@ -122,9 +119,9 @@ class Calibrator:
 
         # Each rank sees all the data, but gathers statistics only for its own layers.
         self._own = set(share(dict.fromkeys(map(source_of, self._layers.values()))))
-        self._wanted = {source_of(self._layers[each]) for each in self._missing if _wants_statistics(each)} & self._own
-        self._moments: dict[str, Moments] = {}
-        self._postponed: set[str] = set()  # until another pass over the block
+        wanted = {source_of(self._layers[each]) for each in self._missing if _wants_statistics(each)} & self._own
+        self._gathering = Gathering(quantization, driver, wanted)
+        self._observing = self._gathering.observing
 
     def run(self) -> Findings:
         with self._driver.through("Calibrating", passes=2) as blocks:
@@ -144,31 +141,15 @@ class Calibrator:
         by_source = defaultdict(list)
         for quantizer in own:
             by_source[source_of(self._layers[quantizer])].append(quantizer)
-        widths = {name: width_of(self._layers[by_source[name][0]]) if name in self._wanted else 0 for name in by_source}
-        groups = list(in_passes(widths))
-        for group in groups:
-            self._postponed, self._observing.is_on = widths.keys() - set(group), group is groups[0]
-            with running(self._observing):
-                for position, batch in self._driver.each_batch(block):
-                    self._driver.run(block, self._lane, position, batch, keep=group is groups[-1])
-            for source in group:
-                self._round_all(by_source[source], self._moments.pop(source, None))
+        due = {source: self._layers[quantizers[0]] for source, quantizers in by_source.items()}
+        for source, inputs in self._gathering.run(block, due):
+            for quantizer in by_source[source]:
+                self._rounded[quantizer] = self._round(quantizer, inputs).to("cpu")
+            del inputs  # before the next is made
         if ranks() == 1:
             return {}
         from_before = [each for each in jobs if each not in self._missing and rank() == 0]
         return {jobs.index(each): self._rounded.get(each) for each in (*own, *from_before)}
-
-    def _add(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> None:
-        source = source_of(layer)
-        if width_of(layer) and source in self._wanted and source not in self._postponed:
-            if source not in self._moments:
-                self._moments[source] = Moments(layer.name, width_of(layer))
-            self._moments[source].add(layer.name, data, channel_axis, call)
-
-    def _round_all(self, quantizers: list[WeightQuantizer], moments: Moments | None) -> None:
-        inputs = moments.feedback() if moments else None
-        for quantizer in quantizers:
-            self._rounded[quantizer] = self._round(quantizer, inputs).to("cpu")
 
     def _round(self, quantizer: WeightQuantizer, inputs: Feedback | None) -> QuantizedTensor:
         spec, layout = quantizer.spec, quantizer.layout

@@ -54,7 +54,6 @@ class Moments:
     def __init__(self, name: str, width: int) -> None:
         self.name, self.width = name, width
         self.rows = 0
-        self._weight = 0.0
         self._sum: Tensor | None = None
         self._waiting: list[Tensor] = []
         self._latest: weakref.ref[Tensor] | None = None
@@ -66,49 +65,32 @@ class Moments:
             self._readers.add(reader)
             return
         self._latest, self._readers = weakref.ref(data), {reader}
-        rows, _ = self._sampled(data, channel_axis, call)
-        if rows.shape[2] == self.width:  # or else the call is no product with whole rows of the weight
-            self._add_rows(rows)
-
-    def add_weighted(self, data: Tensor, channel_axis: int, call: Call, weights: Tensor) -> None:
-        """With a weight for each place in the call's result. The mean is then a weighted one."""
-        rows, places = self._sampled(data, channel_axis, call)
-        if rows.shape[2] != self.width:
+        rows = self._rows_of(data, channel_axis, call)
+        if rows.shape[2] != self.width:  # the call is no product with whole rows of the weight
             return
-        if places is not None:
-            weights = weights[places]
-        elif len(weights) != rows.shape[1]:
-            weights = (weights.sum() / rows.shape[1]).expand(rows.shape[1])
-        self._weight += float(weights.sum())
-        self._add_rows(rows * weights.sqrt()[:, None])
-
-    def _sampled(self, data: Tensor, channel_axis: int, call: Call) -> tuple[Tensor, Tensor | None]:
-        """The input as [group, row, width], and for a convolution the places that the rows were taken at."""
-        if call.func in _CONVOLUTIONS:
-            given = dict(zip(_CONV_ARGUMENTS, call.args, strict=False)) | call.kwargs
-            generator = torch.Generator().manual_seed(self.rows)
-            return patches(data, given, max(_MIN_PATCHES, self.width // 4), generator)
-        return data.movedim(channel_axis, -1).reshape(1, -1, data.shape[channel_axis]), None
-
-    def _add_rows(self, rows: Tensor) -> None:
         self.rows += rows.shape[1]
-        self._waiting.append(rows.detach().to(torch.float32, copy=True))
+        self._waiting.append(rows.to(torch.float32, copy=True))
         if sum(each.shape[1] for each in self._waiting) >= _ROWS_PER_PRODUCT:
             self._multiply()
 
-    def mean(self) -> Tensor | None:
+    def _rows_of(self, data: Tensor, channel_axis: int, call: Call) -> Tensor:
+        """[group, row, width]"""
+        if call.func not in _CONVOLUTIONS:
+            return data.movedim(channel_axis, -1).reshape(1, -1, data.shape[channel_axis])
+        given = dict(zip(_CONV_ARGUMENTS, call.args, strict=False)) | call.kwargs
+        return patches(data, given, max(_MIN_PATCHES, self.width // 4), torch.Generator().manual_seed(self.rows))
+
+    def feedback(self) -> Feedback | None:
         """None if no row came. The sum is used up."""
         self._multiply()
         if self._sum is None:
             return None
         if not self._sum.diagonal(0, 1, 2).isfinite().all():
             raise not_finite(self.name)
-        upper, self._sum = self._sum.div_(self._weight or self.rows).triu_(), None
-        return upper.add_(upper.triu(1).mT)
-
-    def feedback(self) -> Feedback | None:
-        mean = self.mean()
-        return None if mean is None else feedback(mean, self.rows)
+        band = -(-self.width // _BANDS)
+        for start in range(band, self.width, band):
+            self._sum[:, start : start + band, :start] = self._sum[:, :start, start : start + band].mT
+        return feedback(self._sum.div_(self.rows), self.rows)
 
     def _multiply(self) -> None:
         if not self._waiting:
@@ -121,8 +103,8 @@ class Moments:
             self._sum[:, start : start + band, start:].baddbmm_(rows[..., start : start + band].mT, rows[..., start:])
 
 
-def patches(data: Tensor, given: Mapping[str, object], limit: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """What a kernel meets at up to `limit` places per sample, as [group, patch, width], and those places."""
+def patches(data: Tensor, given: Mapping[str, object], limit: int, generator: torch.Generator) -> Tensor:
+    """[group, patch, width]: what a convolution's kernel meets, at up to `limit` places per sample."""
     weight, groups = given["weight"], given.get("groups", 1)
     assert isinstance(weight, Tensor) and isinstance(groups, int)
     kernel = weight.shape[2:]
@@ -146,4 +128,4 @@ def patches(data: Tensor, given: Mapping[str, object], limit: int, generator: to
     windows = windows.movedim(1, len(kernel) + 1)
     places = windows.shape[: len(kernel) + 1]
     chosen = torch.randperm(prod(places), generator=generator)[: limit * len(data)].to(data.device)
-    return windows[torch.unravel_index(chosen, places)].reshape(len(chosen), groups, -1).transpose(0, 1), chosen
+    return windows[torch.unravel_index(chosen, places)].reshape(len(chosen), groups, -1).transpose(0, 1)

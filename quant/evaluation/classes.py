@@ -6,7 +6,7 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from .judge import Finding, Judge, Sums, verdict_of
+from .judge import Finding, Judge, Sums, signed_sum, verdict_of
 from .numbers import LARGE_ERROR, MAX_ERROR
 from .outputs import Outputs
 
@@ -40,15 +40,15 @@ class Classes(Judge):
         return total / len(self.names)
 
     def probe(self, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        """The log-likelihood of labels that are drawn from the output itself."""
+        """Like the log-likelihood of labels drawn from the output itself, but every class counts each time."""
         parts = []
         for name in self.names:
             log_p = self._log_probabilities(outputs[name].float())
-            cumulative = log_p.detach().exp().cumsum_(-1)
-            draws = torch.rand(len(log_p), 1, generator=generator, device=generator.device).to(log_p.device)
-            # One minus a draw is never zero, so a class without probability is never the label.
-            labels = torch.searchsorted(cumulative, (1 - draws) * cumulative[:, -1:]).clamp_(max=log_p.shape[1] - 1)
-            parts.append(log_p.gather(1, labels).sum() / sqrt((len(log_p) or 1) * len(self.names)))
+            roots = (log_p.detach() / 2).exp_()
+            parts.append(
+                signed_sum(log_p.clamp(min=-_MAX_LOG_RATIO) * roots, generator)
+                / sqrt((len(log_p) or 1) * len(self.names))
+            )
         return torch.stack(parts).sum()
 
     def count(self, found: Outputs, expected: Outputs) -> Sums:

@@ -23,6 +23,7 @@ class LayerPlace:
     scopes: frozenset[str]  # the modules that read the weight
     ops: frozenset[str]  # the ops that they read it with
     channel_axis: int  # of the input
+    groups: int  # of a convolution
     computed: bool  # arithmetic lies between the parameter and the op, as in a weight norm
     is_own: bool  # the layer is a module, and only that module's own forward reads the weight
     whole_rows: bool  # each call multiplies its input by whole rows, not by a transpose or by some of the columns
@@ -54,6 +55,7 @@ def layer_place(layer: Layer, facts: Facts) -> LayerPlace:
         scopes=frozenset(scopes),
         ops=frozenset(call.node.op for call in seen.calls),
         channel_axis=seen.calls[0].channel_axis,
+        groups=layer.groups,
         computed=any(_is_computed(weight, facts) for weight in seen.weights.values()),
         is_own=scopes == {layer.name},
         whole_rows=all(

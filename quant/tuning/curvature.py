@@ -1,11 +1,12 @@
 """How much an error in each layer would hurt, from one backward pass, block by block.
 
-Near the float model, an error D in a layer's weight does the damage ½ Σ over rows r of g[r] · D[r] H D[r]ᵀ.
-g is the squared gradient of each output channel. H is the mean of x xᵀ, each token weighted by its squared gradient.
+If G is the gradient of the metric's random probe, a small error D in a weight does the damage E[(G · D)²] / 2. The
+errors of different rows are unrelated, so that is about ½ Σ over rows r of share[r] · D[r] H D[r]ᵀ, where H is the mean
+of Gᵀ G. H is too large to keep for every layer, so a few random mixtures of G's rows stand in for it.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from math import sqrt
 from typing import Any
 
 import torch
@@ -14,45 +15,44 @@ from torch import Tensor
 from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.passes.blocks import Block
 
-from ..calibration.statistics import Moments, source_of, width_of
+from ..calibration.statistics import width_of
 from ..execution.driver import Driver, Lane, Visit
-from ..execution.interceptor import Call
 from ..execution.shelf import Shelf
 from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.runners import Float, running
+
+MIXTURES = 64
 
 Probe = Callable[[Any], Tensor | None]  # of the model's output
 OnGradient = Callable[[PreparedLayer, Tensor, Tensor, int], None]  # a layer, its input, that gradient, the channel axis
 
 
-@dataclass
 class Curvature:
-    """Of one weight, summed over the batches. A layer without `Moments` has H's diagonal in `columns`."""
+    """Of one weight, summed over the batches. The first axis counts a convolution's groups."""
 
-    rows: Tensor
-    columns: Tensor | None = None
+    def __init__(self, groups: int, height: int, width: int) -> None:
+        self.rows = torch.zeros(groups, height // groups)  # each row's squared gradient
+        self.mixtures = torch.zeros(groups, MIXTURES, width)  # their products add up to H, on average
+        self._generator = torch.Generator().manual_seed(0)
 
-    def add(self, other: "Curvature") -> None:
-        self.rows += other.rows
-        if self.columns is not None and other.columns is not None:
-            self.columns += other.columns
+    def add(self, gradient: Tensor) -> None:
+        grouped = gradient.float().reshape(*self.rows.shape, -1)
+        signs = torch.randint(2, (len(grouped), MIXTURES, grouped.shape[1]), generator=self._generator) * 2.0 - 1
+        self.rows += torch.linalg.vector_norm(grouped, dim=2).square().cpu()
+        self.mixtures += (signs.to(grouped.device) @ grouped).cpu() / sqrt(MIXTURES)
+
+    @property
+    def shares(self) -> Tensor:
+        """Of each row in its group."""
+        return (self.rows / self.rows.sum(1, keepdim=True).clamp(min=torch.finfo().tiny)).flatten()
 
 
-@dataclass
-class _Use:
-    """One call of a layer, and the gradients that came back to it."""
-
-    layer: PreparedLayer
-    source: Tensor  # as the model gave it, and as its siblings got it
-    data: Tensor
-    channel_axis: int
-    call: Call
-    result: Tensor | None
-    gradients: dict[str, Tensor] = field(default_factory=dict)
+class NoGradient(Exception):
+    """The model's code cannot be differentiated."""
 
 
 class Backward:
-    """Gathers the curvature of the wanted layers. Without a gradient, every output of a layer counts alike."""
+    """Gathers the curvature of the wanted layers. The lane has every block's results."""
 
     def __init__(
         self, quantization: Quantization, driver: Driver, lane: Lane, wanted: Collection[str], on_input: OnGradient
@@ -62,31 +62,26 @@ class Backward:
         self._shelf = Shelf()
         self._waiting: dict[Tensor, Tensor] = {}  # the gradient of each kept result, until its block's turn
         self.curvatures: dict[tuple[str, str], Curvature] = {}  # by layer and parameter
-        self.moments: dict[str, Moments] = {}  # by source
-        self.with_gradient: set[str] = set()
-        self.without_gradient: set[str] = set()  # on some batch
 
-    def run(self, block: Block, probe: Probe | None) -> None:
-        for position, batch in self._driver.each_batch(block):
-            runner = _Recording(self._quantization, self._driver, self._wanted)
-            self._differentiate(block, position, batch, runner, probe)
-            with torch.no_grad():
-                self._absorb(runner)
+    def run(self, probe: Probe) -> None:
+        with self._driver.through("Taking gradients", backwards=True) as blocks:
+            for block in blocks:
+                for position, batch in self._driver.each_batch(block):
+                    runner = _Recording(self._quantization, self._driver, self._wanted)
+                    self._differentiate(block, position, batch, runner, probe)
+                    self._absorb(runner)
 
-    def _differentiate(
-        self, block: Block, position: int, batch: Arguments, runner: "_Recording", probe: Probe | None
-    ) -> None:
-        with running(runner):
-            visit = self._driver.visit(block, self._lane, position, batch, takes_gradients=probe is not None)
-        if probe is None:
-            return
+    def _differentiate(self, block: Block, position: int, batch: Arguments, runner: "_Recording", probe: Probe) -> None:
+        with self._driver.forgetting(block), running(runner):
+            visit = self._driver.visit(block, self._lane, position, batch, takes_gradients=True)
         with torch.enable_grad():
             seeds = [(tensor, gradient) for tensor, gradient in self._seeds(visit, probe) if tensor.requires_grad]
         if not seeds:
             return
         tensors, gradients = zip(*seeds, strict=True)
+        leaves = [runner.anchor, *runner.weights.values(), *visit.leaves.values()]
         try:
-            torch.autograd.backward(tensors, gradients, inputs=[runner.anchor, *visit.leaves.values()])
+            torch.autograd.backward(tensors, gradients, inputs=leaves)
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradient(str(error)) from error
         for kept, leaf in visit.leaves.items():
@@ -104,112 +99,43 @@ class Backward:
                 yield tensor, gradient.to(tensor.device)
 
     def _absorb(self, runner: "_Recording") -> None:
-        weighings: dict[tuple[str, int], tuple[_Use, Tensor | None]] = {}
-        for use in runner.uses:
-            layer = use.layer
-            has_gradient = "result" in use.gradients or (use.result is None and layer.name in runner.with_gradient)
-            (self.with_gradient if has_gradient else self.without_gradient).add(layer.name)
-            if "data" in use.gradients:
-                self._on_input(layer, use.data, use.gradients["data"], use.channel_axis)
-            if use.result is None:
+        for layer, data, gradient, channel_axis in runner.inputs:
+            self._on_input(layer, data, gradient, channel_axis)
+        for (layer, name), weight in runner.weights.items():
+            if weight.grad is None:
                 continue
-            gradient = use.gradients.get("result", torch.ones((), device=use.result.device).expand_as(use.result))
-            if layer.place.kind == "embedding":
-                self._add_look_up(use, gradient)
-                continue
-            axis = use.channel_axis if -gradient.dim() <= use.channel_axis < gradient.dim() else -1
-            squares = gradient.float().movedim(axis, -1).reshape(-1, gradient.shape[axis]).square()
-            self._add_rows(layer, squares.sum(0))
-            key, tokens = (source_of(layer), id(use.source)), squares.sum(1)
-            sibling = weighings.get(key, (use, None))[1]
-            weighings[key] = use, tokens + sibling if sibling is not None and sibling.shape == tokens.shape else tokens
-        for (source, _), (use, weights) in weighings.items():
-            if source not in self.moments:
-                self.moments[source] = Moments(use.layer.name, width_of(use.layer))
-            self.moments[source].add_weighted(use.data, use.channel_axis, use.call, weights)
-        for (layer, name), squares in runner.weight_gradients.items():
-            rows = layer.place.weights[name].rows(squares)
-            self._add(layer.name, name, Curvature(rows.sum(1), rows.sum(0)))
-
-    def _add_rows(self, layer: PreparedLayer, per_channel: Tensor) -> None:
-        """A call may use only some of the rows, as of stacked experts. Then each such part gets an equal share."""
-        [(name, layout)] = layer.place.weights.items()
-        parts, rest = divmod(layout.height, len(per_channel))
-        rows = (per_channel.sum() / layout.height).repeat(layout.height) if rest else per_channel.repeat(parts) / parts
-        self._add(layer.name, name, Curvature(rows))
-
-    def _add_look_up(self, use: _Use, gradient: Tensor) -> None:
-        [(name, layout)] = use.layer.place.weights.items()
-        squares = gradient.float().reshape(-1, layout.width).square()
-        rows = squares.new_zeros(layout.height).index_add_(0, use.data.flatten().long(), squares.sum(1))
-        self._add(use.layer.name, name, Curvature(rows, squares.sum(0)))
-
-    def _add(self, layer: str, name: str, curvature: Curvature) -> None:
-        if (layer, name) in self.curvatures:
-            self.curvatures[layer, name].add(curvature)
-        else:
-            self.curvatures[layer, name] = curvature
-
-
-class NoGradient(Exception):
-    """The model's code cannot be differentiated."""
+            if not weight.grad.isfinite().all():
+                raise NoGradient(f"the gradient of {name} is not finite")
+            layout = layer.place.weights[name]
+            if (layer.name, name) not in self.curvatures:
+                groups = layer.place.groups if width_of(layer) else 1
+                self.curvatures[layer.name, name] = Curvature(groups, layout.height, layout.width)
+            self.curvatures[layer.name, name].add(layout.rows(weight.grad))
 
 
 class _Recording(Float):
-    """Gives each wanted layer an input and a result of its own, whose gradients the model cannot overwrite."""
+    """Gives each wanted layer a weight and an input of its own, so that their gradients are that layer's alone."""
 
     def __init__(self, quantization: Quantization, driver: Driver, wanted: Collection[str]) -> None:
         super().__init__(quantization)
         self._driver, self._wanted = driver, wanted
         self.anchor = torch.zeros((), requires_grad=True)  # what is added to it has a gradient
-        self.uses: list[_Use] = []
-        self.weight_gradients: dict[tuple[PreparedLayer, str], Tensor] = {}  # squared
-        self.with_gradient: set[str] = set()
-        self._sources: dict[Tensor, Tensor] = {}
+        self.weights: dict[tuple[PreparedLayer, str], Tensor] = {}
+        self.inputs: list[tuple[PreparedLayer, Tensor, Tensor, int]] = []  # filled in on the way back
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
-        """A layer that is no plain product or look-up shows its curvature in its weight's own gradient."""
-        if not self._takes(layer.name) or _is_plain(layer):
+        if not self._takes(layer.name):
             return weight
-        self.weight_gradients.setdefault((layer, name), torch.ones_like(weight, dtype=torch.float32))
-
-        def note(gradient: Tensor) -> None:
-            self.weight_gradients[layer, name] = gradient.float().square()
-            self.with_gradient.add(layer.name)
-
-        return self._watched(weight.detach(), note)
+        return self.weights.setdefault((layer, name), weight.detach().requires_grad_())
 
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        if not self._takes(tap.name):
+        if not (tap.quantizer and self._takes(tap.name) and tensor.numel()):
             return tensor
         own = tensor + self.anchor
-        self._sources[own] = tensor
+        if own.requires_grad:
+            layer, inputs, data = self.quantization.layers[tap.name], self.inputs, own.detach()
+            own.register_hook(lambda gradient: inputs.append((layer, data, gradient, channel_axis)))
         return own
-
-    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
-        result = call()
-        if not (self._takes(layer.name) and data.numel()):
-            return result
-        use = _Use(layer, self._sources.get(data, data), data, channel_axis, call, None)
-        gradients = use.gradients
-        if data.requires_grad and layer.input.quantizer:
-            data.register_hook(lambda gradient: gradients.update(data=gradient))
-        if _is_plain(layer):
-            use.result = result.detach()
-            result = self._watched(result, lambda gradient: gradients.update(result=gradient))
-        self.uses.append(use)
-        return result
 
     def _takes(self, name: str) -> bool:
         return name in self._wanted and self._driver.is_due
-
-    def _watched(self, tensor: Tensor, note: Callable[[Tensor], None]) -> Tensor:
-        own = tensor + self.anchor
-        if own.requires_grad:
-            own.register_hook(note)
-        return own
-
-
-def _is_plain(layer: PreparedLayer) -> bool:
-    is_look_up = layer.place.ops == {"embedding"} and not layer.place.computed
-    return bool(width_of(layer)) or is_look_up

@@ -1,70 +1,72 @@
 """The damage that a setting would do to one layer, worked out from its curvature without running the model."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..calibration.gptq import Feedback, by_row, feedback
+from ..calibration.gptq import Feedback, by_row
 from ..formats.layout import Layout
 from ..formats.number_format import format_of, peak_of
 from ..planning.specs import WeightSpec
 from .curvature import Curvature
 
-SAMPLED_ROWS = 48
-
-
-@dataclass
-class InputMoments:
-    """H, for the layers that read one input."""
-
-    mean: Tensor
-    rows: int  # that calibration will see
-
-    @cached_property
-    def feedback(self) -> Feedback:
-        return feedback(self.mean.clone(), self.rows)
+SAMPLED_ROWS = 32
 
 
 class WeightDamage:
-    """Judges a setting by a few of the weight's rows: all that matter most, and a sample of the others."""
+    """Judges a setting by a few of the weight's rows: all that matter most, and a sample of the others.
 
-    def __init__(self, weight: Tensor, layout: Layout, curvature: Curvature, inputs: InputMoments | None) -> None:
-        self._all_rows, self._inputs = layout.rows(weight).to(curvature.rows.device), inputs
-        self._peak, self._all_shares = peak_of(self._all_rows), curvature.rows
-        columns = torch.ones(layout.width, device=self._peak.device) if curvature.columns is None else curvature.columns
-        self._columns = (columns / columns.sum().clamp(min=torch.finfo().tiny))[None]
+    Without a curvature, it gives the error in the layer's own output. `inputs` must come from other data than the
+    curvature, since GPTQ does better on the data that it was fitted to.
+    """
+
+    def __init__(self, weight: Tensor, layout: Layout, curvature: Curvature | None, inputs: Feedback | None) -> None:
+        self._all_rows, self._inputs, self._peak = layout.rows(weight), inputs, peak_of(weight)
+        self._mixtures = curvature and curvature.mixtures.to(weight.device)
+        self._all_shares = (curvature.shares if curvature else torch.ones(layout.height)).to(weight.device)
+        self._has_groups = (curvature and len(curvature.rows) > 1) or (inputs and len(inputs.energy) > 1)
 
     def of(self, spec: WeightSpec, balance: Tensor | None = None) -> float:
-        inputs, number_format = self._inputs, format_of(spec)
-        is_whole = spec.granularity == "tensor" or (inputs is not None and len(inputs.mean) > 1)
+        is_whole = spec.granularity == "tensor" or self._has_groups
         rows, shares = (self._all_rows.float(), self._all_shares) if is_whole else self._sample
-        importance = None
+        errors = self._rounding_errors(rows, spec, balance)
+        if self._inputs and spec.rounding == "gptq":
+            per_row = (errors.square() * by_row(self._after_gptq, len(rows))).sum(1)
+        elif self._mixtures is not None:
+            grouped = errors.reshape(len(self._mixtures), -1, errors.shape[1])
+            per_row = (grouped @ self._mixtures.mT).square().sum(2).flatten()
+        else:
+            per_row = (errors.square() * (by_row(self._inputs.energy, len(rows)) if self._inputs else 1)).sum(1)
+        return float(per_row @ shares) / 2
+
+    def _rounding_errors(self, rows: Tensor, spec: WeightSpec, balance: Tensor | None) -> Tensor:
+        number_format, importance = format_of(spec), None
         if spec.rounding == "gptq":
-            importance = torch.ones_like(self._columns) if inputs is None else by_row(inputs.feedback.energy, len(rows))
+            importance = by_row(self._inputs.energy, len(rows)) if self._inputs else torch.ones_like(rows[:1])
         if balance is None:
             scales = number_format.fit(rows, importance, self._peak)
         else:
             scales = number_format.fit(rows * balance, None if importance is None else importance / balance.square())
         spread = number_format.grid(scales).spread(spec.group_size, rows.shape[1], balance)
-        errors = spread.values(number_format.nearest(spread.steps(rows))) - rows
+        return spread.values(number_format.nearest(spread.steps(rows))) - rows
 
-        if inputs is None:
-            per_row = (errors.square() * self._columns).sum(1)
-        elif importance is not None:  # GPTQ makes up for all of an error but the part that its pivot counts
-            per_row = (errors.square() * by_row(inputs.feedback.pivots, len(rows))).sum(1)
-        else:
-            grouped = errors.reshape(len(inputs.mean), -1, errors.shape[1])
-            per_row = ((grouped @ inputs.mean) * grouped).sum(2).flatten().clamp(min=0)
-        return float(per_row @ shares) / 2
+    @cached_property
+    def _after_gptq(self) -> Tensor:
+        """For each column, what a rounding error of one costs after the later columns have made up for it."""
+        assert self._inputs
+        if self._mixtures is None:
+            return self._inputs.pivots
+        order = self._inputs.order
+        left = torch.linalg.solve_triangular(self._inputs.carry, self._mixtures[..., order].mT, upper=True)
+        return left.square().sum(2)[:, order.argsort()]
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor]:
         """Rows drawn at even steps through their expected damage, each with the share that it stands for."""
         rows, shares = self._all_rows, self._all_shares
         sizes = rows.amax(1).maximum(-rows.amin(1)).float().square()
-        expected = (shares * sizes).double().cpu()
+        expected = (shares * sizes).cpu().double()
         if len(rows) <= SAMPLED_ROWS or not expected.any():
             return rows[:SAMPLED_ROWS].float(), shares[:SAMPLED_ROWS]
         step = expected.sum() / SAMPLED_ROWS

@@ -14,7 +14,7 @@ from analyzer import Opaque, QuantplanError, capture
 from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.capture.isolation import unwrap
 
-from ..calibration.samples import Samples, count, divide
+from ..calibration.samples import count, divide
 from ..calibration.streamed import StreamedModel
 from ..evaluation import Distance
 from ..evaluation.tasks import check_metric
@@ -42,8 +42,11 @@ from .sensitivity import Scorer
 from .units import find_units, opened, plan_with
 from .whole_runs import WholeRuns
 
+CHEAP_MACS = 2e10  # over all the data: a whole run takes a few seconds on one core
+
 _LEAST_BATCHES = 6  # fewer are cut up, so that a third can be kept aside
-_SCORED_BATCHES = 8  # of costly data, this many are enough to rank the layers; or every fourth, if that is more
+_MANY_BATCHES, _COSTLY_MACS = 32, 5e11
+_LEAST_PROBES = 4
 
 
 def tune(
@@ -115,10 +118,10 @@ class Tuning:
         cache = cache if isinstance(metric, str) else None  # nothing tells whether a function is still the same
         data = data_digest([*samples.fit, *samples.aside])
         scores = Scores(cache, digest([FORMAT, model.digest, data, str(metric), repr((widest.target, widest.matmuls))]))
-        runs = WholeRuns(model, samples, metric, scores, cache)
+        macs_per_sample = widest.totals.macs / sample_count(calls[0])
+        runs = WholeRuns(model, samples, metric, scores, cache, macs_per_sample * count(calls) < CHEAP_MACS)
         if (scorer := Scorer(model, menus, metric, scores)).missing() or not scores.metric:
-            scored = _scored(samples, runs.are_cheap)
-            model.blockwise.drive(scored, lambda driver: scorer.measure(driver, count(scored) / count(samples.fit)))
+            scorer.measure(*_for_scoring(samples.fit, macs_per_sample))
         tell(f"The damage is {scores.metric}, as {scores.why}. Choose another with --metric.")
 
         damages = damages_of(menus, scores.layers)
@@ -162,8 +165,13 @@ class Tuning:
         return pieces
 
 
-def _scored(samples: Samples, is_cheap: bool) -> list[Arguments]:
-    return samples.fit if is_cheap else samples.fit[:: max(1, min(len(samples.fit) // _SCORED_BATCHES, 4))]
+def _for_scoring(fit: list[Arguments], macs_per_sample: float) -> tuple[list[Arguments], list[Arguments]]:
+    """Batches to take gradients on, and others for GPTQ's statistics. Of costly data, half is enough for both."""
+    is_costly = len(fit) >= _MANY_BATCHES and macs_per_sample * count(fit) > _COSTLY_MACS
+    stride = 4 if is_costly else 2
+    probed, others = fit[1::stride] or fit, fit[::stride]
+    # Each pass over a batch draws another probe, so scarce data is gone over several times.
+    return probed * -(-_LEAST_PROBES // len(probed)), others
 
 
 def _cut(batches: Iterable[Arguments], size: int) -> Iterator[Arguments]:

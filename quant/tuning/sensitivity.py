@@ -1,7 +1,6 @@
 """Scores every setting of every layer: from the kept scores if they have it, or else from one pass each way."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -9,21 +8,23 @@ import torch
 from torch import Tensor
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import tensors_in
+from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.passes.blocks import Block
 
+from ..calibration.gathering import Gathering
+from ..calibration.gptq import Feedback
 from ..calibration.observing import Observing, balance_for
 from ..calibration.statistics import source_of
 from ..calibration.streamed import StreamedModel
 from ..evaluation import Distance, Metric, choose_metric
 from ..execution.driver import Driver, Lane
-from ..execution.ranks import gathered, rank, ranks
+from ..execution.ranks import gathered, share
 from ..planning.specs import InputSpec, WeightSpec
 from ..runtime.quantization import PreparedLayer
 from ..runtime.quantizers import ActivationQuantizer
 from ..runtime.runners import running
-from .curvature import Backward, NoGradient, Probe
-from .damage import InputMoments, WeightDamage, input_damage
+from .curvature import Backward, Curvature, NoGradient
+from .damage import WeightDamage, input_damage
 from .menus import Menu
 from .scores import LayerScores, Scores, input_key, weight_key
 from .trials import Trials
@@ -49,7 +50,7 @@ class Scorer:
             for setting in menu.settings:
                 for name, layer in menu.unit.planned(setting).items():
                     if layer.weight:
-                        self._wishes[name].weights[layer.weight, self._share(name, layer.input)] = None
+                        self._wishes[name].weights[layer.weight, self._balance_share(name, layer.input)] = None
                     if layer.input:
                         self._wishes[name].inputs[layer.input] = None
         self._quantizers: dict[tuple[str, InputSpec], ActivationQuantizer] = {}
@@ -63,22 +64,22 @@ class Scorer:
 
         return [menu for menu in self._menus if not all(map(is_known, menu.unit.layers))]
 
-    def measure(self, driver: Driver, calibration_share: float) -> None:
-        """The driver's batches are this share of those that calibration will see."""
-        self._driver, self._calibration_share = driver, calibration_share
-        self._lane = lane = Lane(keeps_all=True)
-        menus = self.missing()
+    def measure(self, probed: list[Arguments], others: list[Arguments]) -> None:
+        """Gradients are taken on the first batches, and GPTQ's statistics on the others."""
+        self._model.blockwise.drive(probed, partial(self._measure, others=others))
+
+    def _measure(self, driver: Driver, others: list[Arguments]) -> None:
+        self._driver, lane, menus = driver, Lane(keeps_all=True), self.missing()
         metric = self._forward(lane)
         self._scores.set_metric(metric.name, metric.why)
-        generator = torch.Generator().manual_seed(0)
-        try:
-            flat = self._backward(menus, lane, partial(metric.probe, generator=generator) if metric.judges else None)
-        except NoGradient:
-            flat = self._backward(self.missing(), lane, None)
-        if flat:
-            trials = Trials(self._quantization, driver, lane, metric, self._input_quantizer)
-            for scores in trials.corrected([menu for menu in menus if flat.keys() >= menu.unit.layers.keys()], flat):
-                self._scores.add(scores)
+        own = {name for menu in share(menus) for name in menu.unit.layers}
+        self._probes, self._curvatures = len(lane.results), self._backward(lane, metric, own)
+        blind = [menu for menu in share(menus) if any(map(self._is_blind, menu.unit.layers))]
+        self._blind = {name for menu in blind for name in menu.unit.layers}
+        flat = self._model.blockwise.drive(others, partial(self._score, own))
+        trials = Trials(self._quantization, driver, lane, metric, self._input_quantizer)
+        for scores in trials.corrected([menu for menu in menus if flat.keys() >= menu.unit.layers.keys()], flat):
+            self._scores.add(scores)
 
     def _forward(self, lane: Lane) -> Metric:
         """Keeps every block's result, and observes the inputs."""
@@ -96,55 +97,66 @@ class Scorer:
             )
         return metric
 
-    def _backward(self, menus: list[Menu], lane: Lane, probe: Probe | None) -> dict[str, LayerScores]:
-        """Keeps the scores that gradients give. Returns those of the other units, which trials must scale."""
-        driver, flat = self._driver, {}
+    def _backward(self, lane: Lane, metric: Metric, wanted: set[str]) -> dict[tuple[str, str], Curvature]:
+        """Nothing if the metric or the model has no gradient. Then trials take its place, and the plan says so."""
+        if not metric.judges:
+            return {}
         self._input_damage.clear()
-        due: dict[Block, list[Menu]] = defaultdict(list)
-        own = menus[rank() :: ranks()]
-        for menu in own:
-            weights = (each for name in menu.unit.layers for each in self._quantization.layers[name].place.weights)
-            due[driver.first_reader(weights)].append(menu)
-        wanted = {name for menu in own for name in menu.unit.layers}
-        backward = Backward(self._quantization, driver, lane, wanted, self._score_inputs)
+        backward = Backward(self._quantization, self._driver, lane, wanted, self._score_inputs)
+        try:
+            backward.run(partial(metric.probe, generator=torch.Generator().manual_seed(0)))
+        except NoGradient:
+            return {}
+        return backward.curvatures
 
-        def work(block: Block) -> list[dict[str, LayerScores]]:
-            backward.run(block, probe)
-            inputs: dict[str, InputMoments | None] = {}
-            return [dict(self._unit_scores(menu, backward, inputs)) for menu in due[block]]
+    def _is_blind(self, name: str) -> bool:
+        """Whether the data reached a layer whose damage no gradient shows."""
+        roles, weights = self._quantization.plan.layers[name].roles, self._quantization.layers[name].place.weights
+        if name not in self._observing.fired or "unused" in roles or not self._wishes[name].weights:
+            return False
+        return not _DISCRETE_ROLES.isdisjoint(roles) or not any((name, each) in self._curvatures for each in weights)
 
-        with driver.through("Scoring the layers", backwards=True) as blocks:
+    def _score(self, names: set[str], driver: Driver) -> dict[str, LayerScores]:
+        """Keeps the scores that gradients give. Returns the others, which trials must scale."""
+        layers = [
+            layer for name, layer in self._quantization.layers.items() if name in names and self._wishes[name].weights
+        ]
+        due: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(lambda: defaultdict(list))
+        for layer in layers:
+            due[driver.last_reader(layer.place.weights)][source_of(layer)].append(layer)
+        gathering, flat = Gathering(self._quantization, driver, set(map(source_of, layers))), {}
+
+        def work(block: Block) -> dict[str, LayerScores]:
+            statistics = gathering.run(block, {source: readers[0] for source, readers in due[block].items()})
+            return {
+                layer.name: self._layer_scores(layer, inputs)
+                for source, inputs in statistics
+                for layer in due[block][source]
+            }
+
+        with driver.through("Scoring the layers", passes=2) as blocks:
             for block in blocks:
-                for scores in (each for part in gathered(partial(work, block)) for each in part):
-                    if any(each.needs_trial for each in scores.values()):
-                        flat |= scores
-                    else:
-                        self._scores.add(scores)
+                found = {name: each for part in gathered(partial(work, block)) for name, each in part.items()}
+                flat |= {name: each for name, each in found.items() if each.needs_trial}
+                if done := {name: each for name, each in found.items() if not each.needs_trial}:
+                    self._scores.add(done)
         return flat
 
-    def _unit_scores(
-        self, menu: Menu, backward: Backward, inputs: dict[str, InputMoments | None]
-    ) -> Iterator[tuple[str, LayerScores]]:
-        count = len(self._lane.results)
-        for name, planned in menu.unit.layers.items():
-            layer, wish = self._quantization.layers[name], self._wishes[name]
-            if (source := source_of(layer)) not in inputs:
-                moments = backward.moments.pop(source, None)
-                mean = moments.mean() if moments else None
-                rows = round(moments.rows / self._calibration_share) if moments else 0
-                inputs[source] = None if mean is None else InputMoments(mean, rows)
-            damages: dict[str, float] = defaultdict(float)
-            for parameter, layout in layer.place.weights.items():
-                if curvature := backward.curvatures.pop((name, parameter), None):
-                    damage = WeightDamage(self._driver.store.read(parameter), layout, curvature, inputs[source])
-                    for spec, share in wish.weights:
-                        damages[weight_key(spec, share)] += damage.of(spec, self._balance(layer, share)) / count
-            damages |= {input_key(spec): self._input_damage[name, spec] / count for spec in wish.inputs}
-            reached = name in backward.with_gradient | backward.without_gradient
-            is_blind = name in backward.without_gradient or not _DISCRETE_ROLES.isdisjoint(planned.roles)
-            if "unused" in planned.roles:
-                damages, is_blind = dict.fromkeys(damages, 0.0), False
-            yield name, LayerScores(reached, dict(damages), needs_trial=reached and is_blind)
+    def _layer_scores(self, layer: PreparedLayer, inputs: Feedback | None) -> LayerScores:
+        name, wish, is_blind = layer.name, self._wishes[layer.name], layer.name in self._blind
+        if name not in self._observing.fired:
+            return LayerScores(False, {}, is_blind)
+        damages = {input_key(spec): self._input_damage[name, spec] / self._probes for spec in wish.inputs}
+        damages |= {weight_key(*each): 0.0 for each in wish.weights}
+        for parameter, layout in layer.place.weights.items():
+            curvature = self._curvatures.pop((name, parameter), None)
+            if curvature or is_blind:  # or else nothing reads its result
+                weight = self._driver.store.read(parameter).to(self._driver.device)
+                damage = WeightDamage(weight, layout, None if is_blind else curvature, inputs)
+                balances = {part: self._balance(layer, part) for part in {part for _, part in wish.weights}}
+                for spec, part in wish.weights:
+                    damages[weight_key(spec, part)] += damage.of(spec, balances[part]) / self._probes
+        return LayerScores(True, damages, is_blind)
 
     def _score_inputs(self, layer: PreparedLayer, data: Tensor, gradient: Tensor, channel_axis: int) -> None:
         for spec in self._wishes[layer.name].inputs:
@@ -157,17 +169,17 @@ class Scorer:
             self._quantizers[key] = quantizer = ActivationQuantizer(spec, bounds, self._driver.device)
             if spec.mode == "static":
                 quantizer.fit(self._observing.observers[layer.input.point])
-            quantizer.balance = self._balance(layer, self._share(layer.name, spec))
+            quantizer.balance = self._balance(layer, self._balance_share(layer.name, spec))
         return self._quantizers[key]
 
-    def _share(self, name: str, spec: InputSpec | None) -> float:
+    def _balance_share(self, name: str, spec: InputSpec | None) -> float:
         can_balance = spec and spec.mode == "dynamic" and self._quantization.layers[name].place.can_balance
         return spec.balance if spec and can_balance else 0.0
 
-    def _balance(self, layer: PreparedLayer, share: float) -> Tensor | None:
+    def _balance(self, layer: PreparedLayer, part: float) -> Tensor | None:
         seen = self._observing.observers.get(layer.input.point)
-        if not (share and seen and seen.channel_peaks is not None):
+        if not (part and seen and seen.channel_peaks is not None):
             return None
         siblings = [each for each in self._quantization.layers.values() if each.input.point == layer.input.point]
         readers = [each for each in siblings if each.place.can_balance]
-        return balance_for(readers, seen.channel_peaks, share, self._driver.store.read).to(self._driver.device)
+        return balance_for(readers, seen.channel_peaks, part, self._driver.store.read).to(self._driver.device)

@@ -35,6 +35,8 @@ class Trials:
 
     def corrected(self, menus: list[Menu], flat: dict[str, LayerScores]) -> Iterator[dict[str, LayerScores]]:
         """`flat` has each layer's own error under every setting. Trials tell what that error does to the output."""
+        if not menus:
+            return
         turns = [menus[start : start + ranks()] for start in range(0, len(menus), ranks())]
         with self._driver.opened():
             self._references = list(self._outputs(Float(self._quantization), self._driver.blocks[-1]))

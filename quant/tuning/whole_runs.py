@@ -3,9 +3,7 @@
 import shutil
 from pathlib import Path
 
-from analyzer.capture.inputs import sample_count
-
-from ..calibration.samples import Samples, count
+from ..calibration.samples import Samples
 from ..calibration.spool import is_finished, tuned_folder
 from ..calibration.streamed import StreamedModel
 from ..evaluation import Distance
@@ -13,18 +11,21 @@ from ..execution.ranks import gathered, rank
 from ..planning.plan import Plan
 from .scores import Scores
 
-CHEAP_MACS = 2e10  # over all the data: a run of a few seconds on one core
-
 
 class WholeRuns:
     """A costly run leaves its rounded weights in the cache, so that `apply` need not round them again."""
 
     def __init__(
-        self, model: StreamedModel, samples: Samples, metric: str | Distance, scores: Scores, cache: Path | None
+        self,
+        model: StreamedModel,
+        samples: Samples,
+        metric: str | Distance,
+        scores: Scores,
+        cache: Path | None,
+        are_cheap: bool,
     ) -> None:
         self._model, self._samples, self._metric, self._scores = model, samples, metric, scores
-        macs_per_sample = model.quantization.plan.totals.macs / sample_count(samples.fit[0])
-        self.are_cheap = macs_per_sample * count([*samples.fit, *samples.aside]) < CHEAP_MACS
+        self.are_cheap = are_cheap
         self.scores_were_kept = bool(scores.plans)  # and have been held against a whole run before
         self._cache = None if self.are_cheap else cache
         self._left: set[Path] = set()

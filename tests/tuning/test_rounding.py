@@ -53,7 +53,7 @@ def test_patches_are_what_the_convolution_reads(kind):
     make, shape = LAYERS[kind]
     conv, data = make(), torch.randn(2, *shape)
     given = {key: getattr(conv, key) for key in ("weight", "stride", "padding", "dilation", "groups")}
-    patches, _ = statistics.patches(data, given, 10**6, torch.Generator())
+    patches = statistics.patches(data, given, 10**6, torch.Generator())
     ours = (conv.weight.reshape(conv.groups, -1, patches.shape[2]) @ patches.mT).flatten(0, 1) + conv.bias[:, None]
     torch.testing.assert_close(ours.sort().values, conv(data).transpose(0, 1).flatten(1).sort().values)
 

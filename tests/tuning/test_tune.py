@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import quant
 from quant import QuantplanError
 from quant.targets.onnxruntime import has_integer_kernel
-from quant.tuning import search, whole_runs
+from quant.tuning import search
 from quant.tuning.damage import WeightDamage
 from tests import zoo
 from tests.tuning.models import average_bits, calibrated, chain, kl
@@ -199,7 +199,7 @@ def test_a_torn_or_edited_score_is_measured_again(scored, tmp_path):
 
 
 def test_a_costly_model_is_run_once_and_apply_takes_its_weights(monkeypatch, tmp_path):
-    monkeypatch.setattr(whole_runs, "CHEAP_MACS", 0)
+    monkeypatch.setattr(search, "CHEAP_MACS", 0)
     model, batches = chain()
     first, second = (quant.tune(model, batches, weight_bits=bits) for bits in (4.5, 3.5))
     assert (first.measured.tuned.ran, second.measured.tuned.ran) == (True, False)
