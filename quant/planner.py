@@ -8,8 +8,8 @@ from analyzer import Facts, Opaque, analyze, capture
 from analyzer.collector import no_collection
 from analyzer.passes.scaling import find_scalings
 
+from .decisions import decide
 from .fingerprint import fingerprint, library_versions
-from .planning.decide import decide
 from .planning.edits import Smoothing, TransformRecord
 from .planning.plan import Plan
 from .planning.recipe import RecipeLike, load_recipe

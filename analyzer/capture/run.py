@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..draw.notebook import graph_html
 from ..errors import QuantplanError, brief
 from ..ir import ops
 from ..ir.graph import Graph, ModuleCall, Slot, Value
@@ -118,6 +119,7 @@ class Run:
             bases={cls: base_names(module) for cls, module in examples.items()},
             frontend=frontend,
             calls=calls,
+            to_html=graph_html,
             writes_parameters=bool(self._backups),
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
         )

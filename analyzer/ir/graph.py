@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -109,6 +109,7 @@ class Graph:
     notes: tuple[str, ...] = ()  # what the user should know about this capture
     writes_parameters: bool = False  # the run did, and capture undid it
     calls: tuple[ModuleCall, ...] = ()  # by number, from the eager front end alone. Call 0 is the caller's own.
+    to_html: Callable[[Graph], str] | None = None  # how it shows itself in Jupyter
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
@@ -147,10 +148,8 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, captured by {self.frontend}>"
 
-    def _repr_html_(self) -> str:
-        from ..draw.notebook import graph_html
-
-        return graph_html(self)
+    def _repr_html_(self) -> str | None:
+        return self.to_html(self) if self.to_html else None
 
 
 def _show(arg: Any) -> str:

@@ -123,7 +123,8 @@ class _CallTree:
 
     def _is_residual(self, call: int, own: list[Node]) -> bool:
         """Whether the call's input reaches its result past all of its children."""
-        start, carried = self.nodes[call][0].index, set()
+        start = self.nodes[call][0].index
+        carried: set[Value] = set()
         for node in own:
             activations = self.flow.activations(node)
             if any(each in carried or not each.producer or each.producer.index < start for each in activations):

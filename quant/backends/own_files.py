@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ..planning.decide import decide, rules_for
+from ..decisions import decide, rules_for
 from ..planning.document import Document
 from ..planning.name_patterns import named
 from ..planning.plan import Plan

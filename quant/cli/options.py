@@ -106,7 +106,7 @@ class DataOptions:
 def takes_model(command: Command) -> Command:
     """Spreads each parameter that is a dataclass, such as `ModelOptions`, into the options that it holds."""
     own = inspect.signature(command).parameters.values()
-    groups = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
     parameters = [
         member.replace(kind=member.KEYWORD_ONLY)

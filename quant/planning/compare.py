@@ -37,7 +37,7 @@ class PlanDiff:
         return [(label, *change) for label, names in fold(by_subject).items() for change in by_subject[names[0]]]
 
     def _repr_html_(self) -> str:
-        from ..report.notebook import diff_html
+        from .notebook import diff_html
 
         return diff_html(self)
 

@@ -1,6 +1,7 @@
 """A plan: what was decided for one model, and why."""
 
 import re
+from collections.abc import Iterable, Mapping
 from math import inf
 from typing import Any, NamedTuple
 
@@ -190,11 +191,7 @@ class Plan(Schema):
     def totals(self) -> Totals:
         """Worked out from the layers, so it follows edits. A tied weight counts once per setting."""
         layers = self.layers.values()
-        before, after = {}, {}
-        for name, layer in self.layers.items():
-            weight = frozenset([name, *layer.tied_to])
-            before[weight] = layer.size
-            after[weight, layer.stored_form] = layer.stored_bytes
+        weights = {frozenset([name, *layer.tied_to]): layer.size for name, layer in self.layers.items()}
         static = sum(bool(each.quantized and each.input and each.input.mode == "static") for each in layers)
         work = [(layer.size.macs, layer.quantized) for layer in layers]
         work += [(product.macs, product.quantized) for product in self.matmuls.values()]
@@ -204,9 +201,11 @@ class Plan(Schema):
             layers=len(layers),
             quantized=quantized,
             skipped=len(layers) - quantized,
-            params=sum(size.params for size in before.values()) + self.model.other_params,
-            bytes_before=sum(size.bytes for size in before.values()) + self.model.other_bytes,
-            bytes_after=sum(after.values()) + static * FLOAT32_BYTES + self.model.other_bytes,
+            params=sum(size.params for size in weights.values()) + self.model.other_params,
+            bytes_before=sum(size.bytes for size in weights.values()) + self.model.other_bytes,
+            bytes_after=sum(layer.stored_bytes for layer in stored_copies(self.layers))
+            + static * FLOAT32_BYTES
+            + self.model.other_bytes,
             macs=macs,
             macs_quantized=round(sum(count for count, done in work if done) / (macs or 1), 4),
         )
@@ -241,9 +240,14 @@ class Plan(Schema):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        from ..report.notebook import plan_html
+        from .notebook import plan_html
 
         return plan_html(self)
+
+
+def stored_copies(layers: Mapping[str, LayerPlan]) -> Iterable[LayerPlan]:
+    """One layer for each copy of a weight that is stored. Tied layers with one setting share a copy."""
+    return {(frozenset([name, *each.tied_to]), each.stored_form): each for name, each in layers.items()}.values()
 
 
 # Readers look for these, so they are written even where they have their default value.

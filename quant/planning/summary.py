@@ -1,7 +1,13 @@
 """A plan in few words, for tables."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from .name_patterns import fold
-from .plan import LayerPlan, Plan
+
+if TYPE_CHECKING:
+    from .plan import LayerPlan, Plan
 
 HEADER = ("layer", "count", "kind", "action", "weight", "input", "why")
 

@@ -7,12 +7,11 @@ from analyzer import Facts, Node
 from analyzer.draw.boxes import Box, Style, layer_path, op_path, shape_text
 from analyzer.ir.ops import ATTENTION
 
+from ..planning.notebook import FLOAT, QUANTIZED
 from ..planning.plan import Bounds, LayerPlan, MatmulPlan, Plan
 from ..planning.specs import Spec
 
 # Blue against orange, and light against dark: no common colour blindness confuses these. Float is dashed too.
-FLOAT = Style("skipped: float", "#ffd699", "#b35c00", dashed=True)
-QUANTIZED = Style("8 bits", "#cfe6f8", "#2f7fb8")
 _BY_BITS = {
     8: QUANTIZED,
     5: Style("5 to 7 bits", "#8cc2ea", "#1f6aa5"),

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, QuantplanError
 
+from ..decisions import decide
 from ..files import PathLike
 from ..fingerprint import check_layers, check_made_for
 from ..planner import examined
-from ..planning.decide import decide
 from ..planning.edits import TransformRecord
 from ..planning.plan import Plan, SavedWeight, load_plan
 from ..planning.recipe import Recipe, RecipeLike, load_recipe

@@ -193,15 +193,15 @@ class WeightQuantizer(Quantizer):
     def _codes(self, rows: Tensor, spread: Grid) -> Tensor:
         nearest = format_of(self.spec).nearest
         correction = None if self.correction is None else self.correction.to(rows.device)
-        moves_weight = correction is not None and correction.is_floating_point()
-        steps = spread.steps(rows + correction if moves_weight else rows)
+        shift = correction if correction is not None and not correction.is_floating_point() else None
+        steps = spread.steps(rows + correction if correction is not None and shift is None else rows)
         codes = nearest(steps.detach().clone() if steps.requires_grad else steps)
-        if correction is not None and not moves_weight:
-            codes = nearest(codes + correction)
+        if shift is not None:
+            codes = nearest(codes + shift)
         if not steps.requires_grad:
             return codes
         low, high = nearest(torch.tensor([-inf, inf])).tolist()
-        chosen = steps if correction is None or moves_weight else steps + correction
+        chosen = steps if shift is None else steps + shift
         return _straight_through(codes, chosen, chosen.detach().clamp(low, high))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:

@@ -1,10 +1,10 @@
 """Verified, reversible changes to a model, guided by its graph."""
 
 from .catalogue import compose
-from .core import Declined, Edit, define
+from .core import Declined, Edit, Step, Subject, Transform, define
 from .diffs import ConstantDiffer, GraphDiffer
 from .instruments import Instrument, Summary, Timing, instrument
-from .pipeline import transform
+from .pipeline import Result, transform
 from .verifier import VerificationError, Verifier
 
 __all__ = [
@@ -13,8 +13,12 @@ __all__ = [
     "Edit",
     "GraphDiffer",
     "Instrument",
+    "Result",
+    "Step",
+    "Subject",
     "Summary",
     "Timing",
+    "Transform",
     "VerificationError",
     "Verifier",
     "compose",

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import read_example
-from analyzer.ir.diff import GraphDiff, diff_graphs
 from analyzer.passes.blind_spots import listed
+from analyzer.passes.diff import GraphDiff, diff_graphs
 
 from .core import Step, Subject
 from .instruments import Instrument

@@ -1,15 +1,15 @@
 """What a plan spends."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..planning.measured import Point
-from ..planning.plan import LayerPlan, Plan
+from ..planning.plan import LayerPlan, Plan, stored_copies
 
 
 def stored_bits(layers: Mapping[str, LayerPlan]) -> int:
     """Weights in float count at their real width. The scales of groups count too, but not one for each channel."""
     total = 0
-    for layer in _copies(layers):
+    for layer in stored_copies(layers):
         weight = layer.weight if layer.quantized else None
         if weight is None or weight.group_size:
             total += 8 * (weight.stored_bytes(layer.size.params, layer.size.channels) if weight else layer.size.bytes)
@@ -19,12 +19,7 @@ def stored_bits(layers: Mapping[str, LayerPlan]) -> int:
 
 
 def stored_bytes(layers: Mapping[str, LayerPlan]) -> int:
-    return sum(layer.stored_bytes for layer in _copies(layers))
-
-
-def _copies(layers: Mapping[str, LayerPlan]) -> Iterable[LayerPlan]:
-    """One layer for each copy of a tied weight that is stored."""
-    return {(frozenset([name, *each.tied_to]), each.stored_form): each for name, each in layers.items()}.values()
+    return sum(layer.stored_bytes for layer in stored_copies(layers))
 
 
 def weight_count(plan: Plan) -> int:

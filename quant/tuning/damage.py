@@ -23,7 +23,7 @@ class WeightDamage:
 
     def __init__(self, weight: Tensor, layout: Layout, curvature: Curvature | None, inputs: Feedback | None) -> None:
         self._all_rows, self._inputs, self._peak = layout.rows(weight), inputs, peak_of(weight)
-        self._mixtures = curvature and curvature.mixtures.to(weight.device)
+        self._mixtures = curvature.mixtures.to(weight.device) if curvature else None
         self._all_shares = (curvature.shares if curvature else torch.ones(layout.height)).to(weight.device)
         self._has_groups = (curvature and len(curvature.rows) > 1) or (inputs and len(inputs.energy) > 1)
 

@@ -49,7 +49,7 @@ def explained(
         goal=allocator.goal.kind,
         budget=allocator.goal.value,
         tuned=point_of(best),
-        uniform=uniform and point_of(uniform),
+        uniform=point_of(uniform) if uniform else None,
         sensitivity={name: figures[name] for name in plan.layers if name in figures},
         setting=max(labels, key=labels.__getitem__, default=""),
         method=_method(known),

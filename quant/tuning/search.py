@@ -16,6 +16,7 @@ from analyzer.capture.isolation import unwrap
 
 from ..calibration.samples import count, divide
 from ..calibration.streamed import StreamedModel
+from ..decisions import decide
 from ..evaluation import Distance
 from ..evaluation.tasks import check_metric
 from ..execution.digests import data_digest, digest
@@ -23,7 +24,6 @@ from ..execution.running import Batches
 from ..execution.weight_store import reader_of, usable_device
 from ..files import PathLike, cache_folder
 from ..planner import examined, make_plan
-from ..planning.decide import decide
 from ..planning.plan import Plan
 from ..planning.recipe import Recipe, RecipeLike, load_recipe
 from ..sources.models import source_of

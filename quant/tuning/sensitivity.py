@@ -124,7 +124,8 @@ class Scorer:
         due: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(lambda: defaultdict(list))
         for layer in layers:
             due[driver.last_reader(layer.place.weights)][source_of(layer)].append(layer)
-        gathering, flat = Gathering(self._quantization, driver, set(map(source_of, layers))), {}
+        gathering = Gathering(self._quantization, driver, set(map(source_of, layers)))
+        flat: dict[str, LayerScores] = {}
 
         def work(block: Block) -> dict[str, LayerScores]:
             statistics = gathering.run(block, {source: readers[0] for source, readers in due[block].items()})

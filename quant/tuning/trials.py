@@ -51,9 +51,9 @@ class Trials:
         names = [name for name, scores in flat.items() if scores.reached]
         # A count of changed answers may show nothing at the usual width, so the narrowest is tried as well.
         factors = [0.0]
-        for spec in menu.trial_weights:
-            if own := sum(flat[name].damages[weight_key(spec, 0.0)] for name in names):
-                factors.append(self.damage(dict.fromkeys(names, spec), {}) / own)
+        for weight in menu.trial_weights:
+            if own := sum(flat[name].damages[weight_key(weight, 0.0)] for name in names):
+                factors.append(self.damage(dict.fromkeys(names, weight), {}) / own)
         damages = {name: {key: value * max(factors) for key, value in flat[name].damages.items()} for name in names}
         for inputs in dict.fromkeys(setting.inputs for setting in menu.settings):
             specs = {name: spec for name in names if (spec := menu.unit.input_of(name, inputs))}

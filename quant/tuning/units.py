@@ -6,7 +6,7 @@ from typing import Literal
 
 from analyzer import Facts
 
-from ..planning.decide import rules_for
+from ..decisions import rules_for
 from ..planning.plan import LayerPlan, Plan
 from ..planning.recipe import Recipe, Rule, built_in_recipes, load_recipe
 from ..planning.sharing import sharing_groups

@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 from analyzer import capture
-from analyzer.ir.diff import diff_graphs
+from analyzer.passes.diff import diff_graphs
 from tests import zoo
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .graph import Graph, Node, Value
+from ..ir.graph import Graph, Node, Value
 
 _MAX_LINES = 12  # of each kind
 

@@ -13,10 +13,10 @@ from analyzer.passes.blind_spots import idle_weights, left_alone, listed
 from analyzer.passes.evidence import Step, cause
 from analyzer.passes.ranges.interval import Interval
 
-from ..targets import TARGETS
-from .plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, SavedWeight, Size
-from .recipe import Recipe, Rule, combined
-from .specs import ActivationSpec, InputSpec, WeightSpec, input_spec
+from .planning.plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, SavedWeight, Size
+from .planning.recipe import Recipe, Rule, combined
+from .planning.specs import ActivationSpec, InputSpec, WeightSpec, input_spec
+from .targets import TARGETS
 
 _REASONS = {
     "first": "first layer: it reads the model's input",
