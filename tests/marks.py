@@ -14,3 +14,6 @@ needs_sliced_falcon = pytest.mark.skipif(
 needs_current_matcher = pytest.mark.skipif(
     Version(version("transformers")) < Version("5.27"), reason="we replay the skip-list matcher of transformers 5.27"
 )
+needs_current_loader = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="we write compressed-tensors for transformers 5.27"
+)

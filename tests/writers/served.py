@@ -6,7 +6,6 @@ from unittest import mock
 
 import torch
 import transformers
-from compressed_tensors.quantization.lifecycle import forward
 
 import quant
 from quant.execution.weight_store import reader_of
@@ -119,6 +118,8 @@ def logits(model, example):
 @contextmanager
 def scaling_tokens_as_vllm():
     """transformers divides a token's peak by 127.5 for int8. vLLM divides it by 127, and so does the prepared model."""
+    from compressed_tensors.quantization.lifecycle import forward
+
     usual = forward.compute_dynamic_scales_and_zp
 
     def scales(value, args, **others):

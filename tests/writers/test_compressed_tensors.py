@@ -13,7 +13,10 @@ from quant import QuantplanError
 from quant.writers.compressed_tensors import writer
 from tests import zoo
 from tests.backends.cases import relative_error
+from tests.marks import needs_current_loader
 from tests.writers.served import MODELS, RECIPES, build, errors, load, logits, write, writer_for
+
+pytestmark = needs_current_loader
 
 CASES = [
     *(("Llama", recipe) for recipe in ("w4a16", "any widths", "w8a8", "static", "fp8", "nvfp4", "mxfp4", "embedding")),
