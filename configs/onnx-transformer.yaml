@@ -4,10 +4,7 @@ weights: {bits: 8, reduce_range: true, rounding: gptq}  # the fastest kernels ar
 activations: {bits: 8, granularity: token, asymmetric: false, balance: 0.5}
 skip: []
 rules:
-  # A norm leaves tokens of one size, so one scale will do, and that has the fastest kernel. Logits need more care.
-  - {after: layer_norm, activations: {granularity: tensor, asymmetric: true, balance: 0.7}}
-  - {role: last, activations: {granularity: token, asymmetric: false, balance: 0.5}}
-  # The rules above win over this file's `skip`, so what stays in float is a rule too.
+  # These are rules, so that they outlive the `skip` of a recipe that extends this one.
   - {role: router, action: skip}
   - {role: expert_gate, action: skip}
   - {role: unused, action: skip}

@@ -35,6 +35,7 @@ _REASONS = {
     "unused": "unused: it runs, but nothing reads its result",
     "decoding": "decoding: it turns a softmax into a coordinate, by fixed weights",
 }
+_SLOWER = "faster in float: in 8 bits it would cost more than it saves, with the conversions around it"
 _TORCH_LAYERS = names(
     "Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Embedding EmbeddingBag RNN LSTM GRU"
 )
@@ -83,7 +84,12 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[s
     target = TARGETS[recipe.target]
     target.settle_plan(plan)
     _ungroup_misfits(plan, facts)
-    plan.warnings += [*_broken_ties(plan.layers), *target.warnings(plan)]
+    if recipe.only_if_faster:
+        named = [name for name in layers if any(rule.match for rule in rules_for(name, facts, recipe))]
+        for name in target.faster_in_float(plan, facts, named):
+            layer = plan.layers[name]
+            layer.action, layer.weight, layer.input, layer.why = "skip", None, None, _SLOWER
+    plan.warnings += [*_broken_ties(plan.layers), *_batch_dependence(plan), *target.warnings(plan)]
     return plan
 
 
@@ -227,6 +233,16 @@ def _base(name: str, facts: Facts) -> str:
 
 def _is_whole_module(slot: Slot, facts: Facts) -> bool:
     return slot.layer == slot.module or "RNNBase" in facts.graph.bases[facts.graph.modules[slot.module]]
+
+
+def _batch_dependence(plan: Plan) -> Iterator[str]:
+    inputs = [(name, layer.input) for name, layer in plan.layers.items() if layer.quantized]
+    inputs += [(name, side.input) for name, p in plan.matmuls.items() if p.quantized for side in (p.left, p.right)]
+    if shared := [name for name, spec in inputs if spec and (spec.mode, spec.granularity) == ("dynamic", "tensor")]:
+        yield (
+            "A row's result depends on the other rows in its batch, since these layers compute one scale for their "
+            f"whole input: {listed(dict.fromkeys(shared))}. `granularity: token` or `mode: static` keeps rows apart."
+        )
 
 
 def _broken_ties(layers: dict[str, LayerPlan]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """`quantize`: plans or tunes, applies and checks."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,9 @@ def quantize(
     float_macs: float | None = None,
     max_kl: float | None = None,
     size: int | str | None = None,
+    max_time: float | None = None,
+    dynamic_axes: Mapping[str, Iterable[int]] | None = None,
+    outputs: Sequence[str] | None = None,
     samples: int = 64,
     length: int | None = None,
     columns: Sequence[str] = (),
@@ -71,9 +74,9 @@ def quantize(
 
     `model` is a module, or a name as the command line takes it. `data` is batches, or a path as `--data` takes it.
     With a `plan`, that plan is carried out. Otherwise one is made, or tuned if there is a goal, and kept beside the
-    result. `tell` hears what was chosen, and why.
+    result. `tell` hears what was chosen, and why. `dynamic_axes` and `outputs` are those of `export_onnx`.
     """
-    goal = optional_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size)
+    goal = optional_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size, max_time=max_time)
     if plan is not None and (recipe is not None or goal):
         raise QuantplanError("A plan has no need of a recipe or a goal. Give one or the other.")
     given = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
@@ -86,6 +89,7 @@ def quantize(
     source = _source(model, read_example(example, to_inputs) if example is not None else None, batches, kind)
     original = FloatModel(unwrap(source.model), reader_of(unwrap(source.model), source.read), source.repository)
     writer = kind.writer(Path(output), original, None if base is None else Path(base))
+    writer.declare(dynamic_axes, outputs)
     first = given or make_plan(
         source.model, source.example, wanted := wanted or _recipe(source, kind, opaque, tell), opaque=opaque
     )

@@ -80,7 +80,8 @@ class StreamedModel:
             (name, each.weight, each.input, each.input_range) for name, each in plan.layers.items() if each.quantized
         ]
         products = [(name, each.left, each.right) for name, each in plan.matmuls.items() if each.quantized]
-        return digest([self.digest, data_digest(batches), repr((plan.target, layers, products, plan.shared_inputs))])
+        settings = plan.target, plan.integer_ops, layers, products, plan.shared_inputs
+        return digest([self.digest, data_digest(batches), repr(settings)])
 
     @contextmanager
     def spool(self, folder: Path | None) -> Iterator[Spool]:

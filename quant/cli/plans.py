@@ -35,5 +35,7 @@ def _show_measured(measured: Measured) -> None:
     say()
     table(header, [row(name, point) for name, point in points.items() if point])
     say()
+    if measured.tuned.time is not None:
+        say(f"The tuned plan takes {measured.tuned.time:.2f} of the float model's time on this machine.")
     if measured.tuned == measured.uniform:
         note("Nothing that was tried beat the uniform plan, so this is that plan.")

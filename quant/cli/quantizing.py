@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from analyzer import QuantplanError
+
 from ..files import check_output
 from ..planning.plan import Plan
 from ..planning.recipe import Recipe
@@ -28,6 +30,7 @@ class GoalOptions:
     weight_bits: Annotated[float | None, Option(help="Goal: at most these bits per weight, on average.")] = None
     size: Annotated[str | None, Option(metavar="4.2GB", help="Goal: a file of at most this size.")] = None
     float_macs: Annotated[float | None, Option(help="Goal: at most this share of MACs in float, from 0 to 1.")] = None
+    max_time: Annotated[float | None, Option(help="Goal: at most this share of float's time, as ONNX.")] = None
     max_kl: Annotated[float | None, Option(help="Goal: the smallest model with at most this damage.")] = None
 
 
@@ -59,10 +62,27 @@ class OutputOptions:
         str | None, Option(metavar="|".join(FILE_FORMATS), help="By default the suffix of OUT tells.")
     ] = None
     base: BaseOption = None
+    dynamic_axes: Annotated[
+        list[str] | None, Option(metavar="INPUT:0,2,3", help="For ONNX: an input's free axes, or none. Repeatable.")
+    ] = None
+    outputs: Annotated[
+        list[str] | None, Option(metavar="NAME", help="For ONNX: an output to keep, or a submodule. Repeatable.")
+    ] = None
     no_check: Annotated[bool, Option("--no-check", help="Do not measure the result against the float model.")] = False
 
     def __post_init__(self) -> None:
         check_output(self.output, file_format(self.format, self.output).is_folder(self.output))
+        self.axes_by_input()
+
+    def axes_by_input(self) -> dict[str, list[int]]:
+        axes = {}
+        for text in self.dynamic_axes or ():
+            name, _, numbers = text.rpartition(":")
+            words = [] if numbers == "none" else numbers.split(",")
+            if not all(word.strip().isdecimal() for word in words):
+                raise QuantplanError(f"Cannot read --dynamic-axes {text!r}. Give numbers, as in pixel_values:0,2,3.")
+            axes[name or "*"] = list(map(int, words))
+        return axes
 
 
 def run_quantize(
@@ -93,6 +113,8 @@ def run_quantize(
             format=out.format,
             base=out.base,
             **asdict(goal or GoalOptions()),
+            dynamic_axes=out.axes_by_input(),
+            outputs=out.outputs or None,
             samples=run.samples,
             length=data.length,
             columns=data.columns or (),

@@ -1,28 +1,37 @@
-"""Runs an exported file, and measures it against the float model."""
+"""Runs an exported file or folder, and measures it against the float model."""
 
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments, read_example
-from analyzer.errors import brief
+from analyzer.capture.inputs import Arguments, read_example, sample_count, tensors_in
+from analyzer.passes.blind_spots import listed
 
-from ..evaluation import Evaluation, evaluate
+from ..evaluation import Distance, Evaluation, evaluate
 from ..files import PathLike
 from ..planning.plan import Plan
-from .export import write
-from .session import Session, integer_layers
-from .tracing import trace
+from .decoding import Decoder, has_cache
+from .session import Session, files_of, integer_layers, time_by_operator
+from .signature import Selection
+from .timing import relative_times as relative_times
+from .timing import shares, timed_rounds
+from .writer import Settings, write_model
 
 _TIMED_BATCHES = 8
 _TIMED_RUNS = 24
+_PROMPT_TOKENS, _GENERATED_TOKENS = 4, 28
+_NOISE = 0.02  # of a time
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Transpose")
+
+
+Runner = Session | Decoder
 
 
 @dataclass(frozen=True)
@@ -31,52 +40,129 @@ class Check:
     size: int  # in bytes
     float_size: int
     time: float  # as a share of the float ONNX model's
+    seconds_per_token: float | None  # of a model that generates with its cache
     on_integer_kernels: list[str]  # of the layers that the plan quantizes
     on_float_kernels: list[str]
+    warnings: list[str]  # beside those of `fidelity`
+
+    def rows(self) -> dict[str, str]:
+        """What the runtime showed, in words."""
+        integer, others = self.on_integer_kernels, self.on_float_kernels
+        kernels = f"{len(integer)} of {len(integer) + len(others)} planned layers"
+        per_token = f", at {1000 * self.seconds_per_token:.1f} ms per generated token" if self.seconds_per_token else ""
+        return {
+            "time": f"{self.time:.2f} of the float ONNX model's{per_token}",
+            "integer kernels": f"{kernels}; in float: {', '.join(others)}" if others else kernels,
+        }
 
 
-def check_export(path: PathLike, model: nn.Module, plan: Plan, example: Any, batches: Sequence[Any]) -> Check:
+class Stopwatch:
+    """Times files or folders against the float model, which it exports once, into a scratch folder."""
+
+    def __init__(self, model: nn.Module, example: Any, settings: Settings) -> None:
+        self._model = model
+        with tempfile.TemporaryDirectory() as folder:
+            export_float(model, example, reference := Path(folder, "float"), settings)
+            self.float_size, self._float = size_of(reference), opened(reference)
+        self.tokens = _tokens_to_generate(model) if isinstance(self._float, Decoder) else 0
+
+    def time(self, runner: Runner, batches: Sequence[Any]) -> tuple[float, float]:
+        """As a share of the float model's, and in seconds."""
+        calls = calls_for(runner, self._model, batches)[:_TIMED_BATCHES]
+        jobs: Sequence[Callable[[Any], object]] = calls
+        if self.tokens:
+            jobs = [partial(_generate, call, self.tokens) for call in calls]
+        rounds = timed_rounds([self._float, runner], jobs, _TIMED_RUNS)
+        return shares(rounds)[1], statistics.median(each[1] for each in rounds)
+
+
+def check_export(
+    path: PathLike, model: nn.Module, plan: Plan, example: Any, batches: Sequence[Any], metric: str | Distance = "auto"
+) -> Check:
     """`model` is the float model that was prepared with `plan`."""
-    calls = [read_example(batch) for batch in batches]
-    with tempfile.TemporaryDirectory() as folder:
-        reference = Path(folder, "float.onnx")
-        export_float(model, example, reference)
-        try:
-            sessions = Session(reference), Session(path)
-            fidelity = evaluate(model, sessions[1], calls)
-            _, ratio = relative_times(sessions, calls[:_TIMED_BATCHES], _TIMED_RUNS)
-        except Exception as error:
-            raise QuantplanError(f"{path} was written, but ONNX Runtime cannot run it ({brief(error)}).") from error
-        float_size = size_of(reference)
-    integer = integer_layers(path)
-    planned = [name for name, layer in plan.layers.items() if layer.quantized]
+    runner = opened(path)
+    settings = Settings.of(runner.first if isinstance(runner, Decoder) else runner)
+    calls = calls_for(runner, model, batches)
+    fidelity = evaluate(Selection(model, settings.outputs) if settings.outputs else model, runner, calls, metric)
+    stopwatch = Stopwatch(model, example, settings)
+    time, seconds = stopwatch.time(runner, calls)
+    planned, integer = [name for name, layer in plan.layers.items() if layer.quantized], integer_layers(path)
+    in_float, notes = [name for name in planned if name not in integer], []
+    if planned and time > 1 + _NOISE:
+        operators = {} if stopwatch.tokens else time_by_operator(files_of(path)[0], calls[0])
+        notes.append(_why_slower(time, in_float, operators))
     return Check(
         fidelity=fidelity,
         size=size_of(path),
-        float_size=float_size,
-        time=ratio,
+        float_size=stopwatch.float_size,
+        time=time,
+        seconds_per_token=seconds / stopwatch.tokens if stopwatch.tokens else None,
         on_integer_kernels=[name for name in planned if name in integer],
-        on_float_kernels=[name for name in planned if name not in integer],
+        on_float_kernels=in_float,
+        warnings=notes,
     )
 
 
-def export_float(model: nn.Module, example: Any, path: PathLike) -> None:
-    write(trace(model, read_example(example))[0], path)
+def opened(path: PathLike) -> Runner:
+    return Decoder(path) if has_cache(path) else Session(files_of(path)[0])
+
+
+def calls_for(runner: Runner, model: nn.Module, batches: Sequence[Any]) -> list[Arguments]:
+    calls = map(read_example, batches)
+    if isinstance(runner, Decoder):
+        return [Arguments((), dict(call.named_tensors(model))) for call in calls]
+    return [part for call in calls for part in _fitted(call, runner)]
+
+
+def export_float(model: nn.Module, example: Any, path: PathLike, settings: Settings | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of its sizes, which the quantized file has been warned of
+        write_model(model, read_example(example), Path(path), settings or Settings())
 
 
 def size_of(path: PathLike) -> int:
     """With the weights that a large model keeps beside it."""
-    return sum(file.stat().st_size for file in (Path(path), Path(f"{path}.data")) if file.exists())
+    files = [each for file in files_of(path) for each in (file, Path(f"{file}.data"))]
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
-def relative_times(models: Sequence[Callable[..., Any]], calls: Sequence[Arguments], runs: int) -> list[float]:
-    """Each model's CPU time as a share of the first one's: the median over runs that take turns on one input."""
+def _fitted(call: Arguments, session: Session) -> Iterator[Arguments]:
+    """A batch in the pieces that a file takes whose batch size is fixed. Samples that fill no piece are left out."""
+    tensors, sizes = tensors_in((call.args, call.kwargs)), [shape[0] for shape in session.shapes.values() if shape]
+    count = len(session.shapes)
+    if len(call.args) == 1 and isinstance(images := call.args[0], list) and len(images) == len(tensors) > count:
+        for start in range(0, len(images) - count + 1, count):
+            yield Arguments((images[start : start + count],), call.kwargs)
+    elif sizes and isinstance(size := sizes[0], int) and sample_count(call) > size:
+        for start in range(0, sample_count(call) - size + 1, size):
+            yield call.map(partial(Tensor.narrow, dim=0, start=start, length=size))
+    else:
+        yield call
 
-    def seconds(model: Callable[..., Any], call: Arguments) -> float:
-        call(model)  # its weights are in the cache, as they are when it runs alone
-        start = time.process_time()
-        call(model)
-        return max(time.process_time() - start, 1e-9)
 
-    rounds = [[seconds(model, calls[run % len(calls)]) for model in models] for run in range(runs)]
-    return [statistics.median(each[index] / each[0] for each in rounds) for index in range(len(models))]
+def _tokens_to_generate(model: nn.Module) -> int:
+    positions = getattr(model.config, "max_position_embeddings", None) or _PROMPT_TOKENS + _GENERATED_TOKENS
+    return min(_GENERATED_TOKENS, positions - _PROMPT_TOKENS)
+
+
+def _generate(call: Arguments, count: int, decoder: Decoder) -> None:
+    """For one sample, from the encoder's run to the last token."""
+    inputs = {name: tensor[:1] for name, tensor in call.kwargs.items() if decoder.encoder or name == "input_ids"}
+    decoder.generate(count, **inputs | {decoder.prompt_name: inputs[decoder.prompt_name][:, :_PROMPT_TOKENS]})
+
+
+def _why_slower(time: float, in_float: list[str], operators: dict[str, float]) -> str:
+    converting = sum(operators.get(name, 0) for name in _CONVERSIONS)
+    causes = []
+    if converting >= 1 - 1 / time:
+        causes.append(f"converting between float and 8 bits takes {converting:.0%} of its time")
+    elif operators:
+        slowest, share = next(iter(operators.items()))
+        causes.append(f"{slowest} takes {share:.0%} of its time, and conversions {converting:.0%}")
+    if in_float:
+        causes.append(f"the runtime has no integer kernel for {listed(in_float)}")
+    cause = ", and ".join(causes) or "its layers are too small to repay the conversions to 8 bits"
+    return (
+        f"The result is SLOWER than float here ({time:.2f} of its time): {cause}. "
+        "Skip the smallest layers in the recipe, or use the float model."
+    )

@@ -22,7 +22,7 @@ class GraphEditor:
         return self.several(op, 1, *operands, **attributes)[0]
 
     def several(self, op: str, outputs: int, *operands: Any, **attributes: Any) -> list[ir.Value]:
-        inputs = [each if isinstance(each, ir.Value) else self.constant(each) for each in operands]
+        inputs = [each if each is None or isinstance(each, ir.Value) else self.constant(each) for each in operands]
         node = ir.node(op, inputs, attributes, num_outputs=outputs, name=self._name(op))
         for value in node.outputs:
             value.name = self._name(op)

@@ -20,11 +20,11 @@ from analyzer import QuantplanError
 from . import editor
 from .activations import Quantized, balance_of, dequantize, quantize, static_grid
 from .editor import GraphEditor, constant_of
+from .grids import Grids
 from .marks import ActivationMark, Mark, WeightMark, mark_index
+from .names import WEIGHTS_KEY
 from .respelling import respell
 from .tracing import OPSET
-
-WEIGHTS_KEY = "quantplan.weights"  # in the file's metadata: for each layer, the names of its integer weights
 
 _MOVES = {"Transpose", "Slice", "Split", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
 _MAX_BIAS_CODE = 2**30
@@ -82,21 +82,19 @@ class _Lowering:
                 rewrites[node.op_type](node)
 
     def rewrite_other_marks(self) -> None:
-        grids: dict[ir.Value | None, Any] = {}  # tensors that are already dequantized codes
+        grids = Grids(self.op)
         for node in list(self.graph):
             self.op.before, source, result = node, node.inputs[0] if node.inputs else None, node.outputs[0]
             mark = self._mark(result)
             if isinstance(mark, WeightMark):
                 editor.replace(result, self._dequantized(mark))
+            elif mark and source and mark.quantizer.spec.mode == "static":
+                editor.replace(result, grids.rounded(source, static_grid(mark.quantizer)))
             elif mark and source:
-                grid = static_grid(mark.quantizer) if mark.quantizer.spec.mode == "static" else None
-                if grid is None or grids.get(source) != grid:
-                    given = self._quantize(source, mark)
-                    source = dequantize(self.op, given, balance_of(mark.quantizer, mark.channel_axis))
-                    grids[source] = grid
-                editor.replace(result, source)
-            elif source and (grid := grids.get(source)) and _changes_nothing(node, *grid):
-                editor.replace(result, source)
+                balance = balance_of(mark.quantizer, mark.channel_axis)
+                editor.replace(result, dequantize(self.op, self._quantize(source, mark), balance))
+            else:
+                grids.follow(node)
 
     def _mark(self, value: ir.Value | None) -> Mark | None:
         index = mark_index(node) if value is not None and (node := value.producer()) else None
@@ -256,15 +254,3 @@ def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | No
         return None
     gain = weight / np.sqrt(variance + np.float32(readers[0].attributes.get_float("epsilon", 1e-5)))
     return readers[0].outputs[0], gain, bias - mean * gain
-
-
-def _changes_nothing(node: ir.Node, scale: np.float32, zero: np.uint8) -> bool:
-    """Whether this is a clamp that the quantizer before it has already done."""
-    low, high = -float(zero) * scale, (255 - float(zero)) * scale
-    if node.op_type == "Clip":
-        ends = [*node.inputs[1:], None, None][:2]
-        floor, ceiling = (
-            bound if end is None else constant_of(end) for end, bound in zip(ends, (low, high), strict=True)
-        )
-        return floor is not None and ceiling is not None and bool(floor <= low and high - scale / 100 <= ceiling)
-    return node.op_type == "Relu" and bool(low >= 0)

@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from .specs import Schema
 
-GoalKind = Literal["weight_bits", "size", "float_macs", "max_kl"]
+GoalKind = Literal["weight_bits", "size", "float_macs", "max_kl", "max_time"]
 
 
 class Point(Schema):
@@ -17,6 +17,7 @@ class Point(Schema):
     bytes: int
     damage: float
     predicted: float | None = None  # the sum of the layers' scores
+    time: float | None = None  # as a share of the float model's on the target, if it was measured
     ran: bool = True  # False if `damage` is only that prediction
 
 

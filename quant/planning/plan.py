@@ -14,7 +14,7 @@ from ..files import PathLike, write_text
 from .document import Document, Inline, Lines, dump, read_document
 from .edits import Smoothing, TransformRecord
 from .measured import Measured
-from .specs import FLOAT32_BYTES, Action, InputSpec, Kind, Schema, TargetName, WeightSpec
+from .specs import FLOAT32_BYTES, Action, InputSpec, IntegerOp, Kind, Schema, TargetName, WeightSpec
 
 FORMAT = "quantplan/1"
 # Comments, so that a program which edits the YAML drops both.
@@ -22,6 +22,7 @@ _END = "# end of plan"
 _PROMISE_OF_AN_END = f"# If the line `{_END}` is missing below, this file was cut short."
 _MAX_LAYERS_IN_BLOCK_STYLE = 200
 _USUAL_CLASS = {"linear": "Linear", "conv": "Conv2d", "conv_transpose": "ConvTranspose2d", "embedding": "Embedding"}
+_USUAL_INTEGER_OPS: list[IntegerOp] = ["add", "max_pool"]
 
 Bounds = tuple[float, float]
 UNBOUNDED = (-inf, inf)
@@ -161,6 +162,7 @@ class Plan(Schema):
     recipe: str = ""
     frontend: str = ""
     target: TargetName = "any"
+    integer_ops: list[IntegerOp] = _USUAL_INTEGER_OPS  # those that stay in 8 bits between integer convolutions
     transforms: list[TransformRecord] = []
     warnings: list[str] = []
     layers: dict[str, LayerPlan]
@@ -218,6 +220,7 @@ class Plan(Schema):
                 "recipe": self.recipe,
                 "frontend": self.frontend,
                 "target": self.target,
+                **({"integer_ops": self.integer_ops} if self.integer_ops != _USUAL_INTEGER_OPS else {}),
                 "totals": self.totals.model_dump(),
                 "warnings": Lines(self.warnings),
                 "transforms": [_given(record) for record in self.transforms],

@@ -106,6 +106,7 @@ class Recipe(Schema):
     matmuls: Matmuls = Matmuls()
     skip: Annotated[list[Role], BeforeValidator(lambda value: value or [])] = []
     rules: Annotated[list[Rule], BeforeValidator(lambda value: value or [])] = []
+    only_if_faster: bool = False  # what the target would run faster in float stays in float
     _name: str = PrivateAttr("")  # set once it is loaded
 
     @property

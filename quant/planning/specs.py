@@ -11,6 +11,9 @@ from ..formats.catalogue import FORMATS, Blocks
 
 Action = Literal["quantize", "skip"]
 Kind = Literal["conv", "conv_transpose", "linear", "embedding", "rnn", "experts"]
+IntegerOp = Literal[
+    "add", "max_pool", "mul", "hardswish", "silu", "leaky_relu", "global_pool", "cat", "split", "upsample", "copy"
+]
 TargetName = Literal["any", "onnxruntime", "vllm", "llama.cpp"]
 
 DEFAULT_GROUP_SIZE = 128

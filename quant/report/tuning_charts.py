@@ -32,7 +32,7 @@ def tuning_charts(plan: Plan, scores: dict[str, Score]) -> Iterator[Chart]:
         f"For this plan as a whole, {measured.metric} is {_damage_text(measured.tuned)}. A prediction adds up the "
         "damage of each layer at its own setting. A measurement runs the whole plan, on data kept from the search."
     )
-    if measured.goal == "float_macs":
+    if measured.goal in ("float_macs", "max_time"):
         yield chart("Damage against MACs left in float", caption, partial(_against_macs, measured))
     else:
         yield chart("Damage against size", caption, partial(_against_size, measured))

@@ -1,50 +1,60 @@
-"""Follows the results of integer kernels while the model runs, as `find_results` does on the graph."""
+"""Rounds what an integer kernel would write, by the table of steps that `find_runs` made from the graph."""
 
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
-from ..execution.interceptor import Call, Op
-from .places import CLAMPS, KEEP_GRID
-from .quantization import PreparedLayer, Tap
+from ..execution.interceptor import Call, Op, tensors_among
+from ..targets.integer_runs import Step, before_norm, key_of, output_of
+from .quantization import PreparedLayer
 from .runners import Runner
+
+_GATES = {"hardswish": functional.hardsigmoid, "silu": functional.sigmoid}
 
 
 def after_layer(runner: Runner, layer: PreparedLayer, result: Tensor) -> Tensor:
-    quantization = runner.quantization
-    tap = quantization.outputs.get(f"{layer.name}/output")
-    if not (tap and tap.quantizer):
+    quantization, name = runner.quantization, output_of(layer.name)
+    if not (name in quantization.outputs and quantization.outputs[name].quantizer):
         return result
-    if quantization.results[tap.name].after_norm:
-        quantization.before_norms.set(result, tap)
-        return result
-    return _written(runner, tap, result)
+    if quantization.runs.results[name].after_norm:
+        name = before_norm(name)
+    else:
+        result = runner.output(quantization.outputs[name], result)
+    quantization.on_grids.set(result, name)
+    return result
 
 
 def between_layers(runner: Runner, op: Op, call: Call) -> Any:
     quantization, tensors = runner.quantization, call.tensors
-    sources = [quantization.on_grids.get(each) for each in tensors]
-    result = call()
-    if not (tensors and isinstance(result, Tensor)):
-        return result
-    if op.name == "batch_norm" and (tap := quantization.before_norms.get(tensors[0])):
-        return _written(runner, tap, result)
-    if sources[0] and op.name in KEEP_GRID:
-        return _written(runner, sources[0], result)
-    if sources[0] and op.name in CLAMPS:
-        quantization.on_grids.set(result, sources[0])
-    elif op.name == "add" and all(sources):
-        quantization.on_grids.drop(result)
-        tap = quantization.sums.get(tuple(sorted(each.name for each in sources if each)))
-        if tap and tap.quantizer:
-            result = result.copy_(runner.output(tap, result.clone())) if op.in_place else runner.output(tap, result)
-            quantization.on_grids.set(result, tap)
-    elif op.in_place:
-        quantization.on_grids.drop(result)
+    labels = quantization.on_grids
+    operands = [labels.get(each) for each in tensors]
+    if not any(operands):
+        return call()
+    in_place = op.in_place or bool(call.kwargs.get("inplace"))
+    step = quantization.runs.steps.get(key_of(op.name, operands))
+    if step is None or not quantization.outputs[step.result].quantizer:
+        if in_place:
+            labels.drop(tensors[0])
+        return call()
+    if not step.rounds:
+        result = call()
+    elif in_place:  # the op gets a copy, since gradients need its operand and its result as they were
+        result = tensors[0].copy_(_rounded(runner, step, op, call.replacing({0: tensors[0].clone()}), operands))
+    else:
+        result = _rounded(runner, step, op, call, operands)
+    for each in tensors_among(result):
+        labels.set(each, step.result)
     return result
 
 
-def _written(runner: Runner, tap: Tap, tensor: Tensor) -> Tensor:
-    tensor = runner.output(tap, tensor)
-    runner.quantization.on_grids.set(tensor, tap)
-    return tensor
+def _rounded(runner: Runner, step: Step, op: Op, call: Call, operands: list[str | None]) -> Any:
+    outputs, tensors = runner.quantization.outputs, call.tensors
+    if step.gate is None:
+        result = call()
+    elif op.name in _GATES:
+        result = tensors[0] * runner.output(outputs[step.gate], _GATES[op.name](tensors[0]))
+    else:
+        gate = operands.index(None)
+        result = call.replacing({gate: runner.output(outputs[step.gate], tensors[gate])})()
+    return runner.output(outputs[step.result], result) if isinstance(result, Tensor) else result

@@ -16,9 +16,10 @@ from ..formats.layout import Layout
 from ..planning.plan import UNBOUNDED, Bounds, LayerPlan, Plan
 from ..planning.specs import InputSpec, WeightSpec
 from ..targets import TARGETS
+from ..targets.integer_runs import find_runs, writes_integers
 from .labels import Labels
 from .observers import Observer
-from .places import LayerPlace, find_results, layer_place
+from .places import LayerPlace, layer_place
 from .quantizers import ActivationQuantizer, Quantizer, WeightQuantizer
 
 
@@ -63,13 +64,12 @@ class Quantization(nn.Module):
         self.__dict__["model"] = model  # not a child: it is the other way round
         self.opaque, self.target = opaque, TARGETS[plan.target]
         self.observers: dict[str, Observer] = {}  # by point, from the last calibration
-        self.results = find_results(facts)
-        self.outputs = {name: Tap(name, name) for name in self.results}
-        self.sums = {result.operands: self.outputs[name] for name, result in self.results.items() if result.operands}
+        self.runs = find_runs(facts, plan.integer_ops)
+        self.outputs = {name: Tap(name, name) for name in self.runs.results}
 
         points = {name: group[0] for group in plan.shared_inputs for name in group}
         if self.target.rounds_outputs:
-            points |= {reader: name for name, result in self.results.items() for reader in result.readers}
+            points |= {reader: name for name, result in self.runs.results.items() for reader in result.readers}
         self.layers = {
             name: PreparedLayer(name, layer_place(layer, facts), Tap(name, points.get(name, name)))
             for name, layer in facts.layers.items()
@@ -84,8 +84,7 @@ class Quantization(nn.Module):
 
         # These outlive a run, since a model may cache what it made from a weight.
         self.from_weights: Labels[list[PreparedLayer]] = Labels()
-        self.on_grids: Labels[Tap] = Labels()  # what an integer kernel would have written
-        self.before_norms: Labels[Tap] = Labels()
+        self.on_grids: Labels[str] = Labels()  # the name of the result that an integer kernel would have written
 
         self._first_names = {slot.name: value.name for value, slots in facts.graph.parameters.items() for slot in slots}
         self.holders = {name: holder_of(model, name) for each in self.layers.values() for name in each.place.weights}
@@ -123,7 +122,7 @@ class Quantization(nn.Module):
 
     def carry(self, old: Tensor, new: Tensor) -> None:
         """A copy of a tensor is known as the tensor was."""
-        for labels in (self.from_weights, self.on_grids, self.before_norms):
+        for labels in (self.from_weights, self.on_grids):
             labels.carry(old, new)
 
     def uncalibrated(self) -> list[str]:
@@ -169,15 +168,16 @@ class Quantization(nn.Module):
                 layer.weights[name] = made.weight(self._first_names[name], weight, layout, layer.balancer)
 
     def _set_outputs(self, made: "_Quantizers") -> None:
-        for name, result in self.results.items():
-            layer = self.layers[result.layer]
-            given = layer.input.quantizer and layer.input.quantizer.spec
-            is_integer = all(self.outputs[operand].quantizer for operand in result.operands)
-            is_integer &= bool(layer.weights) and all(map(_suits_kernel, layer.weights.values()))
+        written = self.runs.written({name for name, layer in self.layers.items() if _writes_integers(layer)})
+        for name, result in self.runs.results.items():
             spec = None
-            if is_integer and given and (given.number_type, given.mode) == ("int8", "static"):
+            if name in written and (given := self.layers[result.layer].input.quantizer):
+                # A head's confident scores are rare, and a gate is bounded anyway, so neither is clipped.
+                is_whole = result.op == "gate" or "last" in self.plan.layers[result.layer].roles
                 signed = result.bounds[0] < 0
-                spec = InputSpec(observer=given.observer, signed=signed, asymmetric=signed)
+                spec = InputSpec(
+                    observer="minmax" if is_whole else given.spec.observer, signed=signed, asymmetric=signed
+                )
             self.outputs[name].quantizer = made.activation(self.outputs[name], spec, result.bounds)
             if (quantizer := self.outputs[name].quantizer) and not self.target.rounds_outputs:
                 quantizer.log_gain = None  # only the exported model has it, so there is nothing to learn from
@@ -217,9 +217,9 @@ def _check_width(name: str, spec: WeightSpec, layout: Layout) -> None:
         )
 
 
-def _suits_kernel(quantizer: WeightQuantizer) -> bool:
-    spec = quantizer.spec
-    return spec.format == "int" and spec.granularity != "group" and not spec.asymmetric
+def _writes_integers(layer: PreparedLayer) -> bool:
+    given = layer.input.quantizer and layer.input.quantizer.spec
+    return any(writes_integers(layer.place.kind, weight.spec, given) for weight in layer.weights.values())
 
 
 def find_quantization(model: nn.Module) -> Quantization | None:

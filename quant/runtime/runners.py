@@ -61,7 +61,7 @@ class Runner:
             return None
         layout = stored[0].layout
         is_stored = weight.shape == layout.shape and 0 not in layout.summed_axes and not layer.place.computed
-        if self.quantization.results[name].after_norm or not is_stored:
+        if self.quantization.runs.results[name].after_norm or not is_stored:
             return None
         return [layer.input.quantizer.scale, self.weight_scale(stored[0]), output.scale]
 

@@ -1,9 +1,14 @@
 """ONNX Runtime's CPU provider: what an ONNX file can hold, and what runs on integer kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import get_args
 
-from ..planning.plan import LayerPlan
-from ..planning.specs import InputSpec, WeightSpec
+from analyzer import Facts
+
+from ..planning.plan import LayerPlan, Plan
+from ..planning.specs import InputSpec, IntegerOp, WeightSpec
+from .integer_runs import find_runs, writes_integers
+from .onnx_costs import faster_in_float
 from .target import Target, regrouped
 
 
@@ -25,6 +30,19 @@ class OnnxRuntime(Target):
         for bits in (4, 8):
             yield (weight := layer.weight.model_copy(update={"bits": bits}))
             yield from regrouped(layer, weight)
+
+    def settle_plan(self, plan: Plan) -> None:
+        if _integer_convolutions(plan):
+            plan.integer_ops = list(get_args(IntegerOp))
+
+    def faster_in_float(self, plan: Plan, facts: Facts, pinned: Collection[str]) -> list[str]:
+        layers = _integer_convolutions(plan)
+        return faster_in_float(facts, find_runs(facts, plan.integer_ops), layers, pinned) if layers else []
+
+
+def _integer_convolutions(plan: Plan) -> list[str]:
+    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    return [name for name, layer in layers.items() if writes_integers(layer.kind, layer.weight, layer.input)]
 
 
 def missing_form(weight: WeightSpec | None, *inputs: InputSpec | None) -> str | None:

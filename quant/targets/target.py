@@ -1,6 +1,8 @@
 """What the rest of quantplan may ask of a runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+
+from analyzer import Facts
 
 from ..planning.plan import LayerPlan, Plan
 from ..planning.specs import WeightSpec
@@ -39,6 +41,10 @@ class Target:
     def settle_plan(self, plan: Plan) -> None:
         """Settles a new plan in place. A runtime whose layers depend on each other overrides this."""
         plan.layers |= {name: self.settle(layer) for name, layer in plan.layers.items() if layer.quantized}
+
+    def faster_in_float(self, plan: Plan, facts: Facts, pinned: Collection[str]) -> list[str]:
+        """The quantized layers that make the model slower on it, apart from those that are pinned."""
+        return []
 
     def warnings(self, plan: Plan) -> list[str]:
         """What a user should know of this plan on this runtime, such as what it will not load."""

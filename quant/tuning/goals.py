@@ -20,7 +20,7 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for kind, base in (("b", 1000), ("ib", 1024))
 }
-_FLAGS = "--weight-bits, --size, --float-macs or --max-kl (in Python, with _)"
+_FLAGS = "--weight-bits, --size, --float-macs, --max-time or --max-kl (in Python, with _)"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Goal:
 
     @property
     def frees_widths(self) -> bool:
-        return self.kind != "float_macs"
+        return self.kind not in ("float_macs", "max_time")
 
     def cost(self, unit: Unit, setting: Setting) -> int:
         measure = {"float_macs": float_macs, "size": stored_bytes}.get(self.kind, stored_bits)
@@ -49,7 +49,7 @@ class Goal:
 
     def check(self, least: int, cheapest: Plan) -> None:
         """Refuses a budget below the least that the units can spend."""
-        if self.kind == "max_kl" or least <= self.budget(cheapest):
+        if self.kind in ("max_kl", "max_time") or least <= self.budget(cheapest):
             return
         cause = "Weights have 2 bits or more, and the recipe's rules and target hold"
         if self.file_size:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from analyzer import Opaque, QuantplanError, capture
-from analyzer.capture.inputs import Arguments, sample_count
+from analyzer.capture.inputs import Arguments, read_example, sample_count
 from analyzer.capture.isolation import unwrap
 
 from ..calibration.samples import count, divide
@@ -39,6 +39,7 @@ from .menus import Menu, damages_of, menu_for
 from .reasons import explained
 from .scores import FORMAT, Scores
 from .sensitivity import Scorer
+from .time_limit import within_time
 from .units import find_units, opened, plan_with
 from .whole_runs import WholeRuns
 
@@ -58,6 +59,7 @@ def tune(
     float_macs: float | None = None,
     max_kl: float | None = None,
     size: int | str | None = None,
+    max_time: float | None = None,
     base: PathLike | None = None,
     metric: str | Distance = "auto",
     cache: PathLike | bool = True,
@@ -70,7 +72,7 @@ def tune(
     `metric(output, float_output)` gives a damage, lower being better. `cache` is the folder that keeps the scores.
     In a process group the ranks share the work, so all must call this, with the same batches.
     """
-    goal = read_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size)
+    goal = read_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size, max_time=max_time)
     wanted, calls = load_recipe(recipe), list(Batches(batches, to_inputs))
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
@@ -92,10 +94,13 @@ class Tuning:
         base: Path | None = None,
     ) -> None:
         self._source, self._model, self._recipe, self._opaque = source, unwrap(source.model), recipe, opaque
-        if writer is None and (goal.kind == "size" or base):
+        if writer is None and (goal.kind in ("size", "max_time") or base):
             kind = FILE_FORMATS[TARGETS[recipe.target].file_format]
             original = FloatModel(self._model, reader_of(self._model, source.read))
             writer = kind.writer(Path(f"model{kind.suffix or ''}"), original, base)
+        if goal.kind == "max_time" and not (writer and writer.can_time):
+            raise QuantplanError("--max-time is measured on ONNX Runtime. Use a recipe like onnx-cnn, and write ONNX.")
+        self._writer = writer
         self._goal = replace(goal, file_size=writer.size) if writer and goal.kind == "size" else goal
 
     def run(
@@ -126,12 +131,21 @@ class Tuning:
 
         damages = damages_of(menus, scores.layers)
         options = {menu.unit: menu.options(damage) for menu, damage in zip(menus, damages, strict=True)}
-        allocator = Allocator(widest, options, self._goal, runs)
-        best, uniform = allocator.choose()
-        plan = explained(allocator, best, uniform, structural, menus, scores)
+
+        def best_for(goal: Goal) -> Plan:
+            allocator = Allocator(widest, options, goal, runs)
+            return explained(allocator, *allocator.choose(), structural, menus, scores)
+
+        if self._writer and self._goal.kind == "max_time":
+            time_of = partial(
+                runs.time, self._writer, self._writer.example_for(read_example(self._source.example), calls)
+            )
+            plan = within_time(self._goal.value, widest, options, best_for, time_of, tell)
+        else:
+            plan = best_for(self._goal)
         runs.keep_only(plan)
         plan.warnings += TARGETS[plan.target].warnings(plan)
-        if best.measured is None:
+        if plan.measured and not plan.measured.tuned.ran:
             tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
         return plan
 
@@ -145,6 +159,8 @@ class Tuning:
         if not widest.layers:
             raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
         menus = [menu_for(unit, goal.frees_widths) for unit in find_units(facts, structural, widest, recipe)]
+        if goal.kind == "max_time":  # the recipe has left in float what is faster so
+            menus = [Menu(menu.unit, True, {}) if menu.unit.skipped else menu for menu in menus]
         cheapest = {}
         for menu in menus:
             settings = [option.setting for option in menu.options(dict.fromkeys(menu.extras, 0.0))]

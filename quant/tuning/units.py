@@ -95,7 +95,8 @@ def plan_with(base: Plan, settings: Mapping[Unit, Setting]) -> Plan:
 
 def opened(recipe: Recipe) -> Recipe:
     """The recipe with no layer skipped, which tells how each would be quantized."""
-    return recipe.model_copy(update={"skip": [], "rules": [rule for rule in recipe.rules if rule.action != "skip"]})
+    rules = [rule for rule in recipe.rules if rule.action != "skip"]
+    return recipe.model_copy(update={"skip": [], "rules": rules, "only_if_faster": False})
 
 
 def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> list[Unit]:

@@ -3,12 +3,15 @@
 import shutil
 from pathlib import Path
 
+from analyzer.capture.inputs import Arguments
+
 from ..calibration.samples import Samples
 from ..calibration.spool import is_finished, tuned_folder
 from ..calibration.streamed import StreamedModel
 from ..evaluation import Distance
 from ..execution.ranks import gathered, rank
 from ..planning.plan import Plan
+from ..writers.writer import QuantizedModel, Writer
 from .scores import Scores
 
 
@@ -49,6 +52,16 @@ class WholeRuns:
                 )
             self._scores.add_plan(key, damages[0])
         return self._scores.plans[key]
+
+    def time(self, writer: Writer, example: Arguments, plan: Plan) -> float:
+        """On the writer's runtime, as a share of the float model's. All ranks must call it."""
+        model, key = self._model, self._key(plan)
+        folder = self._cache and tuned_folder(self._cache, key)
+        self._left |= {folder} if folder else set()
+        with model.spool(folder) as spool:
+            model.quantize(self._samples.fit, spool)
+            quantized = QuantizedModel(model.quantization, model.store, spool.get, example)
+            return gathered(lambda: writer.time(quantized, self._samples.aside) if rank() == 0 else 0.0)[0]
 
     def keep_only(self, plan: Plan) -> None:
         """The cache holds the weights of one plan at a time, since each set is as large as a quantized model."""

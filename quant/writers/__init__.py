@@ -19,6 +19,7 @@ class FileFormat(NamedTuple):
     suffix: str | None  # of an output path that implies the format
     recipe: str  # the built-in recipe for a model of matrix products
     convolutional_recipe: str | None = None  # for a model of convolutions, if that is another
+    mixed_recipe: str | None = None  # for convolutions beside attention
     may_be_folder: bool = False  # although it has a suffix
 
     def is_folder(self, output: PathLike) -> bool:
@@ -35,7 +36,9 @@ FILE_FORMATS = {
     each.name: each
     for each in (
         FileFormat("quantplan", ".checkpoint.CheckpointWriter", None, "w8a8", "int8"),
-        FileFormat("onnx", ".onnx.OnnxWriter", ".onnx", "onnx-transformer", "onnx-cnn", may_be_folder=True),
+        FileFormat(
+            "onnx", ".onnx.OnnxWriter", ".onnx", "onnx-transformer", "onnx-cnn", "onnx-mixed", may_be_folder=True
+        ),
         FileFormat("gguf", ".gguf.GgufWriter", ".gguf", "gguf"),
         FileFormat("compressed-tensors", ".compressed_tensors.CompressedTensorsWriter", None, "vllm-w4a16"),
     )

@@ -1,38 +1,65 @@
 """ONNX files, which `quant.onnx` makes from the whole prepared model."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments, tensors_in
+from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.passes.blind_spots import listed
 
 from ..evaluation import Distance
 from ..onnx.export import check_exportable, export_onnx
 from ..planning.plan import Plan
-from .writer import QuantizedModel, RuntimeCheck, Writer
+from .writer import FloatModel, QuantizedModel, RuntimeCheck, Writer
+
+if TYPE_CHECKING:
+    from ..onnx.check import Stopwatch
 
 _GRAPH_BYTES_PER_LAYER = 6000  # generous: the nodes, names and small constants around one layer
 
 
 class OnnxWriter(Writer):
     streams = False
+    can_time = True
+
+    def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
+        super().__init__(path, original, base)
+        self._as_folder = path.suffix.lower() != ".onnx"
+        self._dynamic_axes: Mapping[str, Iterable[int]] = {}
+        self._outputs: Sequence[str] | None = None
+        self._stopwatch: Stopwatch | None = None
+
+    def declare(self, dynamic_axes: Mapping[str, Iterable[int]] | None, outputs: Sequence[str] | None) -> None:
+        self._dynamic_axes, self._outputs = dynamic_axes or {}, outputs
 
     def check(self, plan: Plan) -> None:
         check_exportable(plan)
 
     def example_for(self, example: Arguments, batches: Sequence[Arguments]) -> Arguments:
         """The file fixes the size of images, and a preprocessor's may not be the config's."""
-
-        def sizes(batch: Arguments) -> str:
-            images = [tensor for tensor in tensors_in(batch) if tensor.dim() > 3]
-            return ", ".join("x".join(map(str, tensor.shape[1:])) for tensor in images)
-
-        found = list(dict.fromkeys(map(sizes, batches)))
+        own, found = self._image_sizes(example), list(dict.fromkeys(map(self._image_sizes, batches)))
         if len(found) > 1:
             raise QuantplanError(
-                f"An ONNX file takes images of one size, but the data has {listed(found, 3)}. Crop them to one shape."
+                f"An ONNX file takes images of one size, but the data has {listed(found, 3)}. "
+                "Resize them with --input, or free their size with --dynamic-axes 0,2,3."
             )
-        return batches[0] if found and found[0] != sizes(example) else example
+        if not found or found[0] == own:
+            return example
+        rows = sample_count(example)  # a detector's file takes only as many images as its example has
+        return batches[0].map(itemgetter(slice(rows))) if sample_count(batches[0]) > rows else batches[0]
+
+    def _image_sizes(self, batch: Arguments) -> str:
+        """With a question mark for each free axis."""
+        from ..onnx.signature import signature_of
+
+        signature, shapes = signature_of(self.original.module, batch, self._dynamic_axes), []
+        for name, tensor in signature.inputs.items():
+            sizes = ["?" if axis in signature.free_axes(name) else str(size) for axis, size in enumerate(tensor.shape)]
+            shapes += ["x".join(sizes[1:])] if tensor.dim() > 3 else []
+        return ", ".join(shapes)
 
     def size(self, plan: Plan) -> int:
         """A bound, since torch's exporter decides on the graph. Floats are float32 in the file."""
@@ -44,22 +71,42 @@ class OnnxWriter(Writer):
         buffers = sum(4 * each.numel() for each in module.buffers())
         channels = sum(each.size.channels for each in plan.layers.values() if each.quantized)
         extras = (max(widening, 1) - 1) * in_float + buffers + 6 * channels + _GRAPH_BYTES_PER_LAYER * len(plan.layers)
-        return plan.totals.bytes_after + extras
+        # Both decoder files hold the decoder's weights, and the encoder's file may hold its embedding too.
+        is_split = self._as_folder and getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        return (plan.totals.bytes_after + extras) * (3 if is_split else 1)
 
     def write(self, model: QuantizedModel) -> list[str]:
         self._plan, self._example = model.plan, model.example
-        with model.prepared() as prepared:
-            export_onnx(prepared, model.example, self.path)
+        self._export(model, self.path)
         return []
 
     def measure(self, batches: Sequence[Arguments], metric: str | Distance) -> RuntimeCheck:
         from ..onnx.check import check_export
 
-        check = check_export(self.path, self.original.module, self._plan, self._example, batches)
-        integer, others = check.on_integer_kernels, check.on_float_kernels
-        kernels = f"{len(integer)} of {len(integer) + len(others)} planned layers"
-        rows = {
-            "time": f"{check.time:.2f} of the float ONNX model's",
-            "integer kernels": f"{kernels}; in float: {', '.join(others)}" if others else kernels,
-        }
-        return RuntimeCheck(check.fidelity, check.float_size, {"time": check.time}, rows)
+        check = check_export(self.path, self.original.module, self._plan, self._example, batches, metric)
+        figures = {"time": check.time}
+        if check.seconds_per_token:
+            figures["seconds_per_token"] = check.seconds_per_token
+        return RuntimeCheck(check.fidelity, check.float_size, figures, check.rows(), check.warnings)
+
+    def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
+        from ..onnx.check import Stopwatch, opened
+        from ..onnx.writer import Settings
+
+        if self._stopwatch is None:
+            settings = Settings(self._dynamic_axes, self._outputs, self._as_folder)
+            self._stopwatch = Stopwatch(self.original.module, model.example, settings)
+        with tempfile.TemporaryDirectory() as folder:
+            self._export(model, path := Path(folder, "trial"))
+            return self._stopwatch.time(opened(path), batches)[0]
+
+    def _export(self, model: QuantizedModel, path: Path) -> None:
+        with model.prepared() as prepared:
+            export_onnx(
+                prepared,
+                model.example,
+                path,
+                dynamic_axes=self._dynamic_axes,
+                outputs=self._outputs,
+                as_folder=self._as_folder,
+            )

@@ -1,7 +1,7 @@
 """What a writer is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,6 +93,7 @@ class RuntimeCheck:
 
 class Writer(ABC):
     streams = True  # it never needs the whole model in memory
+    can_time = False
 
     def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
         """Refuses at once a path, a model or a base file that it cannot use."""
@@ -104,6 +105,11 @@ class Writer(ABC):
         """Refuses what is wrong whatever the model, which is slow to load: a missing extra, or a base file."""
         if base is not None:
             raise QuantplanError("--base is only for GGUF files. Leave it out, or give -o a name that ends in .gguf.")
+
+    def declare(self, dynamic_axes: Mapping[str, Iterable[int]] | None, outputs: Sequence[str] | None) -> None:
+        """Takes the user's choice of the inputs' free axes and of the outputs."""
+        if dynamic_axes or outputs:
+            raise QuantplanError("--dynamic-axes and --outputs are only for ONNX. Leave them out or add --format onnx.")
 
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuses, before any calibration, what the format cannot hold."""
@@ -127,3 +133,7 @@ class Writer(ABC):
     def measure(self, batches: Sequence[Arguments], metric: str | Distance) -> RuntimeCheck | None:
         """Runs what was written. None if its runtime is not ours to run, and the simulation has to serve."""
         return None
+
+    def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
+        """If it `can_time`: the model's time on its runtime, as a share of the float model's. `path` is not touched."""
+        raise NotImplementedError

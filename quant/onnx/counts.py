@@ -1,0 +1,92 @@
+"""Lets torch export code that asks how many things were found, as a detector's suppression does.
+
+Such a count is unknown while the model is traced. The graph keeps it free, and where Python tests it, as in
+`if boxes.numel() == 0`, the code takes the path for a few. ONNX's operators then serve for none or for many.
+Code that loops over what it found cannot be exported, and is refused.
+"""
+
+import builtins
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+from unittest import mock
+
+import torch
+from sympy import Eq, Integer
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
+
+from analyzer.capture.inputs import tensors_in
+
+_A_FEW = 2
+_MAX_DEPTH = 16  # a two-stage detector selects about ten times in a row, and a loop without end
+_LOOPS = "Python loops over what the model found"
+_LEN = len
+
+
+class FewAreFound(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._depths: dict[object, int] = {}  # for each count's symbol, how many selections lie behind it
+        self._sizes: list[Any] = []
+        self._patches = ExitStack()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for size in _counts_in(result):
+            for symbol in free_unbacked_symbols(size) - self._depths.keys():
+                earlier = (
+                    self._depths.get(each, 0) for given in _counts_in(args) for each in free_unbacked_symbols(given)
+                )
+                self._assume_few(size, symbol, 1 + max(earlier, default=0))
+        return result
+
+    def _assume_few(self, size: Any, symbol: object, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise RuntimeError(_LOOPS)
+        if not self._depths:
+            # Python makes a constant of what `len` returns. torch's exporter swaps `min` and `max` in the same way.
+            self._patches.enter_context(mock.patch.object(builtins, "len", _symbolic_len))
+        self._depths[symbol] = depth
+        self._sizes.append(size)
+        size.node.shape_env.real_tensor_prop_unbacked_vals[symbol] = Integer(_A_FEW)
+
+    def __exit__(self, *error: Any) -> None:
+        self._patches.close()
+        super().__exit__(*error)
+        if error[0] is None and self._sizes and self._fixed_a_count():
+            raise RuntimeError(_LOOPS)
+
+    def _fixed_a_count(self) -> bool:
+        """Whether Python made a plain number of one, as `range` does. The graph would hold only for that number."""
+        assumed = chain.from_iterable(self._sizes[0].node.shape_env.deferred_runtime_asserts.values())
+        equations = [each.expr for each in assumed if isinstance(each.expr, Eq)]
+        return any(each.rhs.is_Integer and each.free_symbols & self._depths.keys() for each in equations)
+
+
+@contextmanager
+def may_stop_early() -> Iterator[None]:
+    """Lets an exception leave the traced modules. The tracer would think that it is still inside them."""
+    stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+    depth = _LEN(stack)
+    yield
+    while _LEN(stack) > depth:
+        stack.popitem()
+
+
+def _counts_in(item: object) -> list[torch.SymInt]:
+    tensors = tensors_in(item) if isinstance(item, Tensor | tuple | list) else []
+    return [size for tensor in tensors for size in tensor.shape if _is_count(size)]  # type: ignore[misc]
+
+
+def _is_count(size: object) -> bool:
+    return isinstance(size, torch.SymInt) and bool(free_unbacked_symbols(size))
+
+
+def _symbolic_len(item: Any) -> int:
+    return item.shape[0] if isinstance(item, Tensor) and item.dim() and _is_count(item.shape[0]) else _LEN(item)

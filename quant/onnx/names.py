@@ -1,0 +1,13 @@
+"""The names of files and tensors in a folder, which are Optimum's, and the keys of a file's metadata."""
+
+MODEL = "model.onnx"
+ENCODER = "encoder_model.onnx"
+DECODER = "decoder_model.onnx"
+DECODER_WITH_PAST = "decoder_with_past_model.onnx"
+FILES = (MODEL, ENCODER, DECODER, DECODER_WITH_PAST)
+
+PAST, PRESENT = "past_key_values", "present"
+
+WEIGHTS_KEY = "quantplan.weights"  # for each layer, the names of its integer weights
+LIMITS_KEY = "quantplan.limits"  # the sizes for which the file is right
+SETTINGS_KEY = "quantplan.settings"  # the dynamic axes and outputs that it was exported with

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import batched_nms, box_iou, roi_align
+
+import quant
+from quant.onnx.check import check_export, export_float
+from quant.onnx.session import Session
+from tests.marks import needs_sound_exporter
+from tests.runtime.support import calibrated
+
+pytestmark = needs_sound_exporter
+
+
+class Detector(nn.Module):
+    """Scores and sizes for each cell of a grid. Bright cells are objects."""
+
+    def __init__(self, suppress):
+        super().__init__()
+        self.body, self.scores, self.sizes = nn.Conv2d(3, 8, 4, 4), nn.Conv2d(8, 2, 1), nn.Conv2d(8, 2, 1)
+        self.body.weight.data.abs_()
+        self.scores.weight.data = torch.tensor([0.3, 0.2]).view(2, 1, 1, 1).repeat(1, 8, 1, 1)
+        nn.init.constant_(self.scores.bias, -3)
+        self.suppress = suppress
+
+    def forward(self, images):
+        features = self.body(images).relu()
+        return [self.detect(*each) for each in zip(features, self.scores(features), self.sizes(features), strict=True)]
+
+    def detect(self, features, logits, sizes):
+        centres = torch.cartesian_prod(torch.arange(8.0), torch.arange(8.0)) * 4
+        sizes = 2 + sizes.flatten(1).T.sigmoid()
+        scores, labels = logits.flatten(1).sigmoid().max(0)
+        is_object = scores > 0.3
+        boxes, scores, labels = (
+            torch.cat([centres - sizes, centres + sizes], 1)[is_object],
+            scores[is_object],
+            labels[is_object],
+        )
+        kept = self.suppress(boxes, scores, labels, 0.5)[:10]
+        pooled = torch.zeros(len(kept), 8) + roi_align(features[None], [boxes[kept]], 1, 0.25, 2).flatten(1)
+        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept], "pooled": pooled}
+
+
+def in_a_while_loop(boxes, scores, labels, threshold):
+    order, kept = scores.argsort(descending=True), []
+    while order.numel() > 0:
+        kept.append(order[:1])
+        order = order[box_iou(boxes[order[:1]], boxes[order]).amax(0) < threshold]
+    return torch.cat(kept)
+
+
+def in_a_for_loop(boxes, scores, labels, threshold):
+    return torch.tensor(list(range(len(scores))))
+
+
+def images(count, share=0.1):
+    is_bright = (torch.rand(count, 1, 8, 8) < share).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    return torch.rand(count, 3, 32, 32) * is_bright * 2
+
+
+def test_suppression_in_the_file_serves_for_none_and_for_many(tmp_path):
+    model = Detector(batched_nms).eval()
+    export_float(model, images(1, share=0), tmp_path / "float.onnx")
+    session = Session(tmp_path / "float.onnx")
+    for share, count in ((0, range(1)), (0.1, range(1, 11)), (0.9, [10])):
+        image = images(1, share)
+        [expected] = model(image)
+        assert len(expected["boxes"]) in count
+        torch.testing.assert_close(session.run({"images": image}), expected)
+
+
+def test_a_quantized_detector_is_judged_image_by_image(tmp_path):
+    model, example, path = Detector(batched_nms).eval(), images(1), tmp_path / "model.onnx"
+    with pytest.warns(UserWarning, match="fixes its batch size"):
+        quant.export_onnx(calibrated(model, example, "onnx-cnn", [images(8)]), example, path)
+    batch = images(6)
+    figures = check_export(path, model, quant.make_plan(model, example, "onnx-cnn"), example, [batch]).fidelity.figures
+    assert figures["detections"] == sum(int((each["scores"] >= 0.5).sum()) for each in model(batch)) > 10
+    assert figures["matched"] > 0.9
+
+
+@pytest.mark.parametrize("suppress", [in_a_while_loop, in_a_for_loop])
+def test_suppression_in_python_is_cut_off_at_the_heads(tmp_path, suppress):
+    model, example, path = Detector(suppress).eval(), images(1, 0.3), tmp_path / "model.onnx"
+    with pytest.warns(UserWarning, match="loops over what the model found.* is cut there"):
+        quant.export_onnx(calibrated(model, example, "onnx-cnn", [images(8)]), example, path)
+    found, batch = Session(path), images(3)
+    assert found.outputs == ["scores", "sizes"]
+    torch.testing.assert_close(found(batch)[0], model.scores(model.body(batch).relu()), atol=0.2, rtol=0)
