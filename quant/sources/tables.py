@@ -48,7 +48,8 @@ def table_records(text: str, usual_separator: str, columns: Sequence[str] = ()) 
     if not has_header:
         return Records(rows, taken, [str(index + 1) for index in range(len(first))])
     # A header may have a second row, of units or of groups.
-    return Records(rows[2:] if _lacks_numbers(rows[1:]) else rows[1:], taken, first)
+    has_units = _lacks_numbers(rows[1:]) and count_words(rows[1][taken[0]]) <= 1
+    return Records(rows[2:] if has_units else rows[1:], taken, first)
 
 
 def json_records(text: str, name: object, columns: Sequence[str] = ()) -> Records:

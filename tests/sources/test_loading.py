@@ -65,6 +65,22 @@ def test_other_codes_are_refused_though_the_config_is_silent(tensors, lazy, tmp_
         load_model(str(tmp_path), lazy=lazy)
 
 
+def test_a_format_that_transformers_can_decode_is_decoded(tmp_path):
+    settings = {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
+    zoo.language("GptOssForCausalLM", **settings)[0].save_pretrained(tmp_path)
+
+    def as_mxfp4(state):
+        for name in [name for name in state if name.endswith("_proj")]:
+            experts, inputs, outputs = state.pop(name).shape
+            state[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0x33).byte()  # 1.5, twice
+            state[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 128).byte()  # times 2
+        return state
+
+    rewrite(tmp_path, as_mxfp4, quantization_config={"quant_method": "mxfp4"})
+    source = load_model(str(tmp_path), lazy=True)
+    assert source.model.model.layers[0].mlp.experts.down_proj.unique().tolist() == [3.0]
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_unused_and_missing_tensors_are_named(lazy, tmp_path):
     zoo.language("Wav2Vec2ForCTC", conv_dim=(8,) * 7)[0].save_pretrained(tmp_path)

@@ -59,6 +59,10 @@ def test_a_row_with_an_unquoted_separator_keeps_its_text():
     assert table_records(text, ",")[1] == ("the dog ran, and sat",)
 
 
+def test_a_first_row_without_its_number_is_no_header():
+    assert len(table_records("text,label\nthe cat sat,n/a\nthe dog ran,1\nthe cat ran,0\n", ",")) == 3
+
+
 def test_columns_by_name_or_number():
     text = table(("title", "body", "stars"), REVIEWS, lambda index, text: ("Dull", text, index))
     assert table_records(text, ",", ["Title"])[0] == table_records(text, ",", ["1"])[0] == ("Dull",)
