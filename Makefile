@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-torch test-toolkits
+.PHONY: demo test lint test-torch test-lowest test-toolkits
 
 demo: $(VENV)/demo-installed
 	$(BIN)/quantplan plan torchvision:resnet50 -o plan.yaml
@@ -39,6 +39,19 @@ test-torch: $(BIN)/python
 		.venv-torch/bin/pytest -n 2; \
 	done
 	rm -r .venv-torch
+
+# The whole suite on the lowest versions that setup.cfg declares. The test tools are then added around those.
+WORKERS ?= 2
+LOWEST = $(BIN)/uv pip install -q --python .venv-lowest
+test-lowest: $(BIN)/python
+	$(BIN)/pip install -q uv
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-lowest
+	$(LOWEST) --resolution lowest-direct -e '.[torchvision,timm,diffusers,onnx,gguf]'
+	$(BIN)/uv pip freeze -q --python .venv-lowest --exclude-editable > .venv-lowest/lowest.txt
+	$(LOWEST) --override .venv-lowest/lowest.txt -e '.[test]'
+	.venv-lowest/bin/python -c 'import torchao' || $(BIN)/uv pip uninstall --python .venv-lowest torchao
+	.venv-lowest/bin/pytest -n $(WORKERS)
+	rm -r .venv-lowest
 
 # These toolkits need older versions of torch and transformers, so each gets an environment.
 needs_llm_compressor = llmcompressor==0.15.0
