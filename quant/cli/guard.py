@@ -41,9 +41,13 @@ class GuardedCommand(TyperCommand):
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Mapping[Path, str]) -> None:
-    if len({os.path.realpath(output) for output in outputs}) < len(outputs):
+    places = {Path(os.path.realpath(output)) for output in outputs}
+    if len(places) < len(outputs):
         raise QuantplanError(f"-o and --json both name {outputs[0]}. Give each a path of its own.")
     for output in outputs:
+        folder = Path(os.path.realpath(output)).parent
+        if folder in places and not folder.exists():  # it goes into the result, which is yet to be made
+            continue
         check_writable(output)
         if os.path.isdir(output):
             _check_folder(output, inputs)

@@ -109,7 +109,10 @@ class Repository:
         except QuantplanError:
             raise
         except Exception as error:
-            cure = f"Check its config.json, or upgrade {library}."
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                cure = "It is larger than memory. To plan, draw or check it, add --no-weights."
+            else:
+                cure = f"Check its config.json, or upgrade {library}."
             raise QuantplanError(f"Cannot load {self.name} ({brief(error)}). {cure}") from error
 
 

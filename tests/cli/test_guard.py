@@ -89,6 +89,7 @@ def test_what_would_be_lost_is_refused(line, message, run):
         "hf -o hf/graph.png",
         "hf -o hf/quantized",
         "hf --plan plan.yaml -o result --json result/summary.json",
+        "hf -o new --json new/summary.json",
         "hf --format onnx -o onnx",
         "hf --format gguf -o gguf",
     ],
