@@ -10,7 +10,7 @@ from analyzer.errors import suggest
 from analyzer.ir.graph import Slot
 from analyzer.ir.ops import names
 from analyzer.passes.blind_spots import idle_weights, left_alone, listed
-from analyzer.passes.evidence import Step, cause
+from analyzer.passes.evidence import Link, cause
 from analyzer.passes.ranges.interval import Interval
 
 from .planning.plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, Operand, Plan, SavedWeight, Size
@@ -142,7 +142,7 @@ def _check_rule(rule: Rule, facts: Facts) -> None:
         raise QuantplanError(f"{rule.place}: no tower reads input {rule.tower!r}. This model's towers: {towers}.")
 
 
-def _decide_layer(name: str, facts: Facts, recipe: Recipe, steps: list[Step]) -> LayerPlan:
+def _decide_layer(name: str, facts: Facts, recipe: Recipe, steps: list[Link]) -> LayerPlan:
     layer, roles, proved = facts.layers[name], facts.roles[name], facts.input_range(name)
     reasons = [_REASONS[role] for role in roles if role in recipe.skip]
     quantize, weights, activations = not reasons, recipe.weights, recipe.activations
@@ -182,7 +182,7 @@ def _decide_layer(name: str, facts: Facts, recipe: Recipe, steps: list[Step]) ->
     )
 
 
-def _describe_input(proved: Interval, steps: list[Step]) -> str:
+def _describe_input(proved: Interval, steps: list[Link]) -> str:
     if proved.single_sided:
         return f"input is non-negative after {cause(steps)}"
     if proved.low > -inf:

@@ -33,7 +33,8 @@ def capture(
     from . import eager, jit, torchscript
     from .inputs import read_example
     from .isolation import lacks_weights, unwrap
-    from .run import ModelError, Run
+    from .later_call import with_later_call
+    from .run import ModelError, Run, isolated_run
 
     if frontend not in FRONTENDS:
         raise QuantplanError(f"Unknown front end {frontend!r}. Use one of: {', '.join(FRONTENDS)}.")
@@ -46,8 +47,8 @@ def capture(
         raise QuantplanError("torch.jit cannot trace a model without weights. Use the front end auto or eager.")
 
     def attempt(front_end: Callable[[Run], Graph]) -> Graph:
-        with no_collection(), Run(model, call, opaque).isolated() as run:
-            return front_end(run)
+        with no_collection(), isolated_run(model, call, opaque) as run:
+            return with_later_call(front_end(run), run)
 
     def recorded() -> Graph:
         try:

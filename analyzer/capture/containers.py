@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..ir import ops
 from ..ir.graph import Value
-from .builder import Builder, Place, values_in
+from .graph_builder import GraphBuilder, Place, values_in
 
 UNINITIALIZED = object()  # the result of a branch that raises
 
 
 class Containers:
-    def __init__(self, builder: Builder, place: Callable[[], Place]) -> None:
+    def __init__(self, builder: GraphBuilder, place: Callable[[], Place]) -> None:
         self._builder, self._place = builder, place
         self.blurred: list[Any] = []  # they changed in a branch or loop, so any item may be at any position
 

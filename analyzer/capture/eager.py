@@ -3,16 +3,18 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ir import ops
 from ..ir.graph import Graph, ModuleCall, Value
-from .builder import Place
+from .graph_builder import Place
 from .inputs import Arguments, tensors_in
+from .parameters import storage_of
 from .run import Run, meta_of
 from .schemas import Signature, signature
 from .sources import source_line
@@ -32,6 +34,12 @@ def record(run: Run) -> Graph:
     return run.finish("eager", outputs, kept, [call for _, call in sorted(recorder.finished.items())])
 
 
+class _Stored(NamedTuple):
+    storage: StorageWeakRef  # keeps its address from being used again, but not its data from being freed
+    value: Value
+    layout: object
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -41,6 +49,7 @@ class _Recorder(TorchDispatchMode):
         self._signatures: dict[Any, Signature] = {}
         # Weak, so that activations are freed as usual. The reference tells a reused id from the old one.
         self._values = {id(tensor): (weakref.ref(tensor), value) for tensor, value in run.sources}
+        self._latest_in_storage: dict[int, _Stored] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -64,12 +73,32 @@ class _Recorder(TorchDispatchMode):
         return known[1] if known and known[0]() is tensor else None
 
     def value(self, tensor: Tensor, place: Place) -> Value:
-        if known := self._known(tensor):
+        if known := self._run.swapped_in(tensor) or self._known(tensor):
             return known
-        number = tensor.item() if tensor.dim() == 0 and not tensor.is_meta and not tensor.is_complex() else None
-        value = self._run.builder.constant(meta_of(tensor), number, place)
+        value = self._alias(tensor, place) or self._run.constant(tensor, place)
         self._values[id(tensor)] = weakref.ref(tensor), value
         return value
+
+    def _alias(self, tensor: Tensor, place: Place) -> Value | None:
+        """`nn.Parameter(x)` and `x.as_subclass(...)` make a new tensor on x's memory, and no op shows it."""
+        base = self._latest_in_storage.get(storage_of(tensor))
+        if base is None:
+            return None
+        builder = self._run.builder
+        op, args = (
+            ("detach", {"self": base.value})
+            if base.layout == _layout(tensor)
+            else (ops.UNKNOWN, {"inputs": [base.value]})
+        )
+        (alias,) = builder.emit(op, args, [meta_of(tensor)], place)
+        builder.share([alias], [base.value])
+        return alias
+
+    def _remember(self, tensor: Tensor, value: Value) -> None:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            storage = StorageWeakRef(tensor.untyped_storage())
+            self._latest_in_storage[storage.cdata] = _Stored(storage, value, _layout(tensor))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -91,7 +120,7 @@ class _Recorder(TorchDispatchMode):
             if results or known.written:
                 outputs = run.builder.add(known, operands, [meta_of(tensor) for tensor in results], place)
                 for tensor, value in zip(results, outputs, strict=True):
-                    self._values[id(tensor)] = weakref.ref(tensor), value
+                    self._remember(tensor, value)
         return result
 
     def _operand(self, arg: Any, place: Place, tensors: list[Tensor]) -> Any:
@@ -101,6 +130,10 @@ class _Recorder(TorchDispatchMode):
         if isinstance(arg, list | tuple):
             return [item if type(item) in _PLAIN else self._operand(item, place, tensors) for item in arg]
         return str(arg)
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _frames() -> Iterator[tuple[str, int, str]]:

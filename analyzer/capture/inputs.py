@@ -149,8 +149,11 @@ def _parts(item: Any) -> list[tuple[Any, Any]]:
         return list(item.items())
     if inspect.ismodule(item) or inspect.isroutine(item):
         return []
-    slots = [name for cls in type(item).__mro__ for name in getattr(cls, "__slots__", ()) if name[:2] != "__"]
-    return [*getattr(item, "__dict__", {}).items(), *((name, getattr(item, name, None)) for name in slots)]
+    return [*getattr(item, "__dict__", {}).items(), *((name, getattr(item, name, None)) for name in slot_names(item))]
+
+
+def slot_names(item: object) -> list[str]:
+    return [name for cls in type(item).__mro__ for name in getattr(cls, "__slots__", ()) if name[:2] != "__"]
 
 
 def _positional_names(model: nn.Module) -> list[str]:

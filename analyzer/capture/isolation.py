@@ -4,20 +4,20 @@ import copy
 import random
 import sys
 import warnings
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import QuantplanError
+from .state import State
 from .torchscript import is_scripted, original_name
 
-_CONTAINERS = (dict, OrderedDict, list, set, deque)
-_SEQUENCES = (list, tuple, deque)
+# A module's tables of children, parameters, buffers and hooks.
+_TABLES = [name for name, item in vars(nn.Module()).items() if isinstance(item, dict | set)]
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -56,60 +56,47 @@ def lacks_weights(model: nn.Module) -> bool:
 
 @contextmanager
 def scratch(model: nn.Module) -> Iterator[nn.Module]:
-    """The model in eval mode, with every module's attributes on loan: whatever is set or cached is dropped.
+    """The model in eval mode. Whatever the block sets, caches or changes in its state is undone afterwards.
+
+    Parameters are not copied. `Run` guards them against writes.
+    """
+    with on_loan(model) as lent:
+        state = State(lent)
+        try:
+            yield lent
+        finally:
+            state.restore()
+
+
+@contextmanager
+def on_loan(model: nn.Module) -> Iterator[nn.Module]:
+    """The model in eval mode, with attributes and hooks that may be set freely.
 
     Swapping each `__dict__` costs less than a copy, and also holds for closures over `self`.
-    Parameters are not copied. `Run` guards them against writes.
     """
     if is_scripted(model):  # its state is in C++, out of reach of a swap
         yield copy.deepcopy(model).eval()
         return
     originals = [(module, module.__dict__) for module in model.modules() if not is_scripted(module)]
-    clones: dict[int, Any] = {}
-
-    def loan(item: Any) -> Any:
-        if isinstance(item, nn.Module):
-            return _once(clones, item, lambda: copy.deepcopy(item).eval()) if is_scripted(item) else item
-        if isinstance(item, torch.Tensor) and not isinstance(item, nn.Parameter):
-            return _once(clones, item, lambda: item.detach().clone())
-        return item
-
+    copy_of = cache(lambda scripted: copy.deepcopy(scripted).eval())
     try:
         for module, attributes in originals:
-            state = attributes.copy()
-            for key, item in attributes.items():
-                if type(item) in _CONTAINERS:
-                    state[key] = item.copy()
-                elif isinstance(item, torch.Tensor):
-                    state[key] = loan(item)
-            for key in ("_modules", "_buffers"):
-                for name, item in attributes[key].items():
-                    state[key][name] = loan(item)
-            state.update(training=False, _compiled_call_impl=None)
+            lent = attributes | {name: attributes[name].copy() for name in _TABLES if name in attributes}
+            lent["_modules"].update({name: copy_of(m) for name, m in lent["_modules"].items() if is_scripted(m)})
+            for table in (lent, lent["_buffers"]):  # the tracer refuses a constant that has a gradient
+                table.update({name: item.detach() for name, item in table.items() if _has_gradient(item)})
+            lent.update(training=False, _compiled_call_impl=None)
             if (inner := unwrap(module)) is not module:
-                state["forward"] = inner.__call__
-            object.__setattr__(module, "__dict__", state)
+                lent["forward"] = inner.__call__
+            object.__setattr__(module, "__dict__", lent)
         yield model
     finally:
         for module, attributes in originals:
             object.__setattr__(module, "__dict__", attributes)
 
 
-def stored_tensors(modules: Iterable[nn.Module]) -> dict[tuple[int, str], torch.Tensor]:
-    """For each buffer or plain attribute that holds a tensor, or a sequence that ends in one: that tensor."""
-    found = {}
-    for module in modules:
-        for name, item in chain(module.__dict__.items(), module._buffers.items()):
-            last = item[-1] if type(item) in _SEQUENCES and item else item
-            if isinstance(last, torch.Tensor):
-                found[id(module), name] = last
-    return found
-
-
-def _once(made: dict[int, Any], item: Any, make: Any) -> Any:
-    if id(item) not in made:
-        made[id(item)] = make()
-    return made[id(item)]
+def _has_gradient(item: object) -> bool:
+    return type(item) is torch.Tensor and item.requires_grad
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from ..ir.graph import Graph, Node, Value
 from ..ir.search import upstream
 from . import torchscript
 from .inputs import Arguments, map_tensors, tensors_in
+from .markers import MARKERS
 from .run import Run
 from .translate import ScriptedCall, Translator
 
@@ -53,7 +54,7 @@ class _Tracer:
             result = arguments(forward)
         self.scripted_calls.append(ScriptedCall(name, forward, arguments))
         inputs = tensors_in((arguments.args, arguments.kwargs))
-        marked = iter(torch.ops.quantplan.opaque(inputs, tensors_in(result), -len(self.scripted_calls)))
+        marked = iter(MARKERS.opaque(inputs, tensors_in(result), -len(self.scripted_calls)))
         return map_tensors(result, lambda _: next(marked))
 
 

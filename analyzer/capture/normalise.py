@@ -1,22 +1,33 @@
 """The step that both front ends share, so that they give the same graph."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir import ops
-from ..ir.graph import ModuleCall, Node, Value
-from .builder import Builder
+from ..ir.graph import Node, Value
+from .graph_builder import GraphBuilder, values_in
 from .opaque import Opaque
+
+_TAKE_ALL = ("slice", "alias")  # an eager run shows `x[:n]` as an alias, if x has no more than n rows
+
+
+class Normalised(NamedTuple):
+    nodes: tuple[Node, ...]
+    same: Mapping[Value, Any]  # what stands for each dropped value: an earlier one, or a number
+
+    def value(self, value: Value | None) -> Value | None:
+        found = value and self.same.get(value, value)
+        return found if isinstance(found, Value) else None
+
+    def values(self, values: Iterable[Value]) -> list[Value]:
+        return [found for value in values if (found := self.value(value))]
 
 
 def normalise(
-    builder: Builder,
-    outputs: list[Value],
-    layer_results: list[Value],
-    opaque: Sequence[Opaque],
-    calls: Sequence[ModuleCall],
-) -> tuple[tuple[Node, ...], tuple[Value, ...], tuple[ModuleCall, ...]]:
-    """Drops ops that change nothing or that nothing needs, and links the rest. Returns them, the outputs and calls."""
+    builder: GraphBuilder, outputs: list[Value], layer_results: list[Value], opaque: Sequence[Opaque]
+) -> Normalised:
+    """Drops ops that change nothing or that nothing needs, and links the rest."""
+    sliced: set[Value] = set()
     same: dict[Value, Any] = dict(builder.numbers)
     declared = {each.name: each.declaration for each in opaque if each.is_op}
     kept = []
@@ -29,21 +40,18 @@ def normalise(
         source = ops.first_operand(node)
         if source and not node.declared and _changes_nothing(node, source):
             same[node.output] = same.get(source, source)
+            if node.op in _TAKE_ALL or source in sliced:
+                sliced.add(node.output)
             continue
+        node.sliced = bool(sliced) and not sliced.isdisjoint(values_in(list(node.args.values())))
         inputs: dict[Value, None] = {}
         for name, arg in node.args.items():
             if type(arg) is Value or type(arg) is list:
                 node.args[name] = _rewired(arg, same, inputs)
         node.inputs = tuple(inputs)
         kept.append(node)
-    results = tuple(value for output in outputs if isinstance(value := same.get(output, output), Value))
-    nodes = _linked(_needed(kept, results, {same.get(value, value) for value in layer_results}))
-    return nodes, results, tuple(_rewired_call(call, same) for call in calls)
-
-
-def _rewired_call(call: ModuleCall, same: Mapping[Value, Any]) -> ModuleCall:
-    returned = (value and same.get(value, value) for value in call.returned)
-    return call._replace(returned=tuple(value if isinstance(value, Value) else None for value in returned))
+    wanted, layer_results = (Normalised((), same).values(values) for values in (outputs, layer_results))
+    return Normalised(_linked(_needed(kept, wanted, set(layer_results))), same)
 
 
 def _rewired(arg: Any, same: Mapping[Value, Any], inputs: dict[Value, None]) -> Any:

@@ -2,35 +2,29 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from traceback import walk_tb
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..draw.notebook import graph_html
 from ..errors import QuantplanError, brief
-from ..ir import ops
-from ..ir.graph import Graph, ModuleCall, Slot, Value
-from .builder import Builder, Meta, Place
+from ..ir.graph import Fork, Graph, ModuleCall, Slot, Value
+from .forks import ForkFinder
+from .graph_builder import GraphBuilder, Meta, Place
 from .inputs import Arguments, map_tensors, tensors_in
-from .isolation import base_names, class_name, quiet_and_seeded, scratch, stored_tensors
-from .normalise import normalise
+from .isolation import base_names, class_name, on_loan, quiet_and_seeded
+from .markers import MARKERS
+from .normalise import Normalised, normalise
 from .opaque import Opaque
-from .torchscript import is_scripted
+from .parameters import ParameterGuard, ParameterTable, slot_of
+from .state import Changes, State
+from .torchscript import is_scripted, paused
 from .watcher import Watcher
 from .weightless import StandIns
-
-# Marker ops. Both front ends record them like any other, which puts what we see into their records.
-_MARKERS = torch.library.Library("quantplan", "FRAGMENT")
-_MARKERS.define("escape(Tensor self, str how) -> Tensor")
-_MARKERS.define("opaque(Tensor[] inputs, Tensor[] results, int tag) -> Tensor[]")
-_MARKERS.impl("escape", lambda tensor, how: torch.empty(()), "CompositeExplicitAutograd")
-_MARKERS.impl("opaque", lambda inputs, results, tag: [t.clone() for t in results], "CompositeExplicitAutograd")
-for _name in ops.CELLS:  # the tracer takes torch's own apart, but not these twins
-    _cell = getattr(torch.ops.aten, _name).default
-    _MARKERS.define(str(_cell._schema).removeprefix("aten::"))
-    _MARKERS.impl(_name, _cell, "CompositeExplicitAutograd")
 
 
 class ModelError(Exception):
@@ -49,46 +43,59 @@ def meta_of(tensor: Tensor) -> Meta:
     return tuple(tensor.shape), str(tensor.dtype)[len("torch.") :]
 
 
+@contextmanager
+def isolated_run(model: nn.Module, example: Arguments, opaque: Sequence[Opaque]) -> Iterator["Run"]:
+    """A run that is ready to execute. After the block, the model is as it was."""
+    with quiet_and_seeded(model), torch.no_grad(), on_loan(model) as lent:
+        guard = ParameterGuard(parameter for parameter in lent.parameters() if not parameter.is_meta)
+        run = Run(lent, example, opaque, StandIns(), guard)
+        try:
+            yield run
+        finally:
+            guard.restore()
+            run.state.restore()
+
+
 class Run:
-    def __init__(self, model: nn.Module, arguments: Arguments, opaque: Sequence[Opaque]) -> None:
-        self.model, self.arguments, self.opaque = model, arguments, opaque
-        self.builder = Builder()
+    def __init__(
+        self, model: nn.Module, example: Arguments, opaque: Sequence[Opaque], stand_ins: StandIns, guard: ParameterGuard
+    ) -> None:
+        self.model, self.opaque, self.stand_ins = model, opaque, stand_ins
+        self._example, self._guard = example, guard
+        self.arguments = example.for_model(model)
+        self.modules = dict(model.named_modules())
+        with torch.inference_mode():  # as the results that stand in for their views will be
+            stand_ins.install(self.modules.values())
+        self.state = State(model)
+        self.changes = Changes()  # what the run did to that state
+        self.is_later_call = False
+        self.builder = GraphBuilder()
         self.scopes = [""]  # the module of each call, by the call's number
         self.kept: list[Tensor] = []  # results that must stay in the graph, though the model may drop them
         self.written: list[Tensor] = []
         self.hiding = 0  # above zero inside something opaque
-        self.stand_ins = StandIns()
         self.sources: list[tuple[Tensor, Value]] = []  # inputs, then parameters and buffers
         self._slots: dict[Value, tuple[Slot, ...]] = {}
-        self.modules: dict[str, nn.Module] = {}
-        self._backups: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self._by_storage: dict[int, list[Tensor]] = {}
+        self._stored: dict[tuple[str, str], Value] = {}  # parameters, by module and attribute
+        self._named: dict[int, Value] = {}  # parameters and buffers, by id
+        self._swapped_in = WeakIdKeyDictionary()
+        self._running = [""]
+        self._forks = ForkFinder(lambda: self._running[-1], partial(self.mark, MARKERS.in_fork))
+        self._name_sources()
 
-    @contextmanager
-    def isolated(self) -> Iterator["Run"]:
-        with quiet_and_seeded(self.model), torch.no_grad(), scratch(self.model) as self.model:
-            self.arguments = self.arguments.for_model(self.model)
-            self.modules = dict(self.model.named_modules())
-            with torch.inference_mode():  # as the results that stand in for their views will be
-                self.stand_ins.install(self.modules.values())
-            self._name_sources()
-            try:
-                yield self
-            finally:
-                for parameter, data, content in self._backups.values():
-                    parameter.data = data.copy_(content)
+    def again(self) -> "Run":
+        """The model's next call, in the state that it has now."""
+        later = Run(self.model, self._example, self.opaque, self.stand_ins, self._guard)
+        later.is_later_call = True
+        return later
 
     def execute(self, front_end: FrontEnd) -> list[Tensor]:
         """Runs the model, and returns the tensors in its result."""
-        for name, module in self.modules.items():
-            if hasattr(module, "forward"):  # a scripted container has none
-                module.__dict__["forward"] = self._announcing(name, module, front_end)
         functions = {
             o.target: tag for tag, o in enumerate(self.opaque) if not o.is_op and not isinstance(o.target, type)
         }
-        held = stored_tensors(self.modules.values())
         try:
-            with Watcher(self, functions):
+            with self._announced(front_end), Watcher(self, functions), self._forks.watching():
                 results = tensors_in(self.arguments(self.model))
         except QuantplanError:
             raise
@@ -99,45 +106,58 @@ class Run:
                     "Write that part with Python's own control flow."
                 ) from error
             raise ModelError(brief(error)) from error
-        for attribute, tensor in stored_tensors(self.modules.values()).items():
-            if attribute not in held:
-                self.escape(tensor, "state")
+        self.changes = self.state.changes()
+        for tensor in self.changes.tensors:
+            self.escape(tensor, "state")
         return results
 
     def finish(self, frontend: str, outputs: list[Value], kept: list[Value], calls: Sequence[ModuleCall] = ()) -> Graph:
         outputs = self.builder.read(outputs, Place("", 0, ""))
-        nodes, results, calls = normalise(self.builder, outputs, kept, self.opaque, calls)
+        final = normalise(self.builder, outputs, kept, self.opaque)
         classes = {name: class_name(module) for name, module in self.modules.items()}
         examples = {cls: self.modules[name] for name, cls in classes.items()}
-        met = {node.op for node in nodes if node.declared}
+        met = {node.op for node in final.nodes if node.declared}
         return Graph(
-            nodes=nodes,
+            nodes=final.nodes,
             inputs=tuple(value for _, value in self.sources if value.origin == "input"),
-            outputs=results,
+            outputs=tuple(final.values(outputs)),
             parameters=self._slots,
             modules=classes,
             bases={cls: base_names(module) for cls, module in examples.items()},
             frontend=frontend,
-            calls=calls,
             to_html=graph_html,
-            writes_parameters=bool(self._backups),
+            calls=tuple(call._replace(returned=tuple(map(final.value, call.returned))) for call in calls),
+            writes_parameters=bool(self._guard.backups),
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
+            forks=tuple(self._passed_forks(final)),
+            overwritten=frozenset(final.values(self.builder.overwritten())),
         )
+
+    def swapped_in(self, tensor: Tensor) -> Value | None:
+        """The parameter whose place this tensor has taken."""
+        return self._swapped_in.get(tensor) if self._swapped_in else None
+
+    def constant(self, tensor: Tensor, place: Place) -> Value:
+        """For a tensor that no op was seen to make."""
+        if self.is_later_call and self.state.holds(tensor):
+            return Value("state", *meta_of(tensor), "buffer")  # the call after may find other numbers in it
+        is_number = tensor.dim() == 0 and not tensor.is_meta and not tensor.is_complex()
+        return self.builder.constant(meta_of(tensor), tensor.item() if is_number else None, place)
+
+    def mark(self, marker: Callable[..., Tensor], *operands: object) -> None:
+        if not self.hiding:
+            self.kept.append(marker(*operands))
 
     def escape(self, tensor: Tensor, how: str) -> None:
         if how == "memory":
             self.protect(tensor)
-        if not self.hiding:
-            self.kept.append(torch.ops.quantplan.escape(tensor, how))
+        self.mark(MARKERS.escape, tensor, how)
 
     def protect(self, target: Any) -> None:
         """Notes a write to these tensors, and backs up any parameter that it would reach."""
         for tensor in tensors_in(target):
             self.written.append(tensor)
-            for parameter in self._by_storage.get(_storage(tensor), ()):
-                if id(parameter) not in self._backups:
-                    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                        self._backups[id(parameter)] = parameter, parameter.data, parameter.data.clone()
+            self._guard.before_write(tensor)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -153,8 +173,36 @@ class Run:
             result = func(*args, **kwargs)
         if self.hiding or not (results := tensors_in(result)):
             return result
-        marked = iter(torch.ops.quantplan.opaque([*tensors_in((args, kwargs)), *weights], results, tag))
+        marked = iter(MARKERS.opaque([*tensors_in((args, kwargs)), *weights], results, tag))
         return map_tensors(result, lambda _: next(marked))
+
+    @contextmanager
+    def _announced(self, front_end: FrontEnd) -> Iterator[None]:
+        """Each module tells us of its calls, and of the parameters that it swaps in."""
+        modules = [(name, module) for name, module in self.modules.items() if hasattr(module, "forward")]
+        earlier = [(module, vars(module).get("forward")) for _, module in modules]  # a scripted container has none
+        for name, module in modules:
+            vars(module)["forward"] = self._announcing(name, module, front_end)
+            if module._parameters and not is_scripted(module):
+                vars(module)["_parameters"] = ParameterTable(module._parameters, partial(self._swap_in, name))
+        try:
+            yield
+        finally:
+            for module, forward in earlier:
+                del vars(module)["forward"]
+                vars(module).update({"forward": forward} if forward else {})
+
+    def _swap_in(self, module: str, name: str, parameter: nn.Parameter) -> None:
+        value = self._stored.get((module, name))
+        with paused():  # or the tracer would record the sizes
+            if value and value.shape == tuple(parameter.shape) and id(parameter) not in self._named:
+                self._swapped_in[parameter] = value
+
+    def _passed_forks(self, final: Normalised) -> Iterator[Fork]:
+        names = {module: name for name, module in self.modules.items()}
+        for number, fork in enumerate(self._forks.passed):
+            values = frozenset(final.values(self.builder.in_fork(number)))
+            yield Fork(fork.scope, fork.by_input, values, frozenset(names[m] for m in fork.modules if m in names))
 
     def _announcing(self, name: str, module: nn.Module, front_end: FrontEnd) -> Callable[..., Any]:
         forward = inner = module.forward
@@ -168,10 +216,12 @@ class Run:
         def announce(*args: Any, **kwargs: Any) -> Any:
             front_end.enter(len(self.scopes))
             self.scopes.append(name)
+            self._running.append(name)
             result = None
             try:
                 result = inner(*args, **kwargs)
             finally:
+                self._running.pop()
                 front_end.leave(result)
             if has_matrix and not self.hiding and isinstance(result, Tensor):
                 self.kept.append(result)
@@ -183,7 +233,7 @@ class Run:
     def _name_sources(self) -> None:
         named = self.arguments.named_tensors(self.model)
         self.sources += [(tensor, Value(name, *meta_of(tensor), "input")) for name, tensor in named]
-        values: dict[int, Value] = {}
+        values = self._named
         for path, module in self.modules.items():
             for origin, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
                 for key, tensor in tensors.items():
@@ -194,21 +244,5 @@ class Run:
                         values[id(tensor)] = Value(name, *meta_of(tensor), origin)  # type: ignore[arg-type]
                         self.sources.append((tensor, values[id(tensor)]))
                     if origin == "parameter":
-                        value = values[id(tensor)]
-                        self._slots[value] = (*self._slots.get(value, ()), _slot(name, path, key, module))
-                        if tensor not in self.stand_ins:
-                            self._by_storage.setdefault(_storage(tensor), []).append(tensor)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
-
-
-def _slot(name: str, path: str, key: str, module: nn.Module) -> Slot:
-    if isinstance(module, nn.utils.parametrize.ParametrizationList):
-        path, _, key = f".{path}".rpartition(".parametrizations.")
-        path = path[1:]
-        return Slot(name, path, path if key == "weight" else f"{path}.{key}".lstrip("."))
-    # Pruning and the older weight norms keep `weight_orig` or `weight_v`, and compute `weight` in a hook.
-    is_weight = key == "weight" or (key.startswith("weight_") and "weight" in module.__dict__)
-    return Slot(name, path, path if is_weight else name)
+                        value = self._stored[path, key] = values[id(tensor)]
+                        self._slots[value] = (*self._slots.get(value, ()), slot_of(name, path, key, module))

@@ -14,7 +14,7 @@ def is_public() -> bool:
     return "trace" in vars(torch.jit)
 
 
-def is_scripted(module: nn.Module) -> bool:
+def is_scripted(module: object) -> bool:
     return isinstance(module, _script.ScriptModule)
 
 

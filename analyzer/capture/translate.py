@@ -5,7 +5,7 @@ the arithmetic and branches on them happen here, as they do in an eager run. Onl
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ..ir import ops
 from ..ir.graph import Value
-from .builder import Meta, Place, values_in
 from .containers import UNINITIALIZED, Containers, settled
-from .folding import UNKNOWN, fold
+from .graph_builder import Meta, Place, values_in
 from .inputs import Arguments
-from .run import Run, meta_of
+from .run import Run
 from .schemas import signature
 from .sources import source_line
+from .static_ops import UNKNOWN, fold
 
 _TRACED_FRAME = re.compile(r"^(.+)\((\d+)\): (.*)$", re.MULTILINE)
 _SCRIPTED_FRAME = re.compile(r'File "(.+)", line (\d+)()')
@@ -118,8 +118,7 @@ class Translator:
         if isinstance(item, Tensor):
             if id(item) in self._sources:
                 return self._sources[id(item)]
-            number = item.item() if item.dim() == 0 and not item.is_complex() else None
-            return self._builder.constant(meta_of(item), number, self._place)
+            return self._run.swapped_in(item) or self._run.constant(item, self._place)
         if isinstance(item, list | tuple):
             return [self._imported(part) for part in item]
         if isinstance(item, dict):
@@ -161,6 +160,12 @@ class Translator:
         self._assigned.setdefault(node.s("name"), []).append(self._containers.unknown(operands[1]))
         return []
 
+    def _assume_assigned(self, nodes: Iterable[Any]) -> None:
+        """Any attribute that these nodes set may hold anything already."""
+        for node in nodes:
+            if node.kind() == "prim::SetAttr":
+                self._assign(node, [None, None])
+
     def _if(self, node: Any, operands: list[Any]) -> Sequence[Any]:
         then, otherwise = node.blocks()
         if isinstance(operands[0], bool):
@@ -186,9 +191,7 @@ class Translator:
         """The body is read once. So whatever one round may hand to the next is unknown on entry."""
         containers = self._containers
         inner = list(_nested_nodes(body))
-        for each in inner:
-            if each.kind() == "prim::SetAttr":
-                self._assign(each, [None, None])
+        self._assume_assigned(inner)
         if written := {each.inputsAt(0).unique() for each in inner if "!)" in each.schema()}:
             used = {value.unique() for each in inner for value in each.inputs()}
             own = {value.unique() for each in (*inner, body.paramNode()) for value in each.outputs()}
@@ -217,6 +220,7 @@ class Translator:
         given = dict(zip((p.name for p in parameters), arguments.args, strict=False)) | arguments.kwargs
         operands = [self._imported(given.get(p.name, p.default_value)) for p in parameters]
         self._scripted = call.module
+        self._assume_assigned(_nested_nodes(call.forward.inlined_graph))  # by an earlier call
         (result,) = self.graph(call.forward.inlined_graph, [_Module(call.forward.owner), *operands])
         self._scripted = None
         leaves = values_in(settled([result]))

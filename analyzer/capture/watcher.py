@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..ir import ops
+from .markers import MARKERS
 from .torchscript import is_tracing
 
 if TYPE_CHECKING:
@@ -18,8 +19,11 @@ if TYPE_CHECKING:
 _ESCAPES = {
     **dict.fromkeys(("__bool__", "is_nonzero", "__contains__", "equal", "allclose", "__format__"), "branch"),
     **dict.fromkeys(("item", "tolist", "__int__", "__float__", "__index__"), "number"),
-    **dict.fromkeys(("numpy", "__array__", "__dlpack__"), "memory"),
+    **dict.fromkeys(("numpy", "__array__", "__dlpack__", "storage", "untyped_storage", "__reduce_ex__"), "memory"),
+    **dict.fromkeys(("apply_", "map_", "map2_"), "memory"),  # they run a Python function on each element
 }
+# These return their operand itself at some sizes, and a copy at others.
+_SOMETIMES_COPY = ("contiguous", "sum_to_size")
 _DATA = Tensor.data
 _RENORMALISING = (functional.embedding, functional.embedding_bag)
 
@@ -41,6 +45,8 @@ class Watcher(TorchFunctionMode):
         handler = self._handlers[func]
         if kwargs and ("out" in kwargs or kwargs.get("inplace")):
             self._run.protect(kwargs.get("out", args[:1]))
+        if kwargs and "memory_format" in kwargs:
+            handler = handler or self._maybe_copy
         return (handler or self._call)(func, args, kwargs or {})
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,10 +73,16 @@ class Watcher(TorchFunctionMode):
             # `.data` hides a view from the tracer. `detach` is the same view, in the open.
             return (lambda _, args, kwargs: args[0].detach()) if name == "__get__" else self._rebind
         if name in ops.CELLS and is_tracing():
-            return lambda _, args, kwargs: getattr(torch.ops.quantplan, name)(*args, **kwargs)
+            return lambda _, args, kwargs: getattr(MARKERS, name)(*args, **kwargs)
         if name in _ESCAPES:
             return self._escape
-        writes = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        if name in _SOMETIMES_COPY:
+            return self._maybe_copy
+        if name == "__setitem__":
+            return self._set_item
+        if name.startswith("_foreach_") and name.endswith("_"):
+            return self._write_each
+        writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         return self._write if writes or func in _RENORMALISING else None
 
     def _escape(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,12 +100,37 @@ class Watcher(TorchFunctionMode):
             self._run.protect(args[1])
         return self._call(func, args, kwargs)
 
+    def _maybe_copy(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Through a view, a later write to the result counts as one that may or may not reach the operand."""
+        return self._call(func, _through_view(args), kwargs)
+
+    def _set_item(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch skips a slice that takes everything, though it would leave something of a larger tensor."""
+        index = args[1] if isinstance(args[1], tuple) else args[1:2]
+        is_sliced = any(isinstance(part, slice) for part in index)
+        return self._write(func, _through_view(args) if is_sliced else args, kwargs)
+
+    def _write_each(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An op on lists of tensors is shown as one op for each, as the tracer shows it."""
+        method = getattr(Tensor, func.__name__.removeprefix("_foreach_"), None)
+        if method is None or len(args) not in (1, 2):
+            return self._write(func, args, kwargs)
+        for position in range(len(args[0])):
+            self._write(method, tuple(arg[position] if isinstance(arg, list | tuple) else arg for arg in args), kwargs)
+        return args[0]
+
     def _rebind(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`tensor.data = other` is shown as the write that it amounts to."""
         tensor, other = args
         self._run.protect(tensor)
         if torch.Tensor.is_same_size(tensor, other) and tensor.dtype == other.dtype:
             tensor.copy_(other)
+            self._run.mark(MARKERS.same_memory, other, tensor)
         else:
             self._run.escape(tensor, "memory")
+            self._run.escape(other, "memory")
             func(tensor, other)
+
+
+def _through_view(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (args[0].detach(), *args[1:]) if args and isinstance(args[0], Tensor) else args

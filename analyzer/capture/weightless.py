@@ -20,9 +20,6 @@ class StandIns:
         self._results: dict[Any, Any] = {}
         self.active = False
 
-    def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._hollow
-
     def install(self, modules: Iterable[nn.Module]) -> None:
         """Replaces the meta tensors of modules whose attributes are on loan."""
         made: dict[int, tuple[Tensor, Tensor]] = {}
@@ -34,7 +31,7 @@ class StandIns:
                         if id(tensor) not in made:
                             made[id(tensor)] = tensor, self._make(tensor, isinstance(tensor, nn.Parameter))
                         holder[key] = made[id(tensor)][1]
-        self.active = bool(made)
+        self.active |= bool(made)
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         if not any(id(tensor) in self._hollow for tensor in tensors):

@@ -62,6 +62,7 @@ class Node:
     inputs: tuple[Value, ...] = ()  # every Value in args
     index: int = 0
     declared: Declaration | None = None
+    sliced: bool = False  # an operand came through a slice that is left out, as it took all of the example
 
     @property
     def output(self) -> Value:
@@ -97,6 +98,23 @@ class ModuleCall(NamedTuple):
     returned: tuple[Value | None, ...]  # one for each tensor in its result; None where the graph has no such value
 
 
+class Fork(NamedTuple):
+    """A branch or loop in the model's Python code that another call may take another way."""
+
+    scope: str
+    by_input: bool  # tensors' values or sizes decide it; otherwise another argument does, such as an optional one
+    values: frozenset[Value]  # that its body can read or write
+    modules: frozenset[str]  # that its body can call
+
+
+class KeptState(NamedTuple):
+    """What is known of a model whose call changes its state."""
+
+    later_call: Graph | None  # the same example again; None if the model then fails
+    modules: frozenset[str]  # that hold the state
+    unsettled: frozenset[str]  # those whose state may steer calls after that one, as a counter can
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     nodes: tuple[Node, ...]
@@ -110,6 +128,9 @@ class Graph:
     writes_parameters: bool = False  # the run did, and capture undid it
     calls: tuple[ModuleCall, ...] = ()  # by number, from the eager front end alone. Call 0 is the caller's own.
     to_html: Callable[[Graph], str] | None = None  # how it shows itself in Jupyter
+    forks: tuple[Fork, ...] = ()
+    state: KeptState | None = None
+    overwritten: frozenset[Value] = frozenset()  # their memory is written to later, whether or not anything reads that
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)

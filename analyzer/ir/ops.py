@@ -16,6 +16,9 @@ OVERWRITTEN = "quantplan::overwritten"  # `self`, after `written` went into memo
 EITHER = "quantplan::either"  # one of `options`, after a scripted branch or loop
 UNKNOWN = "quantplan::unknown"  # anything at all that is made from `inputs`
 OPAQUE = "quantplan::opaque"  # a module or function that the user keeps whole
+# Capture acts on these two, and leaves no node for them.
+IN_FORK = "quantplan::in_fork"  # a branch or loop can touch this tensor
+SAME_MEMORY = "quantplan::same_memory"  # from here on, a write to either tensor reaches both
 
 CELLS = names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 
@@ -37,6 +40,7 @@ SPELLINGS = {
     "moveaxis": "movedim",
     "multiply": "mul",
     "negative": "neg",
+    "repeat_interleave.Tensor": "repeat_indices",  # given only the counts, it makes indices
     "special_expit": "sigmoid",
     "subtract": "sub",
     "view.dtype": "reinterpret",

@@ -23,6 +23,7 @@ def find_blind_spots(graph: Graph, flow: Flow, layers: dict[str, Layer], ranges:
         *_left_out(graph, layers),
         *_without_rule(graph, flow),
         *_escapes(graph, flow, ranges),
+        *_kept_state(graph, flow),
         *_uneven_joins(graph, flow, ranges),
     ]
 
@@ -94,13 +95,27 @@ def _escapes(graph: Graph, flow: Flow, ranges: Ranges) -> Iterator[str]:
         if places := [node.source for node in branches if node.inputs[0] not in masks]:
             yield f"Control flow depends on data at {listed(places)}. Only the example's path was seen."
     if places := [node.source for node in escapes if node.args["how"] == "memory"]:
-        yield f"A tensor leaves torch for NumPy at {listed(places)}. What happens to it there was not seen."
-    if places := [node.source for node in ranges.state]:
-        yield f"The model keeps a tensor from {listed(places)} between calls. Only its first call was seen."
+        yield f"A tensor leaves for raw memory or NumPy at {listed(places)}. What happens to it there was not seen."
     if ranges.leak:
         yield (
             f"A tensor's data is read into Python at {ranges.leak.source or ranges.leak.scope}. "
             "Later control flow may depend on it, and no range after it relies on a Python number."
+        )
+
+
+def _kept_state(graph: Graph, flow: Flow) -> Iterator[str]:
+    if not graph.state:
+        return
+    holders = [name or "the model" for name in sorted(graph.state.unsettled or graph.state.modules)]
+    if graph.state.unsettled:
+        yield (
+            f"The state of {listed(holders)} changes between calls, and may steer later ones. "
+            "No range is claimed for a tensor that passes through that code, or that of the modules around it."
+        )
+    elif any(node.args["how"] == "state" and flow.activations(node) for node in graph.find(ops.ESCAPE)):
+        yield (
+            f"A tensor is kept between calls, in {listed(holders)}. "
+            "The ranges hold on later calls too, but layers and roles are those of the first."
         )
 
 

@@ -11,24 +11,24 @@ from .ranges.propagate import Ranges
 _MAX_STEPS = 8
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     op: str
     source: str
     range: Interval  # of the op's output
 
 
-def evidence(value: Value, flow: Flow, ranges: Ranges) -> list[Step]:
+def evidence(value: Value, flow: Flow, ranges: Ranges) -> list[Link]:
     """In execution order, from the last point where nothing was known to `value`."""
-    steps: list[Step] = []
+    steps: list[Link] = []
     while len(steps) < _MAX_STEPS:
         node = value.producer
         if node is None:
-            steps.append(Step(value.origin, "", ranges[value]))
+            steps.append(Link(value.origin, "", ranges[value]))
             break
         operands = flow.activations(node)
         only_moves = node.op in ops.MOVES and operands and ranges[operands[0]] == ranges[value]
         if not only_moves:
-            steps.append(Step(node.op.removeprefix("quantplan::"), node.source, ranges[value]))
+            steps.append(Link(node.op.removeprefix("quantplan::"), node.source, ranges[value]))
             if flow.is_layer(node) or not operands:
                 break
         # Follow the operand that can go lowest, for it sets the lower bound.
@@ -39,7 +39,7 @@ def evidence(value: Value, flow: Flow, ranges: Ranges) -> list[Step]:
     return steps[::-1]
 
 
-def cause(steps: list[Step]) -> str:
+def cause(steps: list[Link]) -> str:
     """The op that first brought the lower bound to the side of zero that it ends on."""
     final = steps[-1].range
     found = steps[-1].op

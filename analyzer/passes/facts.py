@@ -9,7 +9,7 @@ from ..ir.graph import Graph
 from ..ir.search import upstream
 from .blind_spots import find_blind_spots
 from .boundary import boundary_roles
-from .evidence import Step, evidence
+from .evidence import Link, evidence
 from .flow import Flow, trace_flow
 from .layers import Layer, find_layers, find_ties, structural_roles
 from .outline import outline
@@ -22,6 +22,7 @@ from .routers import find_mixtures, with_all_experts
 from .shortcuts import find_shortcuts
 from .siblings import find_shared_inputs
 from .towers import find_towers
+from .unseen import Unseen, find_unseen
 
 ROLES = (
     "first", "last", "shortcut", "depthwise", "fpn", "rpn", "router", "expert_gate", "expert",
@@ -41,6 +42,7 @@ class Facts:
     ties: dict[str, list[str]]  # layer -> the others that share its weight
     towers: dict[str, str]  # layer -> the one input that reaches it
     inferred: dict[str, str]  # expert layer that never ran -> the sibling that stands in for it
+    unseen: Unseen
     warnings: list[str]
 
     def with_role(self, role: str) -> list[str]:
@@ -62,7 +64,7 @@ class Facts:
         left = hull(self.ranges[value] if value else probabilities for _, value, _ in calls)
         return left, hull(self.ranges[value] for _, _, value in calls)
 
-    def evidence(self, layer: str) -> list[Step]:
+    def evidence(self, layer: str) -> list[Link]:
         """The ops that lead to a layer's input, for the call whose input can go lowest."""
         call = min(self._seen(layer).calls, key=lambda call: self.ranges[call.data].low)
         return evidence(call.data, self.flow, self.ranges)
@@ -88,9 +90,13 @@ class Facts:
 def analyze(graph: Graph) -> Facts:
     """Find the layers of a captured model, their roles and their input ranges."""
     flow = trace_flow(graph)
-    ranges = find_ranges(graph)
     ran = find_layers(graph, flow)
     mixtures = find_mixtures(graph, flow, ran)
+    unseen = find_unseen(graph, ran, mixtures.roles["router"], mixtures.roles["expert"])
+    ranges = find_ranges(graph, unseen.changed)
+    products = find_products(graph, flow)
+    if graph.state and graph.state.later_call:
+        _cover_later_call(ranges, ran, products, analyze(graph.state.later_call))
     layers = with_all_experts(ran, mixtures.counterparts)
     inferred = mixtures.stand_ins(ran)
     ties = find_ties(layers)
@@ -124,10 +130,23 @@ def analyze(graph: Graph) -> Facts:
         ranges=ranges,
         layers=layers,
         roles={name: [role for role in present if inferred.get(name, name) in members[role]] for name in layers},
-        products=find_products(graph, flow),
+        products=products,
         shared_inputs=mixtures.share_alike(find_shared_inputs(ran), layers),
         ties=ties,
         towers=towers,
         inferred=inferred,
+        unseen=unseen,
         warnings=find_blind_spots(graph, flow, layers, ranges),
     )
+
+
+def _cover_later_call(ranges: Ranges, layers: dict[str, Layer], products: dict[str, Product], later: Facts) -> None:
+    """Widens what each layer and product reads, by what it reads on the model's next call."""
+    for name in layers.keys() & later.layers.keys():
+        for call in layers[name].calls:
+            ranges.proved[call.data] = ranges[call.data] | later.input_range(name)
+    for name in products.keys() & later.products.keys():
+        for _, *operands in products[name].calls:
+            for value, proved in zip(operands, later.operand_ranges(name), strict=True):
+                if value:
+                    ranges.proved[value] = ranges[value] | proved

@@ -61,6 +61,7 @@ class _Finder:
     def __init__(self, facts: Facts) -> None:
         self.graph, self.flow, self.layers = facts.graph, facts.flow, facts.layers
         self.outputs = set(self.graph.outputs)
+        self.unseen = facts.unseen.used
         self.layer_of = {call: layer for layer in facts.layers.values() for call in layer.calls}
 
     def producers(self) -> Iterator[_Producer]:
@@ -91,6 +92,8 @@ class _Finder:
             carried[value] = channels
             if value in self.outputs:
                 (cached if _is_cache(value) else fixed).add(channels)
+            if value in self.unseen:
+                fixed.add(channels)
             for user in value.users:
                 heappush(queue, user.index)
 
@@ -159,7 +162,7 @@ class _Finder:
         while pending:
             value, offset = pending.pop()
             shape = value.shape or ()
-            if value in self.outputs or parameter.numel not in shape:
+            if value in self.outputs or value in self.unseen or parameter.numel not in shape:
                 return None
             for node in value.users:
                 numbers = [arg for arg in node.args.values() if isinstance(arg, int | float)]
@@ -194,7 +197,7 @@ class _Finder:
     def _readers(self, parameter: Value, through: frozenset[str]) -> set[Node] | None:
         readers, pending = set(), [parameter]
         while pending:
-            if (value := pending.pop()) in self.outputs:
+            if (value := pending.pop()) in self.outputs or value in self.unseen:
                 return None
             for node in value.users:
                 if node.op in through:

@@ -53,7 +53,7 @@ def _constants(facts: Facts) -> set[Value]:
 
 
 def _before_a_step(facts: Facts) -> set[Value]:
-    found: set[Value] = set()
+    found = set(facts.unseen.used)  # code that did not run may round these
     for node in reversed(facts.graph.nodes):
         if not facts.flow.is_layer(node) and (_is_step(node) or not found.isdisjoint(node.outputs)):
             found.update(value for value in node.inputs if not value.is_integer)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from analyzer import Node
+from analyzer import Node, Value
 from analyzer.ir import ops
 from analyzer.passes.layers import Layer
 
@@ -15,8 +15,10 @@ from ..execution.sites import Site, intercept
 from .core import Declined, Edit, Subject
 from .norms import Norm, find_norms, remainder
 from .surgery import (
+    UNSEEN,
     holders_of,
     is_affine,
+    is_unseen,
     nodes_by_scope,
     on_one_device,
     replace_module,
@@ -35,7 +37,7 @@ def propose(subject: Subject) -> Iterator[Edit | Declined]:
         scale, shift = norm.affine()
         for layer in layers:
             fold(model.get_submodule(layer.module), layer, scale, shift)
-        if (rest := remainder(norm, scopes)) is None:
+        if (rest := remainder(norm, scopes, copies=_needs_own_memory(subject, norm))) is None:
             intercept(model, Site(norm.name, "batch_norm", 0), _pass_through)
         else:
             replace_module(norm.module, rest, holders[norm.module])
@@ -69,6 +71,8 @@ def _layers_before(subject: Subject, norm: Norm, layer_of: dict[Node, Layer]) ->
         readers = {user for value in chain for user in value.users} - {value.producer for value in chain}
         if not readers <= set(norm.nodes) or any(value in subject.graph.outputs for value in chain):
             return "the layer's output has another reader"
+        if is_unseen(subject, chain):
+            return UNSEEN
         written[layer_of[node]].add(node)
     return _obstacle(subject, written) or list(written)
 
@@ -78,7 +82,7 @@ def _linears_after(subject: Subject, norm: Norm, layer_of: dict[Node, Layer]) ->
     pending = [result for _, result in norm.calls]
     while pending:
         value = pending.pop()
-        if value in subject.graph.outputs:
+        if value in subject.graph.outputs or is_unseen(subject, [value]):
             return []
         for node in value.users:
             shape, flat = value.shape or (), (node.output.shape or ()) if node.outputs else ()
@@ -89,6 +93,23 @@ def _linears_after(subject: Subject, norm: Norm, layer_of: dict[Node, Layer]) ->
             else:
                 return []
     return [] if _obstacle(subject, read) else list(read)
+
+
+def _needs_own_memory(subject: Subject, norm: Norm) -> bool:
+    """Without the norm, its input and its result would be one tensor, and a write to either would change both."""
+
+    def may_be_written(value: Value) -> bool:
+        return value in subject.graph.overwritten or is_unseen(subject, [value])
+
+    return any(
+        may_be_written(data) or (may_be_written(result) and not _is_read_only_by(norm, data, subject))
+        for data, result in norm.calls
+    )
+
+
+def _is_read_only_by(norm: Norm, data: Value, subject: Subject) -> bool:
+    is_fresh = data.producer is not None and subject.facts.flow.is_layer(data.producer)
+    return is_fresh and set(data.users) <= set(norm.nodes) and data not in subject.graph.outputs
 
 
 def _obstacle(subject: Subject, layers: dict[Layer, set[Node]]) -> str | None:

@@ -15,7 +15,7 @@ from analyzer.passes.layers import Layer
 
 from ..execution.interceptor import Forward
 from .core import Declined, Edit, Subject
-from .surgery import linear_obstacle, module_input, nodes_by_scope
+from .surgery import UNSEEN, is_unseen, linear_obstacle, module_input, nodes_by_scope
 
 _APART = {"router", "expert_gate", "expert"}  # the analysis, and most runtimes, need these on their own
 
@@ -30,6 +30,8 @@ def propose(subject: Subject) -> Iterator[Edit | Declined]:
                 yield Declined([layer.name], "it is part of a mixture of experts")
             elif obstacle := linear_obstacle(subject, layer, scopes):
                 yield Declined([layer.name], obstacle)
+            elif is_unseen(subject, map(module_input, layer.calls)):  # it could be written to between the two
+                yield Declined([layer.name], UNSEEN)
             else:
                 alike[roles, tuple(map(module_input, layer.calls)), layer.calls[0].parameters[0].dtype].append(layer)
         for layers in alike.values():

@@ -13,7 +13,7 @@ from analyzer.ir import ops
 from analyzer.ir.search import search
 
 from .core import Subject
-from .surgery import on_one_device
+from .surgery import UNSEEN, is_unseen, on_one_device
 
 _ARITHMETIC = ops.names("mul div add sub")
 _STATISTICS = ("running_mean", "running_var")
@@ -30,6 +30,11 @@ class Norm:
     obstacle: str | None = None
 
 
+class Copy(nn.Identity):
+    def forward(self, input: Tensor) -> Tensor:
+        return input.clone()
+
+
 def find_norms(subject: Subject, scopes: dict[str, list[Node]]) -> Iterator[Norm]:
     activations = subject.facts.flow.depth  # weight standardisation also runs batch_norm, on a weight
     for name, nodes in scopes.items():
@@ -39,8 +44,11 @@ def find_norms(subject: Subject, scopes: dict[str, list[Node]]) -> Iterator[Norm
             yield frozen
 
 
-def remainder(norm: Norm, scopes: dict[str, list[Node]]) -> nn.Module | None:
-    """The module without its norm: its children in a row, such as an activation. None if it is more than that."""
+def remainder(norm: Norm, scopes: dict[str, list[Node]], copies: bool) -> nn.Module | None:
+    """The module without its norm: its children in a row, such as an activation. None if it is more than that.
+
+    With `copies`, it starts by copying its input, as the norm did.
+    """
     if not norm.name or len(scopes[norm.name]) > len(norm.nodes) or not _takes_one_tensor(norm.module):
         return None
     children = OrderedDict(norm.module.named_children())
@@ -54,7 +62,9 @@ def remainder(norm: Norm, scopes: dict[str, list[Node]]) -> nn.Module | None:
         if not all(value.users and inside.issuperset(value.users) for value in values):
             return None
         values = [_last_within(inside, value) for value in values]
-    return nn.Sequential(children) if children else nn.Identity()
+    if not children:
+        return Copy() if copies else nn.Identity()
+    return None if copies else nn.Sequential(children)
 
 
 def _last_within(nodes: set[Node], value: Value) -> Value:
@@ -88,6 +98,8 @@ def _batch_norm(subject: Subject, name: str, nodes: list[Node]) -> Norm:
         norm.obstacle = "the norm's statistics or scale are computed on each call"
     elif any(value and set(value.users) != set(nodes) for value in operands):
         norm.obstacle = "the norm's statistics or scale are also used elsewhere"
+    elif is_unseen(subject, operands):
+        norm.obstacle = UNSEEN
     return norm
 
 
@@ -123,7 +135,8 @@ def _frozen_norm(subject: Subject, name: str, nodes: list[Node]) -> Norm | None:
         shift, at_one = (torch.func.functional_call(module, state, (x,)).flatten() for x in (zeros, zeros + 1))
         return at_one - shift, shift
 
-    return Norm(name, module, list(calls.values()), nodes, affine)
+    stored = [value for node in nodes for value in node.inputs if value.producer is None and value not in flow.depth]
+    return Norm(name, module, list(calls.values()), nodes, affine, UNSEEN if is_unseen(subject, stored) else None)
 
 
 def _stored(model: nn.Module, value: Value) -> Tensor:

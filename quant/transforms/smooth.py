@@ -12,16 +12,17 @@ from torch.overrides import BaseTorchFunctionMode
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.capture.isolation import lacks_weights, quiet_and_seeded, scratch
-from analyzer.errors import brief
 from analyzer.ir import ops
 from analyzer.passes.channels import Channels
+from analyzer.passes.layers import Layer
 from analyzer.passes.scaling import Scaling, find_scalings
 
 from ..execution.running import Batches
 from ..execution.sites import Site, intercept, sites_of
 from .core import Declined, Edit, Subject
 from .smoothing_scales import smoothing_scales
-from .verifier import Baseline
+from .surgery import UNSEEN, is_unseen
+from .verifier import Baseline, VerificationError, explaining_failure
 
 _WAITING = "_quantplan_smoothing"  # the model's attribute for pairs whose scales come later
 
@@ -53,13 +54,13 @@ def propose(subject: Subject, alpha: float = 0.5, cache: bool = False) -> Iterat
     scalings = find_scalings(facts)
     pairs = [_pair(subject, scaling, sites, alpha) for scaling in scalings if cache or not scaling.cached]
     waits = subject.batches is None or lacks_weights(model)
-    ranges = {} if waits or not pairs else _observe(model, pairs, subject.batches or ())[0]
+    ranges = {} if waits or not pairs else _observe(model, pairs, subject.batches or ())
     for pair in pairs:
         names = [pair.producer, *(consumer.name for consumer in pair.consumers)]
         if waits:
             yield Edit(names, partial(_keep_for_later, model, pair))
         elif any(consumer.name in ranges for consumer in pair.consumers):
-            yield Edit(names, partial(_rescale, model, pair, ranges))
+            yield Edit(names, partial(_smooth, model, pair, ranges))
         else:
             yield Declined(names[1:], "no batch reached it")
     for scaling in scalings:
@@ -68,20 +69,35 @@ def propose(subject: Subject, alpha: float = 0.5, cache: bool = False) -> Iterat
     paired = {name for scaling in scalings for name in scaling.consumers}
     for name, layer in facts.layers.items():
         if layer.kind in ("linear", "experts") and name not in paired:
-            tied = "tied" in facts.roles[name]
-            yield Declined([name], "its weight is tied" if tied else "no norm or linear can rescale its input alone")
+            yield Declined([name], _why_unpaired(subject, layer))
+
+
+def _why_unpaired(subject: Subject, layer: Layer) -> str:
+    if "tied" in subject.facts.roles[layer.name]:
+        return "its weight is tied"
+    if is_unseen(subject, [*layer.weights.values(), *(call.data for call in layer.calls)]):
+        return UNSEEN
+    return "no norm or linear can rescale its input alone"
 
 
 def update_smoothing(model: nn.Module, batches: Iterable[Any]) -> bool:
-    """Sets the scales of a replayed `smooth` from data, in place. Says whether the model has any."""
+    """Sets the scales of a replayed `smooth` from data, in place, and verifies them on it.
+
+    Says whether the model has any.
+    """
     if not (pairs := vars(model).get(_WAITING)):
         return False
-    ranges, first = _observe(model, pairs, Batches(batches))
-    baseline = Baseline(model, first, ranks=True)
+    calls = Batches(batches)
+    ranges = _observe(model, pairs, calls)
+    baseline = Baseline(model, calls, ranks=True)
     with torch.no_grad():
-        for pair in pairs:
-            _rescale(model, pair, ranges)
-    baseline.check("smooth")
+        applied = [(pair, _smooth(model, pair, ranges)) for pair in pairs]
+        try:
+            baseline.check("smooth")
+        except VerificationError:
+            for pair, scales in reversed(applied):
+                _rescale(model, pair, 1 / scales)
+            raise
     return True
 
 
@@ -110,10 +126,8 @@ def _keep_for_later(model: nn.Module, pair: _Pair) -> None:
     vars(model)[_WAITING] = (*vars(model).get(_WAITING, ()), pair)
 
 
-def _observe(
-    model: nn.Module, pairs: Iterable[_Pair], batches: Iterable[Arguments]
-) -> tuple[dict[str, Tensor], Arguments]:
-    """The largest magnitude in each input channel of each consumer, and the first batch."""
+def _observe(model: nn.Module, pairs: Iterable[_Pair], batches: Iterable[Arguments]) -> dict[str, Tensor]:
+    """The largest magnitude in each input channel of each consumer."""
     ranges: dict[str, Tensor] = {}
 
     def watch(consumer: _Consumer, operand: int, axis: int, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,41 +138,46 @@ def _observe(
             ranges[consumer.name] = torch.maximum(peak, ranges.get(consumer.name, peak))
         return func(*args, **kwargs)
 
-    first = None
+    batch = None
     # Any active mode keeps torch's fused transformer kernels, which call no linear, from running.
     with quiet_and_seeded(model), torch.no_grad(), scratch(model) as lent, BaseTorchFunctionMode():
         for consumer in {consumer.name: consumer for pair in pairs for consumer in pair.consumers}.values():
             for site, operand, axis in consumer.reads:
                 intercept(lent, site, partial(watch, consumer, operand, axis))
         for batch in batches:
-            first = first or batch
-            try:
+            with explaining_failure(batch):
                 batch.for_model(lent)(lent)
-            except Exception as error:
-                raise QuantplanError(
-                    f"The model failed on a batch ({batch.describe()}) with {brief(error)}. "
-                    "Give batches like the example, or `to_inputs`."
-                ) from error
-    if first is None:
+    if batch is None:
         raise QuantplanError("smooth got no batches. Give at least one.")
     if broken := next((name for name, peak in ranges.items() if not peak.isfinite().all()), None):
         raise QuantplanError(f"The input of {broken} has NaN or infinity. Check the batches and the weights.")
-    return ranges, first
+    return ranges
 
 
-def _rescale(model: nn.Module, pair: _Pair, ranges: dict[str, Tensor]) -> None:
+def _smooth(model: nn.Module, pair: _Pair, ranges: dict[str, Tensor]) -> Tensor:
+    """Rescales a pair, and keeps `ranges` true for the pairs after it. Returns the scales."""
     inputs, weights = torch.zeros(2, pair.width, dtype=torch.float64)
-    targets = []
+    for name, weight, channels in _columns(model, pair):
+        weights.scatter_reduce_(0, channels, weight.abs().flatten(0, -2).amax(0).cpu().double(), "amax")
+        if name in ranges:
+            inputs.scatter_reduce_(0, channels, ranges[name].cpu().double(), "amax")
+    scales = _rescale(model, pair, smoothing_scales(inputs, weights, pair.alpha))
+    for name, _, channels in _columns(model, pair):
+        if name in ranges:
+            ranges[name] = ranges[name] / scales[channels].to(ranges[name])
+    return scales
+
+
+def _columns(model: nn.Module, pair: _Pair) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each consumer's name, its weight with the columns last, and the channel that each column reads."""
     for consumer in pair.consumers:
-        channels = torch.tensor(consumer.channels.listed(consumer.columns))
         # Without the column that fuse_bias may have added since.
         weight = _stored(model, consumer.parameter).movedim(consumer.axis, -1)[..., : consumer.columns]
-        targets.append((consumer.name, weight, channels))
-        weights.scatter_reduce_(0, channels, weight.abs().flatten(0, -2).amax(0).cpu().double(), "amax")
-        if consumer.name in ranges:
-            inputs.scatter_reduce_(0, channels, ranges[consumer.name].cpu().double(), "amax")
-    scales = smoothing_scales(inputs, weights, pair.alpha)
+        yield consumer.name, weight, torch.tensor(consumer.channels.listed(consumer.columns))
 
+
+def _rescale(model: nn.Module, pair: _Pair, scales: Tensor) -> Tensor:
+    """Divides the producer's channels and multiplies the consumers' columns. Returns the scales that were taken."""
     gain, *biases = (
         _stored(model, name).movedim(axis, -1) for name, axis in pair.parameters.items() if _exists(model, name)
     )
@@ -171,10 +190,9 @@ def _rescale(model: nn.Module, pair: _Pair, ranges: dict[str, Tensor]) -> None:
         scales = torch.where(lost, 1.0, before / after).flatten()
     for bias in biases:
         bias.copy_(bias.cpu().double() / scales)
-    for name, weight, channels in targets:
+    for _, weight, channels in _columns(model, pair):
         weight.copy_(weight.cpu().double() * scales[channels])
-        if name in ranges:
-            ranges[name] = ranges[name] / scales[channels].to(ranges[name])
+    return scales
 
 
 def _exists(model: nn.Module, name: str) -> bool:

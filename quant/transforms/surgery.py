@@ -14,6 +14,7 @@ from analyzer.passes.layers import Layer
 
 from .core import Subject
 
+UNSEEN = "a branch, a loop or a later call that the example did not run may use it too"
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "state_dict" not in name]
 
 
@@ -43,7 +44,12 @@ def weight_obstacle(subject: Subject, layer: Layer) -> str | None:
         return "the layer's bias is not a parameter of its own"
     if any(set(value.users) != nodes for value in (weight, *biases) if value):
         return "the layer's weight or bias is also used elsewhere"
-    return None
+    return UNSEEN if is_unseen(subject, [weight, *biases]) else None
+
+
+def is_unseen(subject: Subject, values: Iterable[Value | None]) -> bool:
+    """Whether code that the graph does not show can read or write any of these values."""
+    return not subject.facts.unseen.used.isdisjoint(values)
 
 
 def linear_obstacle(subject: Subject, layer: Layer, scopes: dict[str, list[Node]]) -> str | None:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analyzer import Node
+from analyzer import Facts, Node, Value
+from analyzer.ir import ops
+from analyzer.ir.search import upstream
 
 from ..execution.sites import Site, intercept, sites_of
 from .core import Declined, Edit, Subject
@@ -21,24 +23,47 @@ _OPS = torch.ops.quantplan
 
 def propose(subject: Subject) -> Iterator[Edit | Declined]:
     by_module: dict[str, dict[Site, list[Node]]] = defaultdict(lambda: defaultdict(list))
+    aliased = _before_a_shared_write(subject.facts)
     for node, site in sites_of(subject.graph, *_CONVERTERS).items():
         by_module[site.module][site].append(node)
     for module, sites in by_module.items():
-        obstacles = {site: next(filter(None, map(_obstacle, nodes)), None) for site, nodes in sites.items()}
+        obstacles = {site: _obstacle(nodes, aliased) for site, nodes in sites.items()}
         if ready := [site for site, obstacle in obstacles.items() if not obstacle]:
             yield Edit([module], partial(_convert, subject.model, ready, _can_store_weight(subject, module)))
         for obstacle in dict.fromkeys(filter(None, obstacles.values())):
             yield Declined([module], obstacle)
 
 
-def _obstacle(node: Node) -> str | None:
-    if node.declared:
-        return "it is opaque"
-    if node.args.get("transposed") is True:
-        return "there is no channels-last transposed convolution"
-    if len(node.output.shape or ()) != 4 or (node.op == "convolution" and len(node.args["weight"].shape) != 4):
-        return "its input is not a batch of 2-D maps"
+def _obstacle(nodes: list[Node], aliased: set[Value]) -> str | None:
+    for node in nodes:
+        if node.declared:
+            return "it is opaque"
+        if node.args.get("transposed") is True:
+            return "there is no channels-last transposed convolution"
+        if len(node.output.shape or ()) != 4 or (node.op == "convolution" and len(node.args["weight"].shape) != 4):
+            return "its input is not a batch of 2-D maps"
+        if node.output in aliased:
+            return "its result may be written to through a view, which in another layout would be a copy"
     return None
+
+
+def _before_a_shared_write(facts: Facts) -> set[Value]:
+    """The maps that hand their layout on to a tensor whose reshaped or contiguous form has to be a view of it."""
+    found = {node.args["self"] for node in facts.graph.find(ops.OVERWRITTEN) if _needs_a_view(node, facts)}
+    for node in reversed(facts.graph.nodes):
+        if not facts.flow.is_layer(node) and not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return found
+
+
+def _needs_a_view(overwritten: Node, facts: Facts) -> bool:
+    """A slice is a view in any layout, so a write through slices alone is safe."""
+    shown, writes = overwritten.args["self"], overwritten.args["written"]
+    if shown not in facts.flow.depth:
+        return False
+    ends = [shown, *(ops.first_operand(write.producer) for write in writes if write.producer)]
+    steps = [value.producer for end in ends if end for value in upstream(end, ops.moved_from)]
+    return any(step and step.op in ops.RESHAPES for step in steps) or any(w.shape == shown.shape for w in writes)
 
 
 def _can_store_weight(subject: Subject, name: str) -> bool:

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ from .instruments import Instrument
 _TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2}
 _DEFAULT_TOLERANCE = 1e-4
 _NOISE_MARGIN, _MAX_NOISE = 10, 1e-3
+# All batches but the first are compared on a sample of each output, and for as long as what is kept of them fits.
+_SAMPLED_ELEMENTS, _MAX_HELD_BYTES = 2**16, 2**30
 _RANKINGS = (*ops.CHOICES, "argmin", "torchvision::nms")
 _CHOICES = ops.names("topk sort argsort max argmax argmin nms gt ge lt le floor round")
 
@@ -33,7 +36,7 @@ class VerificationError(QuantplanError):
 
 
 class Verifier(Instrument):
-    """Compares the outputs on the example before and after each transform that claims to preserve them."""
+    """Compares the outputs on the example and the batches, around each transform that claims to preserve them."""
 
     def __init__(self, tolerance: float | None = None) -> None:
         self.tolerance = tolerance
@@ -46,8 +49,15 @@ class Verifier(Instrument):
     def before(self, step: Step, subject: Subject) -> None:
         self._baseline = None
         if step.preserves and not lacks_weights(subject.model):
-            ranks = bool(subject.graph.find(*_RANKINGS))
-            self._baseline = Baseline(subject.model, subject.example, ranks, self.tolerance)
+            graph = subject.graph
+            batches = (batch for batch in subject.batches or () if batch is not subject.example)
+            self._baseline = Baseline(
+                subject.model,
+                chain([subject.example], batches),
+                ranks=bool(graph.find(*_RANKINGS)),
+                tolerance=self.tolerance,
+                calls=2 if graph.state and graph.state.later_call else 1,
+            )
 
     def after(self, step: Step, subject: Subject) -> None:
         if step.preserves:
@@ -61,26 +71,42 @@ class Verifier(Instrument):
         )
 
 
-class Baseline:
-    """A model's outputs now, to hold it to later."""
+class _Trial(NamedTuple):
+    batch: Arguments
+    ties: "_Ties | None"  # without need there is no mode, since one keeps torch's fused kernels from being tested
+    elements: int | None  # the most that are compared in each output
 
-    def __init__(self, model: nn.Module, example: Arguments, ranks: bool, tolerance: float | None = None) -> None:
+
+class Baseline:
+    """A model's outputs now, to hold it to later. Each batch is run `calls` times in a row, from the same state."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Arguments],
+        ranks: bool,
+        tolerance: float | None = None,
+        calls: int = 1,
+    ) -> None:
         limits = (_TOLERANCES.get(parameter.dtype, _DEFAULT_TOLERANCE) for parameter in model.parameters())
         self._limit = max(limits, default=_DEFAULT_TOLERANCE) if tolerance is None else tolerance
-        self._model, self._example = model, example
-        # Without need there is no mode, since one would keep torch's fused kernels from being tested.
-        self._ties = _Ties(self._limit) if ranks else nullcontext()
-        self._expected = self._outputs()
-        floats = any(tensor.dtype == torch.float32 for tensor in tensors_in((example.args, example.kwargs)))
-        if tolerance is None and floats:
-            # Some models magnify rounding. No transform can be held to less than that.
-            noise = relative_error(self._expected, self._outputs(_next_float))
-            if noise < _MAX_NOISE:
-                self._limit = max(self._limit, _NOISE_MARGIN * noise)
+        self._model, self._calls = model, calls
+        self._expected: list[tuple[_Trial, list[Tensor]]] = []
+        held = 0
+        for batch in batches:
+            trial = _Trial(batch, _Ties(self._limit) if ranks else None, _SAMPLED_ELEMENTS if self._expected else None)
+            with explaining_failure(batch):
+                self._expected.append((trial, self._outputs(trial)))
+            if trial.elements:
+                held += sum(tensor.nbytes for tensor in tensors_in(self._expected[-1]))
+            if held > _MAX_HELD_BYTES:
+                break
+        if tolerance is None:
+            self._allow_for_rounding(*self._expected[0])
 
     def check(self, name: str) -> float:
         try:
-            error = relative_error(self._expected, self._outputs())
+            error = max(relative_error(expected, self._outputs(trial)) for trial, expected in self._expected)
         except Exception as fault:
             raise VerificationError(f"After {name} the model fails with {brief(fault)}. Leave it out.") from fault
         if error > self._limit:
@@ -91,13 +117,42 @@ class Baseline:
             )
         return error
 
-    def _outputs(self, change: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> list[Tensor]:
-        """Of one eval-mode run that leaves no trace."""
-        with quiet_and_seeded(self._model), torch.no_grad(), scratch(self._model) as lent:
-            call = self._example.map(change).for_model(lent)
-            with self._ties:
-                result = call(lent)
-        return [tensor.detach().clone() for tensor in outputs_of(result).values()]
+    def _allow_for_rounding(self, trial: _Trial, expected: list[Tensor]) -> None:
+        """Some models magnify the last digit of their input. No transform can be held to less than that."""
+        if any(tensor.dtype == torch.float32 for tensor in tensors_in(trial.batch)):
+            noise = relative_error(expected, self._outputs(trial._replace(batch=trial.batch.map(_next_float))))
+            if noise < _MAX_NOISE:
+                self._limit = max(self._limit, _NOISE_MARGIN * noise)
+
+    def _outputs(self, trial: _Trial) -> list[Tensor]:
+        """In eval mode, and without leaving a trace."""
+        outputs = []
+        with quiet_and_seeded(self._model), torch.no_grad(), scratch(self._model) as lent, trial.ties or nullcontext():
+            for _ in range(self._calls):
+                result = trial.batch.for_model(lent)(lent)
+                outputs += [_sample(tensor, trial.elements) for tensor in outputs_of(result).values()]
+        return outputs
+
+
+@contextmanager
+def explaining_failure(batch: Arguments) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise QuantplanError(
+            f"The model failed on a batch ({batch.describe()}) with {brief(error)}. "
+            "Give batches like the example, or `to_inputs`."
+        ) from error
+
+
+def _sample(tensor: Tensor, elements: int | None) -> Tensor:
+    """A copy, of evenly spaced elements if it has too many."""
+    if elements is None or tensor.numel() <= elements:
+        return tensor.detach().clone()
+    step = tensor.numel() // elements + 1
+    while math.gcd(step, tensor.numel()) > 1:  # or some channels would never be met
+        step += 1
+    return tensor.detach().flatten()[::step].clone()
 
 
 class _Ties(TorchFunctionMode):

@@ -82,6 +82,42 @@ def test_capture_changes_nothing(frontend):
     assert model.linear.weight.grad is not None
 
 
+def test_state_in_nested_objects_is_left_as_it_was(frontend):
+    @dataclass(slots=True)
+    class Cache:
+        past: torch.Tensor | None
+        totals: torch.Tensor
+        counts: np.ndarray
+        generator: torch.Generator
+
+    def forward(s, x):
+        s.cache.past = x
+        s.cache.totals.add_(x)
+        s.cache.counts[0] += 1
+        s.history["calls"][0].append(torch.rand(1, generator=s.cache.generator))
+        return x * len(s.child.calls)  # the same list, by another way
+
+    cache, calls = Cache(None, torch.zeros(2), np.zeros(1), torch.Generator()), []
+    model = Lambda(forward, cache=cache, history={"calls": (calls,)}, child=Lambda(None, calls=calls))
+    graph = capture(model, torch.ones(2), frontend)
+    assert graph.outputs[0].producer.args["other"] == 1
+    assert (cache.past, cache.totals.tolist(), cache.counts.tolist(), calls) == (None, [0, 0], [0], [])
+    assert torch.equal(cache.generator.get_state(), torch.Generator().get_state())
+
+
+def test_an_offloaded_layer_is_found(frontend):
+    accelerate = pytest.importorskip("accelerate")
+    model, x = zoo.residual()
+    expected = analyze(capture(model, x, frontend))
+    output = model(x)
+    accelerate.cpu_offload(model.b, "cpu")
+    facts = analyze(capture(model, x))
+    assert (facts.roles, facts.warnings) == (expected.roles, [])
+    assert facts.input_range("b").single_sided
+    assert model.b.weight.is_meta
+    assert torch.equal(model(x), output)
+
+
 def test_an_interrupt_leaves_the_model_as_it_was(frontend):
     def interrupted(self, x):
         raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """What reaches a layer, through everything that could hide a negative value."""
 
+import copy
 import re
 from collections import deque
 from math import inf
@@ -47,6 +48,49 @@ def rebind_data(_, x):
     return y
 
 
+def numpy_after_relu_(_, x):
+    array = (y := x.clone()).numpy()
+    y.relu_()
+    array -= 1
+    return y
+
+
+def alias_by_data(_, x):
+    y, z = x.relu(), x.abs()
+    y.data = z
+    z.sub_(1)
+    return y
+
+
+def rectify_what_may_be_a_copy(_, x):
+    x.contiguous().relu_()
+    return x
+
+
+def rectify_the_first_rows(_, x):
+    x[:4] = x[:4].relu()
+    return x
+
+
+def shift_long_inputs(_, x):
+    y, extra = x.relu(), len(x) - 4
+    for _ in range(extra):
+        y = y - 1
+    return y
+
+
+def leave_early(_, x):
+    if x.shape[0] > 4:
+        return x
+    return x.relu()
+
+
+def call_again_if_long(s, x):
+    if x.size(0) > 4:
+        s.mid(x)
+    return x.relu()
+
+
 def add_in_numpy(y, x):
     y.detach().numpy()[0] -= 1
 
@@ -71,6 +115,24 @@ def add_in_numpy(y, x):
         view_before_write,
         write_to_a_copy,
         rebind_data,
+        alias_by_data,
+        numpy_after_relu_,
+        after(lambda y, x: copy.copy(y).sub_(1)),
+        after(lambda y, x: y.as_subclass(torch.Tensor).sub_(1)),
+        after(lambda y, x: nn.Parameter(y, False).sub_(1)),
+        after(lambda y, x: y.apply_(lambda number: number - 1)),
+        rectify_what_may_be_a_copy,
+        rectify_the_first_rows,
+        lambda _, x: x[:4] * x[-4:],
+        lambda _, x: torch.cat([x.relu().flatten(), x[4:, 0]]).view(-1, 4),
+        shift_long_inputs,
+        leave_early,
+        call_again_if_long,
+        lambda _, x: x.relu() if x.sum() < 1e3 else x,
+        lambda _, x: (-1 / x.clamp(max=0)).clamp(-5, 5),
+        lambda _, x: 1 - torch.repeat_interleave(torch.ones(4).long()).float() + 0 * x.tanh(),
+        lambda _, x: 3 - (x.tanh() * 3).int().to(torch.uint16).float(),
+        lambda _, x: 0.3 - (x.sigmoid() * 0.3).bfloat16().float(),
         lambda _, x: x.relu() * x.abs().mean().item(),  # nothing ties the number to its origin
         lambda _, x: x.relu() * float(x.max()),
         lambda _, x: F.pad(x.relu()[:, :3], (0, 1), value=x.max()),
@@ -95,6 +157,12 @@ def test_no_proof_where_a_value_could_be_negative(frontend, filling):
         (lambda _, x: x.tanh() * torch.tensor(2.0), -2, 2),
         (after(lambda y, x: y[0].add_(1)), 0, inf),
         (after(lambda y, x: y.clone().sub_(1)), 0, inf),
+        (after(lambda y, x: torch._foreach_add_([y], 1.0)), 1, inf),
+        (lambda _, x: x.contiguous().relu_(), 0, inf),
+        (lambda _, x: x.relu() if x.dim() == 2 else x, 0, inf),
+        (lambda s, x: x if s.training and x.size(0) > 4 else x.relu(), 0, inf),
+        (lambda _, x: x.sigmoid().half().float(), 0, 1),
+        (lambda _, x: x.relu() / x.relu().sum(), 0, inf),
         (lambda _, x: x.softmax(-1) @ x.relu(), 0, inf),
         (lambda _, x: F.silu(x), -0.27846, inf),
         (lambda _, x: x * x.sigmoid(), -0.27846, inf),
@@ -112,6 +180,16 @@ def test_reinterpreted_bits_have_no_bound(frontend):
     # The tracer cannot record this op, so `auto` is the way to it from there.
     facts = facts_of(lambda _, x: x.relu().view(torch.int8)[:, :4].float(), frontend.replace("jit", "auto"))
     assert facts.input_range("mid").low == -128
+
+
+def test_bits_written_as_another_dtype_have_no_bound(frontend):
+    facts = facts_of(after(lambda y, x: y.view(torch.uint8).fill_(200)), frontend.replace("jit", "auto"))
+    assert not facts.input_range("mid").single_sided
+
+
+def test_a_branch_without_source_proves_nothing(frontend):
+    filling = eval("lambda _, x: x.relu() if x.size(0) < 9 else x")
+    assert not facts_of(filling, frontend).input_range("mid").single_sided
 
 
 def test_a_layer_called_twice_gets_the_join(frontend):
@@ -158,6 +236,70 @@ def test_a_first_calls_state_proves_nothing(frontend, filling, state):
     assert not facts.input_range("mid").single_sided
     assert any("between calls" in line for line in facts.warnings)
     assert not state
+
+
+LAST_MEAN = None
+
+
+def in_a_global(_, x):
+    global LAST_MEAN
+    y, LAST_MEAN = x.relu() + (0 if LAST_MEAN is None else LAST_MEAN), x.mean()
+    return y
+
+
+def in_a_closure():
+    gain = 1
+
+    def filling(_, x):
+        nonlocal gain
+        y, gain = x.relu() * gain, -1
+        return y
+
+    return filling
+
+
+class Counted:
+    calls = 0
+
+    def __call__(self, _, x):
+        Counted.calls += 1
+        return x.relu() if Counted.calls < 100 else x
+
+
+def as_a_number(s, x):
+    y, s.state = x.relu() * (s.state or 1), x.abs().mean().item()
+    return y
+
+
+def by_a_write_that_changes_nothing(s, x):
+    y = x.relu() + s.state
+    s.state.copy_(x.min().clamp(max=-1e3) + 1e3)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("filling", "state"),
+    [
+        (in_a_global, None),
+        (in_a_closure(), None),
+        (Counted(), None),
+        (as_a_number, None),
+        (by_a_write_that_changes_nothing, torch.tensor(0.0)),
+    ],
+)
+def test_state_counts_wherever_it_is_kept(frontend, filling, state):
+    assert not facts_of(filling, frontend, state=state).input_range("mid").single_sided
+    assert (LAST_MEAN, Counted.calls) == (None, 0)
+
+
+def test_state_costs_only_the_proofs_that_it_can_reach(frontend):
+    def counting(s, x):
+        s.calls += 1
+        return s.block(x)
+
+    model = Lambda(counting, calls=0, block=nn.Sequential(nn.ReLU(), nn.Linear(4, 4)))
+    assert analyze(capture(model, torch.ones(4), frontend)).input_range("block.1").single_sided
+    assert facts_of(lambda s, x: last_frame(s, x).relu(), frontend, state=None).input_range("mid").single_sided
 
 
 def test_a_cached_constant_is_no_state(frontend):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from math import inf, isfinite, isnan
+from math import ceil, floor, inf, isfinite, isnan
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +59,11 @@ class Interval:
 
     def minimum(self, other: Interval) -> Interval:
         return Interval(min(self.low, other.low), min(self.high, other.high))
+
+    def whole(self) -> Interval:
+        """Holds these numbers however they are rounded to integers."""
+        low = float(floor(self.low)) if isfinite(self.low) else self.low
+        return Interval(low, float(ceil(self.high)) if isfinite(self.high) else self.high)
 
     def map(self, rising: Callable[[float], float]) -> Interval:
         return Interval(rising(self.low), rising(self.high))

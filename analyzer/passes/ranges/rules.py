@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...ir import ops
 from ...ir.ops import names
-from .interval import ANY, NON_NEGATIVE, ONE, SIGNED_UNIT, UNIT, ZERO, Interval, hull
+from .interval import ANY, NON_NEGATIVE, ONE, SIGNED_UNIT, UNIT, ZERO, Interval
 
 
 class Operands(NamedTuple):
@@ -60,11 +60,6 @@ def _log(x: float) -> float:
     return math.log(x) if x > 0 else -inf
 
 
-def _whole(x: Interval) -> Interval:
-    """Holds x however it is rounded."""
-    return Interval(x.low // 1 if abs(x.low) < inf else x.low, -(-x.high // 1) if abs(x.high) < inf else x.high)
-
-
 def _power(base: Interval, exponent: Interval) -> Interval:
     p = exponent.low
     if p != exponent.high or not 0 < abs(p) < inf:
@@ -88,7 +83,7 @@ def _clamp(o: Operands, low: str = "min", high: str = "max") -> Interval:
 
 def _div(o: Operands) -> Interval:
     quotient = o.x * o.of("other").reciprocal()
-    return _whole(quotient) if o.args.get("rounding_mode") else quotient
+    return quotient.whole() if o.args.get("rounding_mode") else quotient
 
 
 def _piecewise(x: Interval, negative: Callable[[Interval], Interval], gain: Interval = ONE) -> Interval:
@@ -151,6 +146,12 @@ def _lstm(o: Operands) -> Interval:
     return ANY if projected or hidden[0].shape != hidden[1].shape else SIGNED_UNIT
 
 
+def _overwritten(o: Operands) -> Interval:
+    """Bits that were written as another dtype may mean anything in this one."""
+    dtypes = {getattr(value, "dtype", None) for value in (o.args["self"], *o.args["written"])}
+    return o.x | o.of("written") if len(dtypes - {None}) < 2 else ANY
+
+
 def _family(members: frozenset[str] | str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names(members) if isinstance(members, str) else members, rule)
 
@@ -184,8 +185,8 @@ POINTWISE: dict[str, Rule] = {
     "log_sigmoid": _always(-NON_NEGATIVE),
     **_family("sin cos", _always(SIGNED_UNIT)),
     "sign": _rising(lambda x: float((x > 0) - (x < 0))),
-    **_family("floor ceil trunc", lambda o: _whole(o.x)),
-    "round": lambda o: ANY if o.args.get("decimals") else _whole(o.x),
+    **_family("floor ceil trunc", lambda o: o.x.whole()),
+    "round": lambda o: ANY if o.args.get("decimals") else o.x.whole(),
     "abs": lambda o: abs(o.x),
     "neg": lambda o: -o.x,
     "reciprocal": lambda o: o.x.reciprocal(),
@@ -198,7 +199,7 @@ POINTWISE: dict[str, Rule] = {
     "rsub": lambda o: o.of("other") - o.scaled("self"),
     "mul": lambda o: o.x * o.of("other"),
     "div": _div,
-    "floor_divide": lambda o: _whole(_div(o)),
+    "floor_divide": lambda o: _div(o).whole(),
     "remainder": lambda o: o.of("other") | ZERO,
     "maximum": _extreme(Interval.maximum),
     "minimum": _extreme(Interval.minimum),
@@ -263,23 +264,6 @@ RULES: dict[str, Rule] = {
     **_family("lstm_cell rnn_tanh rnn_tanh_cell", _always(SIGNED_UNIT)),
     **_family("rnn_relu rnn_relu_cell", _always(NON_NEGATIVE)),
     **_family("gru gru_cell", lambda o: SIGNED_UNIT | o.of("hx")),
-    ops.OVERWRITTEN: lambda o: hull([o.x, o.of("written")]),
+    ops.OVERWRITTEN: _overwritten,
     ops.EITHER: lambda o: o.x,
 }
-
-_INTEGER_LIMITS = {
-    "bool": UNIT,
-    "uint8": Interval(0.0, 255.0),
-    "int8": Interval(-128.0, 127.0),
-    "int16": Interval(-32768.0, 32767.0),
-}
-
-
-def as_dtype(interval: Interval, dtype: str | None) -> Interval:
-    """What is left of a bound once the result is stored: integers are rounded, and narrow ones wrap."""
-    if dtype is None or "float" in dtype:
-        return interval
-    if dtype == "bool" or "complex" in dtype:
-        return _INTEGER_LIMITS.get(dtype, ANY)
-    interval, limits = _whole(interval), _INTEGER_LIMITS.get(dtype, ANY)
-    return interval if interval | limits == limits else limits

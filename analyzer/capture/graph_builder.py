@@ -1,6 +1,8 @@
 """Where both front ends put their ops. Turns writes to shared memory into edges."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..ir import ops
@@ -16,13 +18,22 @@ class Place(NamedTuple):
     source: str
 
 
-class Builder:
+@dataclass(eq=False)
+class _Memory:
+    """Values that may share memory, and the writes to it in order."""
+
+    values: list[Value]
+    is_public: bool  # something that we do not see, such as NumPy, can write to it at any time
+    writes: list[Value] = field(default_factory=list)
+
+
+class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.numbers: dict[Value, float] = {}  # constants of one element
         self.uncertain = 0  # above zero inside a scripted branch or loop, where a write may not happen
-        # Values that may share memory share one list of the writes to it.
-        self._writes: dict[Value, list[Value]] = {}
+        self._in_forks: dict[int, set[Value]] = defaultdict(set)  # by the fork's number
+        self._memories: dict[Value, _Memory] = {}
         self._writes_seen: dict[Value, int] = {}
         self._successor: dict[Value, Value] = {}
         self._last_export: Node | None = None
@@ -31,7 +42,9 @@ class Builder:
         """A tensor that no op was seen to make."""
         export = self._last_export
         if export and export.call == place.call and meta[0]:
-            return self.emit(ops.FROM_PYTHON, {"self": export.output}, [meta], place)[0]
+            (value,) = self.emit(ops.FROM_PYTHON, {"self": export.output}, [meta], place)
+            self._memory(value).is_public = True
+            return value
         value = Value("constant", *meta, "constant")
         if number is not None:
             self.numbers[value] = number
@@ -39,6 +52,9 @@ class Builder:
 
     def add(self, signature: Signature, args: dict[str, Any], metas: Sequence[Meta], place: Place) -> tuple[Value, ...]:
         """One op. `args` has every operand of the signature, and is used up."""
+        if signature.op in (ops.IN_FORK, ops.SAME_MEMORY):
+            self._note(signature.op, args)
+            return (Value("", *metas[0]),)
         targets = [value for name in signature.written for value in values_in(args[name])]
         viewed = values_in(args[signature.viewed]) if signature.viewed else ()
         for name in signature.unread:
@@ -50,13 +66,16 @@ class Builder:
         if signature.op == ops.ESCAPE and args["how"] in ("memory", "unseen"):
             self._last_export = self.nodes[-1] if args["how"] == "memory" else self._last_export
             self.forget(args["self"], place)
+            self._memory(args["self"]).is_public |= args["how"] == "memory"
         for position, target in enumerate(targets):
             if len(outputs) == len(targets):
                 self._write(target, outputs[position], whole=not self.uncertain)
+                if self._memory(target).is_public and signature.op not in ops.MOVES:
+                    self.forget(outputs[position], place)
             else:
                 self.forget(target, place, list(values_in(list(args.values()))))
         if signature.op == "set" and (sources := values_in(args.get("source"))):  # its schema shows no view
-            self.share(outputs, sources)
+            self.share((), [*outputs, *sources])
         return outputs
 
     def emit(self, op: str, args: dict[str, Any], metas: Sequence[Meta], place: Place) -> tuple[Value, ...]:
@@ -75,26 +94,24 @@ class Builder:
         if type(arg) is not Value:
             return arg
         value = self.latest(arg)
-        writes = self._writes.get(value)
-        if not writes or len(writes) == self._writes_seen.get(value, 0):
+        memory = self._memories.get(value)
+        if not memory or len(memory.writes) == self._writes_seen.get(value, 0):
             return value
         changed = Value("", value.shape, value.dtype)
-        args = {"self": value, "written": writes[self._writes_seen.get(value, 0) :]}
+        args = {"self": value, "written": memory.writes[self._writes_seen.get(value, 0) :]}
         self.nodes.append(Node(ops.OVERWRITTEN, args, (changed,), *place))
-        self._writes[changed], self._writes_seen[changed] = writes, len(writes)
+        self._join(changed, memory)
         self._successor[value] = changed
         return changed
 
     def share(self, views: Iterable[Value], bases: Iterable[Value]) -> None:
         """Notes that `views` may be the memory of any of `bases`."""
         first, *others = (self.latest(base) for base in bases)
-        writes = self._writes.setdefault(first, [])
+        memory = self._memory(first)
         for other in others:
-            self._merge(self._writes.setdefault(other, []), writes)
+            self._merge(self._memory(other), memory)
         for view in views:
-            self._writes[view] = writes
-            if writes:
-                self._writes_seen[view] = len(writes)
+            self._join(view, memory)
 
     def forget(self, target: Value, place: Place, inputs: Sequence[Value] = ()) -> None:
         """Notes a write of unknown content."""
@@ -103,9 +120,9 @@ class Builder:
 
     def _write(self, target: Value, result: Value, whole: bool) -> None:
         target = self.latest(target)
-        writes = self._writes[result] = self._writes.setdefault(target, [])
-        writes.append(result)
-        self._writes_seen[result] = len(writes)
+        memory = self._memory(target)
+        memory.writes.append(result)
+        self._join(result, memory)
         if whole:
             self._successor[target] = result
 
@@ -114,11 +131,42 @@ class Builder:
             value = self._successor[value]
         return value
 
-    def _merge(self, old: list[Value], new: list[Value]) -> None:
+    def overwritten(self) -> list[Value]:
+        """The values whose memory is written to after they are made."""
+        memories = self._memories.items()
+        return [value for value, memory in memories if len(memory.writes) > self._writes_seen.get(value, 0)]
+
+    def in_fork(self, number: int) -> list[Value]:
+        """All that is ever in the memory that a fork touches, since its other side may leave other aliases behind."""
+        memories = {self._memory(value) for value in self._in_forks[number]}
+        return [value for memory in memories for value in memory.values]
+
+    def _note(self, marker: str, args: dict[str, Any]) -> None:
+        tensors = values_in([args["self"], args.get("other")])
+        if tensors and marker == ops.SAME_MEMORY:
+            self.share((), tensors)
+        elif tensors:
+            self._in_forks[args["fork"]].add(tensors[0])
+
+    def _memory(self, value: Value) -> _Memory:
+        if value not in self._memories:
+            self._memories[value] = _Memory([value], is_public=value.origin in ("constant", "buffer"))
+        return self._memories[value]
+
+    def _join(self, value: Value, memory: _Memory) -> None:
+        """A new value in this memory, which shows all the writes so far."""
+        self._memories[value] = memory
+        memory.values.append(value)
+        if memory.writes:
+            self._writes_seen[value] = len(memory.writes)
+
+    def _merge(self, old: _Memory, new: _Memory) -> None:
         if old is not new:
-            new += old
-            for value in [value for value, writes in self._writes.items() if writes is old]:
-                self._writes[value] = new
+            new.values += old.values
+            new.writes += old.writes
+            new.is_public |= old.is_public
+            for value in old.values:
+                self._memories[value] = new
                 self._writes_seen.pop(value, None)
 
 
