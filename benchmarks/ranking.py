@@ -1,61 +1,77 @@
-"""Whether gradient scores rank layers as trials do. A trial quantizes one unit and runs the model on other data.
+"""Whether gradient scores rank layers as trials do, with 4-bit weights.
+
+A trial quantizes one unit and runs the model, on the batches that the gradients were taken on.
 
 python -m benchmarks.ranking --data DIR [MODEL ...]
 """
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from scipy.stats import spearmanr
 
 import quant
+from quant.calibration.samples import divide
 from quant.calibration.streamed import StreamedModel
 from quant.execution.running import Batches
-from quant.planning.sharing import sharing_groups
 from quant.runtime.runners import Float, Reading, running
+from quant.tuning.goals import Goal
+from quant.tuning.menus import damages_of
+from quant.tuning.scores import Scores
+from quant.tuning.search import Tuning, for_scoring
+from quant.tuning.sensitivity import Scorer
+from quant.tuning.units import Setting, plan_with
 
 from .protocol import load_task, mean_kl
 
-TRIAL_BATCHES = {"resnet18": 16, "distilbert": 32, "distilgpt2": 2}
-RECIPE = {"skip": [], "activations": "none", "weights": {"bits": 4, "rounding": "gptq"}}
+MODELS = ("resnet18", "distilbert", "distilgpt2")
+RECIPE = {"activations": "none", "weights": {"bits": 4}}
 
 
-def correlation(name: str, data: Path) -> tuple[int, float, float]:
-    """How many units there are, their rank correlation, and the sum of their scores over that of their trials."""
+def correlations(name: str, data: Path) -> Iterator[tuple[str, int, float, float]]:
+    """For each rounding: how many units there are, their rank correlation, and the scores' sum over the trials'."""
     task = load_task(name, data)
-    model, batches = task.source.model, list(Batches(task.calibration))
-    scores = quant.tune(model, batches, RECIPE, float_macs=1, cache=False).measured.sensitivity
-    plan = quant.make_plan(model, batches[0], RECIPE)
-    streamed = StreamedModel(model, plan, batches[0], batches)
-    quantization, held_out = streamed.quantization, list(Batches(task.evaluation[: TRIAL_BATCHES[name]]))
+    batches = list(Batches(task.calibration))
+    _, widest, menus = Tuning(task.source, quant.load_recipe(RECIPE), Goal("float_macs", 1)).menus(batches[0])
+    menus = [menu for menu in menus if menu.extras]
+    probed, others = for_scoring(divide(batches).fit, widest.totals.macs)
+    model, scores = StreamedModel(task.source.model, widest, batches[0], []), Scores(None, "")
+    Scorer(model, menus, "kl", scores).measure(probed, others)
+    damages, quantization = damages_of(menus, scores.layers), model.quantization
 
     def logits(runner: Float | Reading) -> list[torch.Tensor]:
-        with torch.no_grad(), running(runner):
-            outputs = [batch(quantization.model) for batch in held_out]
+        parameters = (name for name, _ in quantization.model.named_parameters())
+        with torch.no_grad(), model.store.loaded(parameters), running(runner):
+            outputs = [batch(quantization.model) for batch in {id(batch): batch for batch in probed}.values()]
         return [getattr(output, "logits", output).flatten(0, -2) for output in outputs]
 
-    pairs = []
-    with streamed.spool(None) as spool:
-        streamed.quantize(batches, spool)
-        with streamed.store.loaded(name for name, _ in quantization.model.named_parameters()):
-            reference = logits(Float(quantization))
-            for names in (names for names in sharing_groups(plan) if names[0] in scores):
-                own = {each: spool.get(each) for name in names for each in quantization.layers[name].weights.values()}
-                pairs.append((scores[names[0]], mean_kl(reference, logits(Reading(quantization, own.get)))))
-    scored, tried = zip(*pairs, strict=True)
-    return len(pairs), spearmanr(scored, tried).statistic, sum(scored) / sum(tried)
+    reference = logits(Float(quantization))
+    for rounding in ("nearest", "gptq"):
+        settings = {menu.unit: Setting(menu.unit.weight(rounding=rounding), "planned") for menu in menus}
+        layers = {name: widest.layers[name] for unit in settings for name in unit.layers}
+        quantization.configure(plan_with(widest.model_copy(update={"layers": layers}), settings))
+        with model.spool(None) as spool:
+            model.quantize(others if rounding == "gptq" else [], spool)
+            tried = []
+            for unit in settings:
+                own = (each for name in unit.layers for each in quantization.layers[name].weights.values())
+                tried.append(mean_kl(reference, logits(Reading(quantization, {q: spool.get(q) for q in own}.get))))
+        scored = [damage[setting] for damage, setting in zip(damages, settings.values(), strict=True)]
+        yield rounding, len(tried), spearmanr(scored, tried).statistic, sum(scored) / sum(tried)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(TRIAL_BATCHES)}")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--data", type=Path, required=True)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print("| Model | Units | Rank correlation | Scores / trials |\n|---|---|---|---|")
-    for name in options.models or TRIAL_BATCHES:
-        print("| {} | {} | {:.2f} | {:.2f} |".format(name, *correlation(name, options.data)), flush=True)
+    print("| Model | Rounding | Units | Rank correlation | Scores / trials |\n|---|---|---|---|---|")
+    for name in options.models or MODELS:
+        for row in correlations(name, options.data):
+            print("| {} | {} | {} | {:.2f} | {:.2f} |".format(name, *row), flush=True)
 
 
 if __name__ == "__main__":

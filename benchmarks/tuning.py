@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import quant
 from analyzer.capture.inputs import read_example
+from quant.onnx.session import Session
+from quant.runtime.quantization import quantization_of
+from quant.runtime.runners import Reading, running
 from quant.tuning.costs import point
 
 from .protocol import load_task, mean_kl
@@ -47,21 +49,29 @@ class Bench:
     def plan(self, recipe: Any) -> quant.Plan:
         return quant.make_plan(self.model, self.example, recipe)
 
-    def tuned(self, recipe: Any, **goal: float) -> quant.Plan:
-        """The first budget of a row starts with no scores. Later ones reuse them."""
-        return quant.tune(self.model, self.task.calibration, recipe, cache=self.scratch, **goal)
+    def measure(self, series: str, recipe: Any, suffix: str = "", **goal: float) -> float:
+        """Returns the CPU seconds of planning or tuning, calibrating and writing.
 
-    def measure(self, series: str, make: Callable[[], quant.Plan], deploy: Callable[[Any], Any] | None = None) -> float:
-        """Returns the CPU seconds of planning and calibration."""
+        The first budget of a row starts with no scores, and later ones reuse them.
+        """
+        self.path = self.scratch / f"{len(self.results)}{suffix}"
         start = time.process_time()
-        plan = make()
-        prepared = quant.prepare(self.model, plan, self.example)
-        quant.calibrate(prepared, self.task.calibration)
+        options = {"example": self.example, "check": False, "cache": self.scratch / "cache"}
+        plan = quant.quantize(self.model, self.task.calibration, self.path, recipe, **options, **goal).plan
         seconds = time.process_time() - start
         cost = point(plan, 0)
-        logits = self.task.logits(deploy(prepared) if deploy else prepared)
+        logits = self.task.logits(Session(self.path)) if suffix else self.simulated()
         self.record(series, cost.weight_bits, f"{cost.float_macs:.1%}", cost.bytes / 1e6, logits, seconds)
         return seconds
+
+    def simulated(self) -> list[torch.Tensor]:
+        """Each weight is decoded once, and not at every call."""
+        prepared = quant.load(self.path, self.model, self.example)
+        quantization = quantization_of(prepared)
+        stored = quantization.stored_weights()
+        tensors = {each: each.tensor(quantization.parameter_of(weight.parameter)) for each, weight in stored.items()}
+        with running(Reading(quantization, tensors.get)):
+            return self.task.logits(prepared)
 
     def record(self, series: str, bits: float, macs: str, megabytes: float, logits: list, seconds: float) -> None:
         score = self.task.score(logits)
@@ -75,11 +85,11 @@ class Bench:
 
 def weight_bits(bench: Bench, budgets: tuple[int, ...]) -> float:
     """8-bit inputs. Returns the seconds that the first budget took."""
-    seconds = [bench.measure("tuned", partial(bench.tuned, "int8", weight_bits=bits)) for bits in budgets]
+    seconds = [bench.measure("tuned", "int8", weight_bits=bits) for bits in budgets]
     for rounding in ("gptq", "nearest"):
         for bits in budgets:
             recipe = {"skip": [], "weights": {"bits": bits, "rounding": rounding}}
-            bench.measure(f"uniform, {rounding}", partial(bench.plan, recipe))
+            bench.measure(f"uniform, {rounding}", recipe)
     return seconds[0]
 
 
@@ -103,27 +113,23 @@ def resnet18(bench: Bench, options: argparse.Namespace) -> None:
 
 def four_bit_inputs(bench: Bench, options: argparse.Namespace) -> None:
     share = 1 - bench.plan("int4").totals.macs_quantized
-    bench.measure("structural", partial(bench.plan, "int4"))
-    bench.measure("structural, gptq", partial(bench.plan, {"extends": "int4", "weights": {"rounding": "gptq"}}))
-    bench.measure("tuned", partial(bench.tuned, "int4", float_macs=share))
+    bench.measure("structural", "int4")
+    bench.measure("structural, gptq", {"extends": "int4", "weights": {"rounding": "gptq"}})
+    bench.measure("tuned", "int4", float_macs=share)
 
 
 def on_onnx_runtime(bench: Bench, options: argparse.Namespace) -> None:
     from quant.onnx.check import export_float, relative_times, size_of
-    from quant.onnx.session import Session
 
     paths = [bench.scratch / "float.onnx"]
     export_float(bench.model, bench.example, paths[0])
 
-    def deploy(prepared: Any) -> Session:
-        paths.append(bench.scratch / f"{len(paths)}.onnx")
-        quant.export_onnx(prepared, bench.example, paths[-1])
-        return Session(paths[-1])
-
     recipe = "onnx-transformer"
     share = 1 - bench.plan(recipe).totals.macs_quantized
-    bench.measure("recipe", partial(bench.plan, recipe), deploy)
-    bench.measure("tuned", partial(bench.tuned, recipe, float_macs=share), deploy)
+    bench.measure("recipe", recipe, suffix=".onnx")
+    paths.append(bench.path)
+    bench.measure("tuned", recipe, float_macs=share, suffix=".onnx")
+    paths.append(bench.path)
     calls = [read_example(batch) for batch in bench.task.evaluation[:8]]
     ratios = relative_times([Session(path) for path in paths], calls, 16)
     files = [f"{ratio:.2f} ({size_of(path) / 1e6:.0f} MB)" for ratio, path in zip(ratios, paths, strict=True)]
@@ -133,10 +139,10 @@ def on_onnx_runtime(bench: Bench, options: argparse.Namespace) -> None:
 def language_model(bench: Bench, options: argparse.Namespace) -> None:
     """Weights only. Four bits with a 32-bit scale for every 64 weights make 4.5."""
     recipe = {"extends": "w4a16", "skip": []}
-    bench.measure("tuned", partial(bench.tuned, recipe | {"weights": {"group_size": 64}}, weight_bits=4.5))
+    bench.measure("tuned", recipe | {"weights": {"group_size": 64}}, weight_bits=4.5)
     for rounding in ("gptq", "nearest"):
         uniform = recipe | {"weights": {"group_size": 64, "rounding": rounding}}
-        bench.measure(f"uniform, {rounding}", partial(bench.plan, uniform))
+        bench.measure(f"uniform, {rounding}", uniform)
 
 
 ROWS: dict[str, tuple[str, Callable[[Bench, argparse.Namespace], Any]]] = {

@@ -113,7 +113,7 @@ class Tuning:
     ) -> Plan:
         check_metric(metric)
         place, calls = None if device is None else usable_device(device), list(Batches(batches))
-        structural, widest, menus = self._menus(calls[0])
+        structural, widest, menus = self.menus(calls[0])
         samples = divide(self._in_pieces(calls))
         if not samples.aside:
             raise QuantplanError("Tuning needs at least two samples, as it keeps some aside. Give more data.")
@@ -126,7 +126,7 @@ class Tuning:
         macs_per_sample = widest.totals.macs / sample_count(calls[0])
         runs = WholeRuns(model, samples, metric, scores, cache, macs_per_sample * count(calls) < CHEAP_MACS)
         if (scorer := Scorer(model, menus, metric, scores)).missing() or not scores.metric:
-            scorer.measure(*_for_scoring(samples.fit, macs_per_sample))
+            scorer.measure(*for_scoring(samples.fit, macs_per_sample))
         tell(f"The damage is {scores.metric}, as {scores.why}. Choose another with --metric.")
 
         damages = damages_of(menus, scores.layers)
@@ -149,7 +149,7 @@ class Tuning:
             tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
         return plan
 
-    def _menus(self, example: Arguments) -> tuple[Plan, Plan, list[Menu]]:
+    def menus(self, example: Arguments) -> tuple[Plan, Plan, list[Menu]]:
         """The recipe's plan, the plan that skips nothing, and what each unit may have. Refuses an impossible goal."""
         model, recipe, goal = self._model, self._recipe, self._goal
         with examined(model, example, recipe.transforms, "eager", opaque=self._opaque) as (facts, _):
@@ -181,7 +181,7 @@ class Tuning:
         return pieces
 
 
-def _for_scoring(fit: list[Arguments], macs_per_sample: float) -> tuple[list[Arguments], list[Arguments]]:
+def for_scoring(fit: list[Arguments], macs_per_sample: float) -> tuple[list[Arguments], list[Arguments]]:
     """Batches to take gradients on, and others for GPTQ's statistics. Of costly data, half is enough for both."""
     is_costly = len(fit) >= _MANY_BATCHES and macs_per_sample * count(fit) > _COSTLY_MACS
     stride = 4 if is_costly else 2
