@@ -1,6 +1,6 @@
 """Measured plans against uniform and structural ones. Plans see only the calibration data.
 
-python -m benchmarks.tuning --data DIR [ROW ...] [--mct-python PYTHON] [--charts FOLDER]
+python -m benchmarks.tuning --data DIR [ROW ...] [--mct-python PYTHON]
 """
 
 import argparse
@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +24,6 @@ from quant.tuning.costs import point
 from .protocol import load_task, mean_kl
 
 
-@dataclass(frozen=True)
-class Result:
-    series: str
-    megabytes: float
-    quality: float
-
-
 class Bench:
     """One model, its data and what has been measured of it."""
 
@@ -40,7 +32,7 @@ class Bench:
         self.model, self.example = self.task.source.model.float(), self.task.calibration[0]
         self.reference = self.task.logits(self.model)
         self.float_score = self.task.score(self.reference)
-        self.results: list[Result] = []
+        self.count = 0
         print(f"| plan | weight bits | float MACs | MB | {self.task.metric} | agreement | KL | CPU s |")
         print("|---" * 8 + "|")
         size = self.plan("int8").totals.bytes_before / 1e6
@@ -54,7 +46,8 @@ class Bench:
 
         The first budget of a row starts with no scores, and later ones reuse them.
         """
-        self.path = self.scratch / f"{len(self.results)}{suffix}"
+        self.count += 1
+        self.path = self.scratch / f"{self.count}{suffix}"
         start = time.process_time()
         options = {"example": self.example, "check": False, "cache": self.scratch / "cache"}
         plan = quant.quantize(self.model, self.task.calibration, self.path, recipe, **options, **goal).plan
@@ -75,7 +68,6 @@ class Bench:
 
     def record(self, series: str, bits: float, macs: str, megabytes: float, logits: list, seconds: float) -> None:
         score = self.task.score(logits)
-        self.results.append(Result(series, megabytes, score.quality))
         print(
             f"| {series} | {bits:.2f} | {macs} | {megabytes:.1f} | {score.quality:.1f} "
             f"| {score.agreement(self.float_score):.1f}% | {mean_kl(self.reference, logits):.3g} | {seconds:.0f} |",
@@ -86,10 +78,7 @@ class Bench:
 def weight_bits(bench: Bench, budgets: tuple[int, ...]) -> float:
     """8-bit inputs. Returns the seconds that the first budget took."""
     seconds = [bench.measure("tuned", "int8", weight_bits=bits) for bits in budgets]
-    for rounding in ("gptq", "nearest"):
-        for bits in budgets:
-            recipe = {"skip": [], "weights": {"bits": bits, "rounding": rounding}}
-            bench.measure(f"uniform, {rounding}", recipe)
+    bench.measure("uniform, gptq", {"skip": [], "weights": {"bits": budgets[0], "rounding": "gptq"}})
     return seconds[0]
 
 
@@ -114,7 +103,6 @@ def resnet18(bench: Bench, options: argparse.Namespace) -> None:
 def four_bit_inputs(bench: Bench, options: argparse.Namespace) -> None:
     share = 1 - bench.plan("int4").totals.macs_quantized
     bench.measure("structural", "int4")
-    bench.measure("structural, gptq", {"extends": "int4", "weights": {"rounding": "gptq"}})
     bench.measure("tuned", "int4", float_macs=share)
 
 
@@ -140,9 +128,7 @@ def language_model(bench: Bench, options: argparse.Namespace) -> None:
     """Weights only. Four bits with a 32-bit scale for every 64 weights make 4.5."""
     recipe = {"extends": "w4a16", "skip": []}
     bench.measure("tuned", recipe | {"weights": {"group_size": 64}}, weight_bits=4.5)
-    for rounding in ("gptq", "nearest"):
-        uniform = recipe | {"weights": {"group_size": 64, "rounding": rounding}}
-        bench.measure(f"uniform, {rounding}", uniform)
+    bench.measure("uniform, gptq", recipe | {"weights": {"group_size": 64, "rounding": "gptq"}})
 
 
 ROWS: dict[str, tuple[str, Callable[[Bench, argparse.Namespace], Any]]] = {
@@ -154,29 +140,11 @@ ROWS: dict[str, tuple[str, Callable[[Bench, argparse.Namespace], Any]]] = {
 }
 
 
-def chart(bench: Bench, title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(4.8, 3.2), layout="constrained")
-    axes = figure.subplots()
-    axes.axhline(bench.float_score.quality, color="grey", linestyle=":", label="float")
-    for series, marker in zip(dict.fromkeys(each.series for each in bench.results), "os^D", strict=False):
-        points = sorted((each.megabytes, each.quality) for each in bench.results if each.series == series)
-        axes.plot(*zip(*points, strict=True), marker=marker, label=series)
-    axes.set(title=title, xlabel="size (MB)", ylabel=bench.task.metric)
-    sizes = [each.megabytes for each in bench.results]
-    axes.set_xlim(0.9 * min(sizes), 1.1 * max(sizes))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(fontsize="small", frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--mct-python", help="a Python that has model-compression-toolkit, torch and timm")
-    parser.add_argument("--charts", type=Path, help="a folder for charts of quality against size")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(unknown)}")
@@ -187,8 +155,6 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             bench = Bench(model, options.data, Path(scratch))
             run(bench, options)
-        if options.charts:
-            chart(bench, row, options.charts / f"tuning-{row}.png")
 
 
 if __name__ == "__main__":

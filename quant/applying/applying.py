@@ -1,5 +1,7 @@
 """Carries out a plan: calibrates block by block, writes the result, and checks it."""
 
+import glob
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +68,7 @@ class Job:
                     self._check(model, spool, data.aside, outcome)
                     outcome.checked_on = origin
                 spool.remove()
+                self._remove_abandoned()
         return outcome
 
     def _divided(self, batches: Sequence[Arguments], example: Arguments) -> tuple[Samples, str]:
@@ -81,11 +84,19 @@ class Job:
         if self.cache and (tuned := tuned_folder(self.cache, key)).is_dir():
             self.tell("Using the weights that tuning has already rounded.")
             return tuned
-        output = self.writer.path.resolve()
-        folder = output.with_name(f".{output.name}.quantplan-{key}")
+        folder = self.writer.path.resolve().with_name(f"{self._prefix}{key}")
         if folder.is_dir():
             self.tell("Going on from an interrupted run.")
         return folder
+
+    @property
+    def _prefix(self) -> str:
+        return f".{self.writer.path.resolve().name}.quantplan-"
+
+    def _remove_abandoned(self) -> None:
+        """What interrupted runs with another plan or other data have left for the same output."""
+        for folder in self.writer.path.resolve().parent.glob(f"{glob.escape(self._prefix)}*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _check(self, model: StreamedModel, spool: Spool, batches: list[Arguments], outcome: Outcome) -> None:
         if measured := self.writer.measure(batches, self.metric):

@@ -17,20 +17,21 @@ from torch import Tensor, nn
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, map_tensors, tensors_in
+from analyzer.errors import brief
 from analyzer.passes.blocks import Block, Cuts
 
 from ..progress import Progress
 from .interceptor import Forward
 from .running import evaluating, run_batch
 from .shelf import Shelf
-from .snapshot import Snapshot
+from .snapshot import Caches, Snapshot
 from .weight_store import WeightStore, stand_in
 
 _MAX_STAND_INS = 8  # shapes
 
 
 class UnexpectedPath(QuantplanError):
-    """A batch ran other blocks than the one from which the cuts were found."""
+    """The model did not run as it did when the cuts were found."""
 
 
 @dataclass
@@ -143,18 +144,18 @@ class Driver:
 
     def each_batch(self, block: Block) -> Iterator[tuple[int, Arguments]]:
         """A model may cache what it made from its weights, so each pass over the data starts from the same state."""
-        snapshot = Snapshot(self._modules[block.index], contents=False)
+        caches = Caches(self._modules[block.index])
         for position, batch in enumerate(self.batches):
             yield position, batch
             self._tick()
-        snapshot.restore()
+        caches.restore()
 
     @contextmanager
     def forgetting(self, block: Block) -> Iterator[None]:
         """For lanes that take turns, so that none finds what another has cached."""
-        snapshot = Snapshot(self._modules[block.index], contents=False)
+        caches = Caches(self._modules[block.index])
         yield
-        snapshot.restore()
+        caches.restore()
 
     def run(self, block: Block, lane: Lane, position: int, batch: Arguments, keep: bool = True) -> Any:
         """Runs a block on one batch. For the last block, returns the model's output."""
@@ -170,6 +171,12 @@ class Driver:
                 visit.result = run_batch(self.model, batch.for_model(self.model))
         except _Done:
             return visit
+        except QuantplanError as fault:
+            if block.index and not visit.is_inside and fault.__cause__ and not isinstance(fault, UnexpectedPath):
+                raise UnexpectedPath(
+                    f"The code around the model's blocks failed with {brief(fault.__cause__)}."
+                ) from fault
+            raise
         finally:
             self._visit = None
         if len(self.blocks) > 1 and visit.reached != len(self.blocks):

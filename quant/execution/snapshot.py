@@ -22,18 +22,40 @@ class Snapshot:
     def restore(self) -> None:
         for module, cls, attributes in self._modules:
             module.__class__ = cls
-            for key, (item, content) in attributes.items():
-                if content is not None:  # in place, because hook handles point at these very containers
-                    item.clear()
-                    (item.extend if type(item) is list else item.update)(content)
-                vars(module)[key] = item
-            for key in vars(module).keys() - attributes.keys():
-                del vars(module)[key]
+            _put_back(vars(module), attributes, vars(module).keys() - attributes.keys())
         for tensor, data, requires_grad, numbers in self._tensors:
             if numbers is not None:
                 with torch.inference_mode(data.is_inference()):
                     tensor.data = data if data.is_meta or torch.equal(data, numbers) else data.copy_(numbers)
                     tensor.requires_grad_(requires_grad)
+
+
+class Caches:
+    """What modules may fill while they run: their attributes and buffers.
+
+    Hooks are left out. A parent may add some to its children on its first call, and remember that it has.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = [(vars(module), _copied(_own(vars(module)))) for module in model.modules()]
+
+    def restore(self) -> None:
+        for current, kept in self._modules:
+            _put_back(current, kept, _own(current).keys() - kept.keys())
+
+
+def _own(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in attributes.items() if "hook" not in key}
+
+
+def _put_back(current: dict[str, Any], kept: dict[str, tuple[Any, Any]], added: set[str]) -> None:
+    for key, (item, content) in kept.items():
+        if content is not None:  # in place, because hook handles point at these very containers
+            item.clear()
+            (item.extend if type(item) is list else item.update)(content)
+        current[key] = item
+    for key in added:
+        del current[key]
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

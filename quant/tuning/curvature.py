@@ -104,13 +104,13 @@ class Backward:
         for (layer, name), weight in runner.weights.items():
             if weight.grad is None:
                 continue
-            if not weight.grad.isfinite().all():
-                raise NoGradient(f"the gradient of {name} is not finite")
             layout = layer.place.weights[name]
             if (layer.name, name) not in self.curvatures:
                 groups = layer.place.groups if width_of(layer) else 1
                 self.curvatures[layer.name, name] = Curvature(groups, layout.height, layout.width)
             self.curvatures[layer.name, name].add(layout.rows(weight.grad))
+            if not self.curvatures[layer.name, name].rows.isfinite().all():
+                raise NoGradient(f"the gradient of {name} is not finite")
 
 
 class _Recording(Float):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import pytest
 import torch
@@ -134,6 +135,20 @@ def test_batches_that_take_another_path_are_run_as_one_block(tmp_path, monkeypat
         quant.quantize(model, batches, tmp_path / "out", plan=plan)
     loaded = quant.load(tmp_path / "out", model, batches[0])
     assert torch.equal(run(loaded, batches[2]), run(whole(model, plan, batches, monkeypatch), batches[2]))
+
+
+def test_hooks_that_a_model_adds_on_its_first_call_keep_working(tmp_path):
+    body = zoo.llama(num_hidden_layers=3)[0].model
+
+    def forward(self, ids):
+        return self.head(self.body(ids, output_hidden_states=True, use_cache=False).hidden_states[-2])
+
+    model, batches = zoo.Lambda(forward, body=body, head=nn.Linear(32, 8)), [each["input_ids"] for each in texts(3)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="quant")
+        outcome = quant.quantize(model, batches, tmp_path / "out", GPTQ)
+    assert outcome.blocks > 3
+    assert outcome.evaluation.verdict == "kept"
 
 
 def test_a_model_that_writes_to_its_weights_is_left_as_it_was(tmp_path):
