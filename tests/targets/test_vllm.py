@@ -83,9 +83,11 @@ def test_experts_get_dynamic_inputs_and_balance_is_dropped():
     assert any("smooth" in warning for warning in plan.warnings)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("gpt2", "Conv1D"), ("GptOss", "one tensor"), ("tied", "tied weight")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("gpt2", "Conv1D"), ("GptOss", "one tensor"), ("tied", "tied weight"), ("mixed", "routers")]
+)
 def test_what_the_format_cannot_hold_stays_in_float(name, cause):
-    plan = plan_for(name, skip=["router"])
+    plan = plan_for(name, rules=[{"match": "*", "action": "quantize"}])
     assert any(cause in layer.why and not layer.quantized for layer in plan.layers.values())
     assert any(cause in warning for warning in plan.warnings)
 

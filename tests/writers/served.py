@@ -54,6 +54,7 @@ _WIDTHS = [
     {"kind": "experts", "weights": {"bits": 6, "asymmetric": False, "group_size": 32}},
     *({"role": role, "action": "skip"} for role in ("router", "expert_gate", "direct")),
 ]
+_TOWERS = {"role": "tower", "action": "quantize"}
 RECIPES = {
     "w4a16": _NEAREST,
     "asymmetric": {**_NEAREST, "weights": {"rounding": "nearest", "asymmetric": True}},
@@ -65,8 +66,8 @@ RECIPES = {
     "fp8": "vllm-fp8",
     "nvfp4": {"extends": "vllm-nvfp4", "weights": {"rounding": "nearest"}},
     "mxfp4": {"extends": "vllm-mxfp4", "weights": {"rounding": "nearest"}},
-    "towers": {**_NEAREST, "weights": {"rounding": "nearest", "group_size": 32}, "skip": ["last", "embedding"]},
-    "embedding": {**_NEAREST, "skip": []},
+    "towers": {**_NEAREST, "weights": {"rounding": "nearest", "group_size": 32}, "rules": [_TOWERS]},
+    "embedding": {"extends": "w4a16", "skip": []},
     "float experts": {**_NEAREST, "rules": [{"kind": "experts", "action": "skip"}]},
 }
 

@@ -18,6 +18,7 @@ from tests.writers.served import MODELS, RECIPES, build, errors, load, logits, w
 
 pytestmark = needs_current_loader
 
+SIZE = 130_000
 CASES = [
     *(("Llama", recipe) for recipe in ("w4a16", "any widths", "w8a8", "static", "fp8", "nvfp4", "mxfp4", "embedding")),
     *(("Mixtral", recipe) for recipe in ("asymmetric", "w8a8", "mxfp4", "float experts")),
@@ -66,15 +67,15 @@ def test_shards_replace_an_earlier_result(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_tuned_to_a_size_from_disk_and_keeps_its_tokenizer(tmp_path):
-    model, example = build("Mixtral", torch.bfloat16)
+    model, example = build("Qwen2Moe", torch.bfloat16)
     model.save_pretrained(tmp_path / "float")
     tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template="hello").save_pretrained(tmp_path / "float")
     batches, folder = [zoo.tokens(16) for _ in range(4)], tmp_path / "served"
     outcome = quant.quantize(
-        str(tmp_path / "float"), batches, folder, format="compressed-tensors", size=190_000, cache=False, check=False
+        str(tmp_path / "float"), batches, folder, format="compressed-tensors", size=SIZE, cache=False, check=False
     )
-    assert 170_000 < outcome.size == (folder / "model.safetensors").stat().st_size <= 190_000
+    assert 0.9 * SIZE < outcome.size == (folder / "model.safetensors").stat().st_size <= SIZE
     assert not any("vLLM" in warning for warning in outcome.warnings)
     assert AutoTokenizer.from_pretrained(folder).chat_template == "hello"
     assert relative_error(logits(AutoModelForCausalLM.from_pretrained(folder), example), logits(model, example)) < 0.2

@@ -12,6 +12,19 @@ EXPERT_TILE = 128  # Marlin takes experts per channel only where this divides th
 
 def out_of_reach(layer: LayerPlan) -> str | None:
     """Why a layer cannot be served quantized, whatever its setting."""
+    return built_in_float(layer) or without_form(layer)
+
+
+def built_in_float(layer: LayerPlan) -> str | None:
+    if layer.kind == "embedding":
+        return "vLLM builds most models' embeddings in float"
+    if {"router", "expert_gate"} & {*layer.roles}:
+        return "vLLM builds routers and the gates of shared experts in float"
+    return None
+
+
+def without_form(layer: LayerPlan) -> str | None:
+    """Why a checkpoint cannot hold a layer quantized."""
     if layer.kind == "experts":
         is_cut = not layer.saved_reshaped and any("*" in name for name in layer.saved_as)
         return None if is_cut else "compressed-tensors has no form for experts that are saved as one tensor"
@@ -75,8 +88,6 @@ def _choose_format(setting: Setting, layer: LayerPlan, width: int) -> None:
         reason = f"compressed-tensors has no {weight.format}"
     elif weight.blocks and width % weight.blocks.size:
         reason = f"{weight.format} blocks do not divide width {width}"
-    elif layer.kind == "embedding":
-        reason = "vLLM's embeddings are integers"
     elif weight.format == "fp8" and is_expert(layer) and not layer.input:
         reason = "vLLM refuses fp8 experts without quantized inputs"
     elif weight.format == "nvfp4" and layer.kind == "experts":
@@ -92,7 +103,7 @@ def _fit_integers(setting: Setting, layer: LayerPlan) -> None:
     if setting.weight.asymmetric and not takes_zero_points(layer, bits):
         reason = "transformers loads no zero points for experts"
         setting.change_weight(
-            reason if layer.kind == "experts" else "vLLM's usual kernels take zero points only on 4-bit linears",
+            reason if layer.kind == "experts" else "vLLM's usual kernels take zero points only with 4 bits",
             asymmetric=False,
         )
 

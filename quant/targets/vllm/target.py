@@ -13,7 +13,7 @@ from ..target import Target
 from .fusion import expert_blocks, fused_linears
 from .kernels import GROUP_SIZES, WEIGHT_BITS, objection
 from .schemes import HELD_FORMATS, scheme_of
-from .settling import EXPERT_TILE, is_expert, nearest_served, out_of_reach, takes_zero_points
+from .settling import EXPERT_TILE, built_in_float, is_expert, nearest_served, out_of_reach, takes_zero_points
 
 WEIGHT_ONLY_TRANSFORMS = ("smooth",)  # the others change the model's code, which a checkpoint does not carry
 
@@ -23,6 +23,7 @@ _HALF_TYPES = ("float16", "bfloat16")
 class Vllm(Target):
     name = "vllm"
     file_format = "compressed-tensors"
+    shares_settings_by_input = False  # only where it fuses the layers
 
     def refusal(self, layer: LayerPlan) -> str | None:
         return out_of_reach(layer) or _against_setting(layer)
@@ -68,7 +69,7 @@ class Vllm(Target):
         """What it has against the settings of a plan that was edited, or made for another target."""
         refused = defaultdict(list)
         for name, layer in plan.layers.items():
-            if layer.quantized and (reason := _against_setting(layer)):
+            if layer.quantized and (reason := built_in_float(layer) or _against_setting(layer)):
                 refused[reason].append(name)
         for names in self.fused(plan):
             if len({scheme_of(plan.layers[name]) for name in names}) > 1:

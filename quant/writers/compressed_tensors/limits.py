@@ -9,7 +9,7 @@ from ...planning.plan import LayerPlan, Plan
 from ...targets import TARGETS
 from ...targets.vllm.fusion import expert_blocks
 from ...targets.vllm.schemes import HELD_FORMATS, scheme_of
-from ...targets.vllm.settling import out_of_reach
+from ...targets.vllm.settling import without_form
 from ...targets.vllm.target import WEIGHT_ONLY_TRANSFORMS
 
 _CURE = "Make the plan with a recipe that has `target: vllm`, such as vllm-w4a16."
@@ -41,7 +41,7 @@ def refuse_what_is_not_held(plan: Plan) -> None:
 
 
 def _not_held(layer: LayerPlan) -> str | None:
-    if reason := out_of_reach(layer):
+    if reason := without_form(layer):
         return reason
     if layer.weight is None:
         return "it has no form for an input that is quantized alone"

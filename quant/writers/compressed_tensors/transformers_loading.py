@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import gcd
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from ...planning.name_patterns import named
 from ...planning.plan import LayerPlan, Plan
 from ...sources.saved_layout import SavedLayout
+from ...targets.vllm.kernels import GROUP_SIZES
 from ...targets.vllm.schemes import scheme_of
 from .tensors import is_packed
 
@@ -44,19 +46,16 @@ class TransformersLoading:
 
     def as_written(self) -> "TransformersLoading":
         """Where it needs one scheme and only the groups differ, all get the finest. Repeating a scale loses nothing."""
-        schemes = {scheme_of(layer) for layer in self._modules.values()}
-        finest = min((weights.size for weights, _ in schemes if weights and weights.size), default=None)
-        if len(schemes) == 1 or finest is None:
+        weights = {name: layer.weight for name, layer in self._modules.items() if layer.weight and not layer.input}
+        spans = [weight.group_size or self._modules[name].size.width for name, weight in weights.items()]
+        finest = next((size for size in GROUP_SIZES if gcd(*spans) % size == 0), None)
+        if finest is None or len({weight.group_size for weight in weights.values()}) < 2:
             return self
         layers = dict(self.plan.layers)
-        for name, layer in self._modules.items():
-            weight = layer.weight
-            if not weight or weight.format != "int" or weight.granularity == "tensor" or layer.input:
-                return self
-            if (weight.group_size or layer.size.width) % finest:
-                return self
-            regrouped = weight.model_copy(update={"granularity": "group", "group_size": finest})
-            layers[name] = layer.model_copy(update={"weight": regrouped})
+        for name, weight in weights.items():
+            if weight.format == "int" and weight.granularity != "tensor":
+                regrouped = weight.model_copy(update={"granularity": "group", "group_size": finest})
+                layers[name] = layers[name].model_copy(update={"weight": regrouped})
         alike = replace(self, plan=self.plan.model_copy(update={"layers": layers}))
         return alike if alike.must_dequantize else self
 
