@@ -22,24 +22,35 @@ class ParameterTable(dict[str, Any]):
         super().__setitem__(name, tensor)
 
 
-class ParameterGuard:
-    """Copies a parameter only when the model is about to write to it, since weights may be large."""
+class WriteGuard:
+    """Copies a tensor only when the model is about to write to it, since weights may be large."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.backups: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._backups: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self._by_storage: dict[int, list[Tensor]] = {}
-        for parameter in parameters:
-            self._by_storage.setdefault(storage_of(parameter), []).append(parameter)
+        for tensor in tensors:
+            self.watch(tensor)
 
-    def before_write(self, tensor: Tensor) -> None:
-        for parameter in self._by_storage.get(storage_of(tensor), ()):
-            if id(parameter) not in self.backups:
+    @property
+    def saved_parameters(self) -> bool:
+        return any(isinstance(tensor, nn.Parameter) for tensor, _, _ in self._backups.values())
+
+    def has_saved(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._backups
+
+    def watch(self, tensor: Tensor) -> None:
+        self._by_storage.setdefault(storage_of(tensor), []).append(tensor)
+
+    def before_write(self, target: Tensor) -> None:
+        for tensor in self._by_storage.get(storage_of(target), ()):
+            if id(tensor) not in self._backups:
                 with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                    self.backups[id(parameter)] = parameter, parameter.data, parameter.data.clone()
+                    self._backups[id(tensor)] = tensor, tensor.data, tensor.data.clone()
 
     def restore(self) -> None:
-        for parameter, data, content in self.backups.values():
-            parameter.data = data.copy_(content)
+        for tensor, data, content in self._backups.values():
+            with torch.inference_mode(data.is_inference()):
+                tensor.data = data.copy_(content)
 
 
 def storage_of(tensor: Tensor) -> int:

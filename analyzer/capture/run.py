@@ -20,7 +20,7 @@ from .isolation import base_names, class_name, on_loan, quiet_and_seeded
 from .markers import MARKERS
 from .normalise import Normalised, normalise
 from .opaque import Opaque
-from .parameters import ParameterGuard, ParameterTable, slot_of
+from .parameters import ParameterTable, WriteGuard, slot_of
 from .state import Changes, State
 from .torchscript import is_scripted, paused
 from .watcher import Watcher
@@ -47,7 +47,7 @@ def meta_of(tensor: Tensor) -> Meta:
 def isolated_run(model: nn.Module, example: Arguments, opaque: Sequence[Opaque]) -> Iterator["Run"]:
     """A run that is ready to execute. After the block, the model is as it was."""
     with quiet_and_seeded(model), torch.no_grad(), on_loan(model) as lent:
-        guard = ParameterGuard(parameter for parameter in lent.parameters() if not parameter.is_meta)
+        guard = WriteGuard(parameter for parameter in lent.parameters() if not parameter.is_meta)
         run = Run(lent, example, opaque, StandIns(), guard)
         try:
             yield run
@@ -58,7 +58,7 @@ def isolated_run(model: nn.Module, example: Arguments, opaque: Sequence[Opaque])
 
 class Run:
     def __init__(
-        self, model: nn.Module, example: Arguments, opaque: Sequence[Opaque], stand_ins: StandIns, guard: ParameterGuard
+        self, model: nn.Module, example: Arguments, opaque: Sequence[Opaque], stand_ins: StandIns, guard: WriteGuard
     ) -> None:
         self.model, self.opaque, self.stand_ins = model, opaque, stand_ins
         self._example, self._guard = example, guard
@@ -66,7 +66,7 @@ class Run:
         self.modules = dict(model.named_modules())
         with torch.inference_mode():  # as the results that stand in for their views will be
             stand_ins.install(self.modules.values())
-        self.state = State(model)
+        self.state = State(model, guard)
         self.changes = Changes()  # what the run did to that state
         self.is_later_call = False
         self.builder = GraphBuilder()
@@ -127,7 +127,7 @@ class Run:
             frontend=frontend,
             to_html=graph_html,
             calls=tuple(call._replace(returned=tuple(map(final.value, call.returned))) for call in calls),
-            writes_parameters=bool(self._guard.backups),
+            writes_parameters=self._guard.saved_parameters,
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
             forks=tuple(self._passed_forks(final)),
             overwritten=frozenset(final.values(self.builder.overwritten())),

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from .holders import Contents, contents, reachable, refill
 from .inputs import tensors_in
+from .parameters import WriteGuard
 from .torchscript import is_scripted, paused
 
 _ATOMS = frozenset([bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size])
+_LARGE = 2**16  # elements
 
 
 class _Change(IntEnum):
@@ -69,6 +71,23 @@ class _SavedTensor:
         return self._tensor.dtype == self._numbers.dtype and torch.equal(self._tensor, self._numbers)
 
 
+class _GuardedTensor:
+    """A large tensor, such as an offloaded weight. The guard copies it if need be, and puts it back."""
+
+    def __init__(self, tensor: Tensor, guard: WriteGuard) -> None:
+        self._tensor, self._guard = tensor, guard
+        guard.watch(tensor)
+
+    def change(self, stored: list[Tensor]) -> _Change:
+        if not self._guard.has_saved(self._tensor):
+            return _Change.NONE
+        stored.append(self._tensor)
+        return _Change.TENSOR
+
+    def restore(self) -> None:
+        pass
+
+
 class _SavedArray(NamedTuple):
     array: np.ndarray
     numbers: np.ndarray
@@ -92,20 +111,21 @@ class _SavedGenerator(NamedTuple):
         self.generator.set_state(self.state)
 
 
-_Saved = _SavedHolder | _SavedTensor | _SavedArray | _SavedGenerator
+_Saved = _SavedHolder | _SavedTensor | _GuardedTensor | _SavedArray | _SavedGenerator
 
 
 class State:
     """A model's state at one moment, however deep in containers, objects, classes or closures it lies."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, guard: WriteGuard | None = None) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._saved: dict[int, _Saved] = {}
         self._held_by: dict[int, list[int]] = defaultdict(list)
+        buffers = set(map(id, model.buffers()))  # kernels update these in ways that no guard sees
         pending: list[object] = list(model.modules())
         while pending:
             item = pending.pop()
-            if id(item) in self._saved or not (saved := _save(item)):
+            if id(item) in self._saved or not (saved := _save(item, None if id(item) in buffers else guard)):
                 continue
             self._saved[id(item)] = saved
             for part in reachable(item, saved.contents) if isinstance(saved, _SavedHolder) else ():
@@ -140,9 +160,11 @@ class State:
         return {self._names[each] for each in seen if each in self._names}
 
 
-def _save(item: object) -> _Saved | None:
+def _save(item: object, guard: WriteGuard | None) -> _Saved | None:
     if isinstance(item, Tensor):
-        return _SavedTensor(item) if _is_writable(item) else None
+        if not _is_writable(item):
+            return None
+        return _GuardedTensor(item, guard) if guard and item.numel() > _LARGE else _SavedTensor(item)
     if isinstance(item, np.ndarray):
         return _SavedArray(item, item.copy()) if item.flags.writeable and not isinstance(item, np.memmap) else None
     if isinstance(item, torch.Generator):

@@ -105,6 +105,18 @@ def test_state_in_nested_objects_is_left_as_it_was(frontend):
     assert torch.equal(cache.generator.get_state(), torch.Generator().get_state())
 
 
+def test_a_large_cache_is_state_too(frontend):
+    def forward(s, x):
+        y = x.relu() + s.cache["keys"][:2]
+        s.cache["keys"][:2] = x
+        return s.linear(y)
+
+    model = Lambda(forward, cache={"keys": torch.zeros(2**17)}, linear=nn.Linear(2, 2))
+    graph = capture(model, torch.ones(2), frontend)
+    assert (graph.state.modules, graph.writes_parameters) == ({""}, False)
+    assert not model.cache["keys"].any()
+
+
 def test_an_offloaded_layer_is_found(frontend):
     accelerate = pytest.importorskip("accelerate")
     model, x = zoo.residual()
