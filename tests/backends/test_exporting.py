@@ -130,6 +130,14 @@ def test_targets_take_experts_under_their_saved_names():
         assert any(re.match(each, f"model.layers.1.block_sparse_moe.experts.3.{projection}") for each in patterns)
 
 
+@pytest.mark.parametrize("toolkit", ["llm-compressor", "bitsandbytes"])
+def test_a_plan_that_does_not_know_its_checkpoint_gets_a_note(toolkit):
+    plan = plan_for("experts", "vllm-w4a16")
+    assert not any("Make the plan again" in note for note in export_plan(plan, toolkit).notes)
+    plan.model.dtype = ""
+    assert any("Make the plan again" in note for note in export_plan(plan, toolkit).notes)
+
+
 def test_a_recipe_named_json_is_json(tmp_path):
     export_plan(plan_for("dense"), "llm-compressor", tmp_path / "recipe.json")
     assert "quant_stage" in json.loads((tmp_path / "recipe.json").read_text())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -23,6 +24,9 @@ from .limits import refuse_what_is_not_held
 from .side_files import CONFIG, copy_preprocessing, write_config
 from .tensors import module_tensors, outline
 from .transformers_loading import TransformersLoading
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 SHARD_BYTES = 5 * 10**9
 
@@ -48,7 +52,7 @@ class CompressedTensorsWriter(Writer):
             )
         if (path / CONFIG).is_file() and not _is_compressed(read_json(path / CONFIG)):
             raise QuantplanError(f"{path} holds another model, which would be lost. Give -o a new folder.")
-        self._model = original.module
+        self._model: PreTrainedModel = original.module
         self._layout = SavedLayout(self._model)
         self._state = self._model.state_dict(keep_vars=True)
 

@@ -74,5 +74,8 @@ def _settings(layer: LayerPlan) -> dict[str, Any]:
 def _serving_notes(plan: Plan) -> Iterator[str]:
     if size := unpacked_size(layer for layer in quantized(plan).values() if layer.input):
         yield f"llm-compressor saves a byte for each weight beside quantized inputs, so {size}."
+    stacks = [name for name, layer in quantized(plan).items() if layer.kind == "experts"]
+    if stacks and not plan.model.dtype:  # nor does such a plan have `saved_as`
+        yield "The plan does not say how its experts are saved, so vLLM may not find them. Make the plan again."
     for warning in Vllm().warnings(plan):
         yield f"{warning} To serve the result, plan with `target: vllm`."
