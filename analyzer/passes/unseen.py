@@ -72,8 +72,8 @@ def _handled_by(graph: Graph, modules: Iterable[str]) -> set[Value]:
 
 
 def _steps(graph: Graph) -> list[tuple[str, str]]:
-    """The ops that read a parameter or what is made from an input. Filling a cache of constants is not among them."""
-    fed = {*graph.inputs, *graph.parameters}
+    """The ops that read what is made from an input. Filling a cache from weights or constants is not among them."""
+    fed = set(graph.inputs)
     steps = []
     for node in graph.nodes:
         if not fed.isdisjoint(node.inputs):

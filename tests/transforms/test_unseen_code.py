@@ -188,3 +188,14 @@ def test_smoothing_is_verified_on_the_calibration_data_and_undone():
     with pytest.raises(VerificationError, match="smooth"):
         update_smoothing(model, [x, (x, True)])
     assert_close(list(model.parameters()), list(before.parameters()))
+
+
+def test_a_cache_of_weights_is_no_obstacle():
+    def forward(s, x):
+        if not s.cache:
+            s.cache.append(s.c.bias.exp())
+        return s.norm(s.a(x)) + s.cache[0]
+
+    model = model_of(forward)
+    model.cache = []
+    assert quant.transform(model, torch.rand(3, 6), "fold_batchnorm").steps[0].edits == [["a", "norm"]]
