@@ -125,7 +125,9 @@ def run(program, *arguments):
 def logits_of(path):
     """The tokens of a prompt, and what llama.cpp predicts after each."""
     results = path.with_suffix(".results")
-    prompt = "The quick brown fox jumps over the lazy dog, and runs for the hills."
+    prompt = (
+        "The quick brown fox jumps over the lazy dog, and runs for the hills."  # a multiple of 4 tokens, or it fails
+    )
     run("llama-results", "-m", path, "-p", prompt, "-o", results, "-t", 1, "-c", 256, "--fit", "off")
     tokens, logits = (torch.tensor(np.array(tensor.data)) for tensor in gguf.GGUFReader(results).tensors)
     return tokens.long()[None], logits.view(len(tokens), -1)

@@ -49,6 +49,11 @@ class BaseTensor:
         """Or a stack of them."""
         return len(self.shape) > 1 and self.type in FLOAT_TYPES and self.nbytes > 0
 
+    @property
+    def is_weight(self) -> bool:
+        """By GGUF's naming. Other matrices, such as a state-space layer's decay, are worked out by the converter."""
+        return self.is_matrix and self.name.endswith(".weight") and "norm" not in self.name
+
     def raw(self) -> NDArray[np.uint8]:
         return np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
 

@@ -135,15 +135,10 @@ def _has_changed_rows(tensor: BaseTensor, pieces: list[Piece], leftovers: set[tu
 
 def _was_trained(tensor: BaseTensor, found: Digest, unused: list[_Source]) -> bool:
     """Whether a matrix that was not found has counterparts of its shape, but is no scaled or reordered copy of one."""
-    if not is_weight(tensor):
+    if not tensor.is_weight:
         return False
     alike = [each for each in unused if (each.layout.height, each.layout.width) == (tensor.height, tensor.width)]
     return bool(alike) and all(each.digest.negatives != found.negatives for each in alike)
-
-
-def is_weight(tensor: BaseTensor) -> bool:
-    """By GGUF's naming. Other matrices, such as a state-space layer's decay, are worked out by the converter."""
-    return tensor.is_matrix and tensor.name.endswith(".weight") and "norm" not in tensor.name
 
 
 def _in_block_order(tensor: BaseTensor) -> list[int]:

@@ -1,4 +1,4 @@
-"""Gives each of the base's tensors its type from the plan, and fills it with our blocks."""
+"""Fills the base's tensors with our blocks, one at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,26 +20,15 @@ from ...formats.layout import Layout
 from ...formats.tensor import QuantizedTensor, round_to_nearest
 from ...planning.name_patterns import named
 from ...planning.plan import Plan
-from ...planning.specs import WeightSpec
 from ...targets.llama_cpp import LlamaCpp
 from ..writer import FloatModel, QuantizedModel, Writer
 from .base_file import HOW_TO_MAKE_ONE, BaseTensor, check_is_gguf, read_base
 from .container import Container, bytes_of
-from .matching import is_weight, match
+from .matching import match
+from .tensor_types import Choice, choose
 
-_SAFE = WeightSpec(format="q8_0")
-
-_UNMATCHED = "These tensors of the base match none of the model's, so they are Q8_0 with plain rounding"
-_UNMATCHED_IN_FLOAT = "These tensors of the base match none of the model's, and stay in float"
-_NEEDS_FLOAT32 = "The converter left these tensors in float32, as llama.cpp needs them, so they stay so"
-_MIXED = "These tensors hold several layers whose settings differ, so each has the most precise of them"
 _ROUNDED_AGAIN = "These tensors cannot take all of our codes as they are, so plain rounding fills them in"
 _ABSENT = "No tensor of the base matches these layers, so their settings are not used"
-
-
-class _Choice(NamedTuple):
-    weight: WeightSpec | None  # None if the tensor stays as the base has it
-    note: str = ""
 
 
 class _Blocks(NamedTuple):
@@ -83,7 +72,7 @@ class GgufWriter(Writer):
                 raise QuantplanError(f"A GGUF file keeps {named(names)} in one tensor. Give them one setting.")
 
     def size(self, plan: Plan) -> int:
-        return self.container.size(self._types(self._choices(plan)))
+        return self.container.size(_types(self._choices(plan)))
 
     def write(self, model: QuantizedModel) -> list[str]:
         self.check(model.plan)
@@ -93,14 +82,14 @@ class GgufWriter(Writer):
 
         def contents() -> Iterator[NDArray[np.uint8]]:
             for tensor in self.base.tensors:
-                weight, note = choices[tensor.name]
-                content, is_ours = self._filled(tensor, weight, layers, blocks_of) if weight else (tensor.raw(), True)
-                if note or not is_ours:
-                    notes[note or _ROUNDED_AGAIN].append(tensor.name)
+                choice = choices[tensor.name]
+                content, was_filled_in = self._filled(tensor, choice, layers, blocks_of)
+                if choice.note or was_filled_in:
+                    notes[choice.note or _ROUNDED_AGAIN].append(tensor.name)
                 yield content
 
         with replacing(self.path) as scratch:
-            self.container.write(scratch, self._types(choices), contents())
+            self.container.write(scratch, _types(choices), contents())
         found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
         notes[_ABSENT] = [layer for parameter, layer in layers.items() if parameter not in found]
         return [f"{note}: {named(names, len(names))}." for note, names in notes.items() if names]
@@ -116,40 +105,21 @@ class GgufWriter(Writer):
                     layers.setdefault(first, layer)
         return layers
 
-    def _choices(self, plan: Plan) -> dict[str, _Choice]:
+    def _choices(self, plan: Plan) -> dict[str, Choice]:
         weights = {parameter: plan.layers[layer].weight for parameter, layer in self._quantized_layers(plan).items()}
-        return {
-            tensor.name: self._choose(
-                tensor, {weights.get(each.parameter) for each in self.pieces.get(tensor.name, ())}
-            )
-            for tensor in self.base.tensors
-        }
-
-    def _choose(self, tensor: BaseTensor, planned: set[WeightSpec | None]) -> _Choice:
-        """`planned` has the settings of the layers that the tensor holds."""
-        if not tensor.is_matrix or planned == {None}:
-            return _Choice(None)
-        if not planned:
-            is_safe = is_weight(tensor) and tensor.type != Type.F32 and tensor.width % _SAFE.width_step == 0
-            return _Choice(_SAFE, _UNMATCHED) if is_safe else _Choice(None, _UNMATCHED_IN_FLOAT)
-        if tensor.type == Type.F32 and self.base.precision != torch.float32:
-            return _Choice(None, _NEEDS_FLOAT32)
-        if None in planned:
-            return _Choice(None, _MIXED)
-        finest = max(filter(None, planned), key=lambda weight: (weight.stored_bytes(2**8, 1), weight.format))
-        if tensor.width % finest.width_step:  # the base holds the layer transposed
-            return self._choose(tensor, set())
-        return _Choice(finest, _MIXED if any(each and each.format != finest.format for each in planned) else "")
-
-    def _types(self, choices: dict[str, _Choice]) -> dict[str, Type]:
-        weights = ((tensor, choices[tensor.name].weight) for tensor in self.base.tensors)
-        return {tensor.name: _type_of(weight) if weight else tensor.type for tensor, weight in weights}
+        is_float32, choices = self.base.precision == torch.float32, {}
+        for tensor in self.base.tensors:
+            planned = {weights.get(piece.parameter) for piece in self.pieces.get(tensor.name, ())}
+            choices[tensor.name] = choose(tensor, planned, is_float32)
+        return choices
 
     def _filled(
-        self, tensor: BaseTensor, weight: WeightSpec, layers: dict[str, str], blocks_of: Callable[[str], _Blocks]
+        self, tensor: BaseTensor, choice: Choice, layers: dict[str, str], blocks_of: Callable[[str], _Blocks]
     ) -> tuple[NDArray[np.uint8], bool]:
-        """The tensor's blocks, and whether they are all ours. Any other rows are rounded from the base's values."""
-        content = np.empty((tensor.height, bytes_of(tensor, _type_of(weight)) // tensor.height), np.uint8)
+        """The tensor's bytes, and whether any rows had no blocks of ours and were rounded from the base's values."""
+        if (weight := choice.weight) is None:
+            return tensor.raw(), False
+        content = np.empty((tensor.height, bytes_of(tensor, choice.type) // tensor.height), np.uint8)
         is_missing = np.ones(tensor.height, bool)
         for piece in self.pieces[tensor.name]:
             ours = blocks_of(layers[piece.parameter])
@@ -161,11 +131,11 @@ class GgufWriter(Writer):
                 rounded = round_to_nearest(band[places], weight, Layout((len(places), tensor.width), (1,)))
                 content[start + places] = _blocks(rounded).rows.numpy()
             start += len(band)
-        return content, not is_missing.any()
+        return content, bool(is_missing.any())
 
 
-def _type_of(weight: WeightSpec) -> Type:
-    return Type[weight.format.upper()]
+def _types(choices: dict[str, Choice]) -> dict[str, Type]:
+    return {name: choice.type for name, choice in choices.items()}
 
 
 def _layer_blocks(model: QuantizedModel, layer: str) -> _Blocks:
