@@ -20,7 +20,7 @@ from quant.sources.models import load_model
 from .protocol import MODELS, WINDOW
 
 GROUP_SIZE = 64  # 128 does not divide the model's width
-CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 32, 8
+CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 32, 6
 
 
 def main() -> None:

@@ -98,6 +98,11 @@ def rules_for(name: str, facts: Facts, recipe: Recipe) -> list[Rule]:
     return [rule for rule in recipe.rules if rule.selects(name, facts)]
 
 
+def reason_for(name: str, facts: Facts, recipe: Recipe) -> str:
+    """Why the recipe decides as it does for a layer, before a target or the layer's width changes the setting."""
+    return _decide_layer(name, facts, recipe, facts.evidence(name)).why
+
+
 def _usual_dtype(facts: Facts) -> str:
     sizes = Counter({"float32": 0})
     for layer in facts.layers.values():

@@ -13,6 +13,7 @@ from ..ir import ops
 from ..ir.graph import Graph, Node, Value
 from .flow import Flow
 
+_MAX_BLOCKS = 400  # the glue runs again for each block, so its cost grows with the square of their number
 _MAX_DEPTH = 4  # in layers: that of one transformer block. A deeper module is cut further.
 _MAX_RESIDUAL_DEPTH = 16  # a cut inside a residual branch keeps more activations, so it needs more cause
 
@@ -41,7 +42,7 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
     """The graph must come from the eager front end."""
     tree = _CallTree(graph, flow)
     calls = tree.pieces(1, is_root=True) if tree.nodes[1] else []
-    if len(calls) < 2:
+    if not 2 <= len(calls) <= _MAX_BLOCKS:
         return uncut()
 
     ends = [tree.nodes[call][-1].index for call in calls]

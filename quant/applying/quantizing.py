@@ -79,7 +79,7 @@ def quantize(
     goal = optional_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size, max_time=max_time)
     if plan is not None and (recipe is not None or goal):
         raise QuantplanError("A plan has no need of a recipe or a goal. Give one or the other.")
-    given = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
+    carried_out = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
     wanted = None if recipe is None else load_recipe(recipe)
     kind, place = file_format(format, output), None if device is None else usable_device(device)
     check_metric(metric)
@@ -90,10 +90,10 @@ def quantize(
     original = FloatModel(unwrap(source.model), reader_of(unwrap(source.model), source.read), source.repository)
     writer = kind.writer(Path(output), original, None if base is None else Path(base))
     writer.declare(dynamic_axes, outputs)
-    first = given or make_plan(
-        source.model, source.example, wanted := wanted or _recipe(source, kind, opaque, tell), opaque=opaque
-    )
-    writer.check(first)
+    if carried_out is None:
+        wanted = _recipe(source, kind, wanted, bool(goal), opaque, tell)
+        carried_out = make_plan(source.model, source.example, wanted, opaque=opaque)
+    writer.check(carried_out)
 
     if isinstance(data, str | os.PathLike):
         found = read_batches(
@@ -101,16 +101,16 @@ def quantize(
         )
         batches = list(Batches(found))
     elif batches is None:
-        batches = _own_data(source, first, bool(goal), with_those_aside(samples), length, place, tell)
+        batches = _own_data(source, carried_out, bool(goal), with_those_aside(samples), length, place, tell)
     folder = cache_folder() if cache is True else Path(cache) if cache else None
     if goal and wanted:
-        first = Tuning(source, wanted, goal, opaque, writer=writer).run(batches, metric, folder, place, tell)
-        writer.check(first)
+        carried_out = Tuning(source, wanted, goal, opaque, writer=writer).run(batches, metric, folder, place, tell)
+        writer.check(carried_out)
 
     job = Job(source, writer, kind.name, samples, place, metric, check, folder, opaque, instruments, tell)
-    outcome = job.apply(first, batches)
-    if given is None and rank() == 0:
-        _keep_plan(first, writer, tell)
+    outcome = job.apply(carried_out, batches)
+    if plan is None and rank() == 0:
+        _keep_plan(carried_out, writer, tell)
     return outcome
 
 
@@ -126,10 +126,18 @@ def _source(
     return source_of(model, example or (batches[0] if batches else None))
 
 
-def _recipe(source: Source, kind: FileFormat, opaque: Sequence[Opaque], tell: Tell) -> Recipe:
-    name, why = default_recipe(analyze(capture(source.model, source.example, "eager", opaque=opaque)), kind)
-    tell(f"Using the recipe {name}, as {why}. Choose another with -r.")
-    return load_recipe(name)
+def _recipe(
+    source: Source, kind: FileFormat, wanted: Recipe | None, tunes: bool, opaque: Sequence[Opaque], tell: Tell
+) -> Recipe:
+    if wanted is None:
+        name, why = default_recipe(analyze(capture(source.model, source.example, "eager", opaque=opaque)), kind)
+        tell(f"Using the recipe {name}, as {why}. Choose another with -r.")
+        return load_recipe(name)
+    target = load_recipe(kind.recipe).target
+    if tunes and target not in (Recipe().target, wanted.target):  # or it would pick what the file cannot hold
+        tell(f"Tuning for the target {target}, as the format is {kind.name}.")
+        return wanted.model_copy(update={"target": target})
+    return wanted
 
 
 def _own_data(

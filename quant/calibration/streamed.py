@@ -97,7 +97,7 @@ class StreamedModel:
         findings = spool.restore()
         if all(gathered(lambda: findings is not None)) and findings is not None:
             return findings
-        if batches:
+        if batches and (self.quantization.plan.in_need_of_data() or self.quantization.stored_activations()):
             findings = self.blockwise.drive(batches, lambda driver: Calibrator(self.quantization, driver, spool).run())
         else:
             round_without_data(self.quantization, self.store, spool)

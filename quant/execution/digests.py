@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from analyzer import Graph
 from analyzer.capture.inputs import Arguments, tensors_in
 
+from ..progress import track
 from .weight_store import Read
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -31,7 +32,8 @@ def digest(parts: Iterable[Tensor | str]) -> str:
 
 def model_digest(model: nn.Module, read: Read, graph: Graph) -> str:
     """Of the weights, and of the code: the ops that ran, the modules' settings, and the files that define them."""
-    tensors = (read(name) for name, _ in chain(model.named_parameters(), model.named_buffers()))
+    names = [name for name, _ in chain(model.named_parameters(), model.named_buffers())]
+    tensors = map(read, track(names, "Reading the weights", len(names)))
     steps = [(node.op, node.scope, [arg for arg in node.args.values() if type(arg) is float]) for node in graph]
     return digest(chain([torch.__version__, repr(steps)], _settings(model), _sources(model), tensors))
 

@@ -1,5 +1,7 @@
 """Keeps a model's weights outside it, and puts them in while a block runs."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -82,6 +84,7 @@ class HollowStore(WeightStore):
             for parameter in absent:
                 parameter.data = stand_in(parameter.shape, parameter.dtype, parameter.device)
                 self._present.discard(parameter)
+            _release_free_memory()
 
     def _emptied(self, name: str, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
@@ -98,6 +101,12 @@ class HollowStore(WeightStore):
 def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """NaN, so that it shows if it is ever used."""
     return torch.full((), nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
+
+
+def _release_free_memory() -> None:
+    """glibc keeps what was freed between long-lived objects, and that would add up over the blocks."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _is_real(item: object) -> bool:

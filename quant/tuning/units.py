@@ -6,7 +6,7 @@ from typing import Literal
 
 from analyzer import Facts
 
-from ..decisions import rules_for
+from ..decisions import reason_for, rules_for
 from ..planning.plan import LayerPlan, Plan
 from ..planning.recipe import Recipe, Rule, built_in_recipes, load_recipe
 from ..planning.sharing import sharing_groups
@@ -125,8 +125,9 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
         layers = {}
         for name in names:
             own = widest.layers[name]
+            why = reason_for(name, facts, opened(recipe))
             given = lead.input if name in readers else own.input
-            layers[name] = own.model_copy(update={"weight": lead.weight, "input": given, "why": reason_of(own)})
+            layers[name] = own.model_copy(update={"weight": lead.weight, "input": given, "why": why})
         skipped = not all(structural.layers[name].quantized for name in deciding)
         keys = frozenset(key for name in names for key in fixed[name])
         is_out_of_reach = not all(widest.layers[name].quantized for name in names)  # of the target
@@ -143,8 +144,3 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
 
 def _weight_keys(rule: Rule) -> list[str]:
     return [f"weights.{key}" for key in (*rule.weights.model_fields_set, "granularity")] if rule.weights else []
-
-
-def reason_of(layer: LayerPlan) -> str:
-    """Why the recipe quantizes it: a rule, or its input. What was said of its weight's setting no longer holds."""
-    return "; ".join(clause for clause in layer.why.split("; ") if ", as " not in clause)

@@ -21,6 +21,7 @@ from ..formats.tensor import QuantizedTensor
 from ..planning.compare import diff_plans
 from ..planning.document import parse_document
 from ..planning.plan import LayerPlan, Plan, load_plan, plan_from
+from ..progress import track
 from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.preparation import prepare
 from ..runtime.quantization import Quantization, quantization_of
@@ -119,7 +120,8 @@ def _tensors(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
     quantization = model.quantization
     yield from ((name, model.store.read(name)) for name, _ in _floats(quantization))
     yield from activation_tensors(quantization)
-    for quantizer, stored in quantization.stored_weights().items():
+    weights = quantization.stored_weights()
+    for quantizer, stored in track(weights.items(), "Packing the weights", len(weights)):
         yield from ((f"{stored.name}:{key}", tensor) for key, tensor in model.tensor(quantizer).pack().items())
 
 

@@ -64,6 +64,10 @@ def test_a_model_whose_pieces_cannot_run_alone_is_one_block(forward):
     assert list(blocks_of(model, torch.ones(1, 4))) == [""]
 
 
+def test_a_very_long_chain_is_one_block():
+    assert list(blocks_of(nn.Sequential(*stack(401)), torch.ones(1, 4))) == [""]
+
+
 def test_capture_is_both_a_function_and_a_package():
     import analyzer.capture.inputs as inputs
 
