@@ -23,7 +23,7 @@ class ExpertVisits:
 
     def never_reached(self) -> list[str]:
         """Such as `mlp.experts [1, 3]`. The stacks of one module are named once."""
-        idle = defaultdict(set)
+        idle: dict[str, set[int]] = defaultdict(set)
         for name, experts in self._idle.items():
             idle[name.rpartition(".")[0] or name] |= experts
         return [f"{name} {sorted(experts)}" for name, experts in idle.items() if experts]

@@ -85,7 +85,7 @@ def _tensor_names(layer: str) -> list[str]:
 @cache
 def _known_names() -> dict[str, list[str]]:
     gguf = require("gguf", "gguf")
-    known = defaultdict(list)
+    known: dict[str, list[str]] = defaultdict(list)
     for tensor, layers in (gguf.TensorNameMap.mappings_cfg | gguf.TensorNameMap.block_mappings_cfg).items():
         name = gguf.TENSOR_NAMES[tensor]
         block, _, last = name.rpartition(".")
