@@ -15,6 +15,7 @@ from analyzer import QuantplanError
 from analyzer.errors import brief
 
 from ..evaluation import Evaluation
+from ..execution.weight_store import release_free_memory
 from ..formats.tensor import QuantizedTensor
 from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.quantization import Quantization
@@ -45,10 +46,12 @@ class Spool:
 
     def __setitem__(self, quantizer: WeightQuantizer, tensor: QuantizedTensor) -> None:
         self._write(self._numbers[quantizer], tensor.pack())
+        release_free_memory()
 
     def get(self, quantizer: WeightQuantizer) -> QuantizedTensor | None:
         if quantizer not in self:
             return None
+        release_free_memory()  # of the tensor before it
         return QuantizedTensor.unpack(quantizer.spec, quantizer.layout, self._read(self._numbers[quantizer]))
 
     def finish(self, findings: Findings) -> None:

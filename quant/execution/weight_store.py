@@ -84,7 +84,7 @@ class HollowStore(WeightStore):
             for parameter in absent:
                 parameter.data = stand_in(parameter.shape, parameter.dtype, parameter.device)
                 self._present.discard(parameter)
-            _release_free_memory()
+            release_free_memory()
 
     def _emptied(self, name: str, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
@@ -103,7 +103,7 @@ def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Ten
     return torch.full((), nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
 
 
-def _release_free_memory() -> None:
+def release_free_memory() -> None:
     """glibc keeps what was freed between long-lived objects, and that would add up over the blocks."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 REDUCED_CODE = 64  # the largest for which two products with a byte add up within 16 bits
 
-_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)  # shares of a group's range that the codes may cover
+_CLIP_COUNT = 8  # how many shares of a range a search lets the codes cover, from the whole down
+_CLIP_STEP = 0.1
+_GROUP_CLIP_STEP = 0.35  # in codes
 _MAX_CLIPPED_BITS = 6
 _MAX_MIRRORED_BITS = 3  # wider weights can go to runtimes that want positive scales
 
@@ -29,6 +31,9 @@ class Integer(NumberFormat):
         half: int = 2 ** (spec.bits - 1)
         self.low, self.high = (-REDUCED_CODE, REDUCED_CODE) if spec.is_reduced else (-half, half - 1)
         self.error_power = 3.0 if spec.bits < 4 else 2.5  # clipping is a bias, and squares would allow too much of it
+        # A small group has no far outlier, and gains more from a scale that happens to suit its few weights.
+        step = min(_CLIP_STEP, _GROUP_CLIP_STEP / half) if spec.group_size else _CLIP_STEP
+        self._clips = [1 - count * step for count in range(_CLIP_COUNT)]
 
     def nearest(self, steps: Tensor) -> Tensor:
         return steps.round_().clamp_(self.low, self.high)
@@ -37,7 +42,9 @@ class Integer(NumberFormat):
         least, most = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
         is_searched = importance is not None and self.spec.bits <= _MAX_CLIPPED_BITS
         if self.spec.asymmetric:
-            candidates = [self._covering(least * clip, most * clip) for clip in _CLIPS[: None if is_searched else 1]]
+            candidates = [
+                self._covering(least * clip, most * clip) for clip in self._clips[: None if is_searched else 1]
+            ]
         else:
             candidates = self._symmetric(least, most, is_searched)
         return self.best(candidates, groups, importance) if importance is not None and is_searched else candidates[0]
@@ -61,7 +68,7 @@ class Integer(NumberFormat):
             reach = torch.where(most > -least, -reach, reach)  # there is one more code below zero
         scales = [reach / self.high]
         if is_searched:
-            scales += [reach * clip / (self.high + 0.5) for clip in _CLIPS]
+            scales += [reach * clip / (self.high + 0.5) for clip in self._clips]
         return [{"scale": as_scale(scale, self.spec.scale_type)} for scale in scales]
 
     def _covering(self, least: Tensor, most: Tensor) -> Scales:

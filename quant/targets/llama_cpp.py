@@ -23,7 +23,6 @@ _PADDING = 0.01  # by which two vocabularies of one model may differ
 class LlamaCpp(Target):
     name = "llama.cpp"
     file_format = "gguf"
-    shares_settings_by_input = False  # each tensor has a type of its own
     allowed_findings = ("head", "tied")  # the embedding and the head are a large part of a small file
 
     def refusal(self, layer: LayerPlan) -> str | None:

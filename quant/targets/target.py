@@ -20,7 +20,6 @@ class Target:
     name = "any"
     file_format = "quantplan"  # the writer whose files it loads
     rounds_outputs = False  # its integer kernels write integers, and the prepared model does the same
-    shares_settings_by_input = True  # tuning gives layers that read one tensor one setting
     allowed_findings: tuple[str, ...] = ()  # what `check` would flag in other plans, but is usual here
 
     def refusal(self, layer: LayerPlan) -> str | None:

@@ -29,7 +29,7 @@ FLOAT = Setting(None, "float")
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Layers that share an input or a weight, or that the target runs as one."""
+    """Layers that share a quantized input or a weight, or that the target runs as one."""
 
     layers: dict[str, LayerPlan]  # as the recipe would quantize them
     skipped: bool  # by the recipe
@@ -133,8 +133,10 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
         is_out_of_reach = not all(widest.layers[name].quantized for name in names)  # of the target
         return Unit(layers, skipped or is_out_of_reach, deciding[0] in pinned or is_out_of_reach, keys, target)
 
+    # Weights alone may differ. Layers that share a quantized input cannot, or one would pay for the other's choice.
+    quantized_inputs = [group for group in widest.shared_inputs if any(widest.layers[name].input for name in group)]
     units = []
-    for names in sharing_groups(widest, target.fused(widest), inputs=target.shares_settings_by_input):
+    for names in sharing_groups(widest, [*quantized_inputs, *target.fused(widest)]):
         ruled = [structural.layers[name] for name in names if name in pinned] or [widest.layers[name] for name in names]
         inputs = {(each.input and each.input.number_type) for each in ruled if each.kind != "embedding"}
         agree = len({each.weight for each in ruled}) < 2 and len(inputs) < 2
