@@ -64,7 +64,7 @@ def vision(name: str, arguments: argparse.Namespace, folder: Path) -> None:
         settings |= {"min_size": side, "max_size": side, "score_thresh": 0.01}
     batches = images(arguments.images, side, 4)
     model = with_live_norms(torchvision.models.get_model(name, **settings), torch.cat(batches))
-    outcome = quant.quantize(model, batches, folder / "model.onnx", "onnx-cnn")
+    outcome = quant.quantize(model, batches, folder / "model.onnx", "onnx-cnn", dynamic_axes={"*": []})
     print(outcome, f"\nquantized        {outcome.plan.totals.quantized} of {outcome.plan.totals.layers} layers")
 
 
@@ -92,11 +92,6 @@ def yolo(arguments: argparse.Namespace, folder: Path) -> None:
         scores, boxes = gap[:, 4:].norm() / expected[:, 4:].norm(), gap[:, :4].abs().mean()
         print(f"{path.stem:8}time {time:.3f}, scores {scores:.1%} off, boxes {boxes:.2f} pixels off")
     print(f"ours takes {times[2] / times[1]:.2f} of their time")
-
-
-def detr(arguments: argparse.Namespace, folder: Path) -> None:
-    source = load_model("facebook/detr-resnet-50", inputs=["pixel_values=1x3x320x320"])
-    print(quant.quantize(source, arguments.images, folder / "model.onnx", samples=arguments.samples, tell=print))
 
 
 def whisper(arguments: argparse.Namespace, folder: Path) -> None:
@@ -161,7 +156,6 @@ CASES = {
     **{name: partial(vision, name) for name in TORCHVISION},
     **{name: partial(decoding, name) for name in DECODERS},
     "yolov8n": yolo,
-    "detr": detr,
     "whisper": whisper,
 }
 

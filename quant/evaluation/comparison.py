@@ -31,7 +31,7 @@ _EMPTY = "The model's outputs were empty, so nothing was compared. Give data in 
 _LINES = {
     "agreement": "{agreement:.1%}",
     "pixel agreement": "{pixel agreement:.1%} of {pixels:,.0f} pixels",
-    "KL": "{KL:.4f} nats per prediction",
+    "KL": "{KL:.3g} nats per prediction",
     "cosine": "{cosine:.4f}",
     "matched": "{matched:.1%} of {detections:,.0f} confident detections",
     "new detections": "{new detections:,.0f}",

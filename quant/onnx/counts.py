@@ -24,6 +24,7 @@ from analyzer.capture.inputs import tensors_in
 _A_FEW = 2
 _MAX_DEPTH = 16  # a two-stage detector selects about ten times in a row, and a loop without end
 _LOOPS = "Python loops over what the model found"
+_TABLES = ("real_tensor_prop_unbacked_vals", "unbacked_var_to_val")  # of assumed values; torch has renamed it
 _LEN = len
 
 
@@ -54,7 +55,8 @@ class FewAreFound(TorchFunctionMode):
             self._patches.enter_context(mock.patch.object(builtins, "len", _symbolic_len))
         self._depths[symbol] = depth
         self._sizes.append(size)
-        size.node.shape_env.real_tensor_prop_unbacked_vals[symbol] = Integer(_A_FEW)
+        for table in _TABLES:
+            getattr(size.node.shape_env, table, {})[symbol] = Integer(_A_FEW)
 
     def __exit__(self, *error: Any) -> None:
         self._patches.close()

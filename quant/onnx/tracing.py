@@ -1,6 +1,5 @@
 """Runs torch's exporter on the float computation, with a mark wherever a quantizer would act."""
 
-import copy
 import logging
 import warnings
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from analyzer.capture.isolation import scratch
 from analyzer.errors import brief
 
 from ..evaluation.outputs import Outputs
+from ..execution.copies import copy_model
 from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
 from .counts import FewAreFound, may_stop_early
 from .marks import TRANSLATIONS, Mark, marking
@@ -67,7 +67,7 @@ def in_float32(model: nn.Module) -> nn.Module:
     parameters = list(model.parameters())
     if all(p.device.type == "cpu" and (p.dtype == torch.float32 or not p.is_floating_point()) for p in parameters):
         return model
-    return copy.deepcopy(model).to("cpu", torch.float32)
+    return copy_model(model).to("cpu", torch.float32)
 
 
 def trace(model: nn.Module, signature: Signature, tries_sizes: bool = False) -> Traced:
