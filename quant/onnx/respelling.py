@@ -18,9 +18,10 @@ def respell(graph: ir.Graph) -> None:
 def pool_globally(graph: ir.Graph) -> None:
     """The exporter writes a global pool as a mean, which the runtime runs only in float, and in torch's layout."""
     for node in graph:
-        if node.op_type == "ReduceMean" and len(node.inputs) == 2 and node.attributes.get_int("keepdims", 1):
+        if node.op_type == "ReduceMean" and len(node.inputs) == 2:
+            keeps_axes = node.attributes.get_int("keepdims") != 0
             axes, shape = constant_of(node.inputs[1]), node.outputs[0].shape
-            if axes is not None and shape is not None and len(shape) == 4 and sorted(axes % 4) == [2, 3]:
+            if keeps_axes and axes is not None and shape is not None and len(shape) == 4 and sorted(axes % 4) == [2, 3]:
                 pool = ir.node("GlobalAveragePool", node.inputs[:1])
                 ir.convenience.replace_nodes_and_values(graph, node, [node], [pool], node.outputs, pool.outputs)
 

@@ -218,7 +218,7 @@ def _check_width(name: str, spec: WeightSpec, layout: Layout) -> None:
 
 
 def _writes_integers(layer: PreparedLayer) -> bool:
-    given = layer.input.quantizer and layer.input.quantizer.spec
+    given = layer.input.quantizer.spec if layer.input.quantizer else None
     return any(writes_integers(layer.place.kind, weight.spec, given) for weight in layer.weights.values())
 
 
