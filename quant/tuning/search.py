@@ -118,7 +118,8 @@ class Tuning:
         if not samples.aside:
             raise QuantplanError("Tuning needs at least two samples, as it keeps some aside. Give more data.")
         read, opaque = self._source.read, self._opaque
-        model = StreamedModel(self._model, widest, calls[0], samples.fit, read=read, device=place, opaque=opaque)
+        example = read_example(self._source.example)  # as in `apply`, which can then use what is rounded here
+        model = StreamedModel(self._model, widest, example, samples.fit, read=read, device=place, opaque=opaque)
 
         cache = cache if isinstance(metric, str) else None  # nothing tells whether a function is still the same
         data = data_digest([*samples.fit, *samples.aside])
@@ -137,9 +138,7 @@ class Tuning:
             return explained(allocator, *allocator.choose(), structural, menus, scores)
 
         if self._writer and self._goal.kind == "max_time":
-            time_of = partial(
-                runs.time, self._writer, self._writer.example_for(read_example(self._source.example), calls)
-            )
+            time_of = partial(runs.time, self._writer, self._writer.example_for(example, calls))
             plan = within_time(self._goal.value, widest, options, best_for, time_of, tell)
         else:
             plan = best_for(self._goal)
