@@ -71,7 +71,7 @@ class LlamaCpp(Target):
             finest = max((plan.layers[name] for name in names), key=lambda layer: layer.bytes_per_weight)
             for name in names:
                 if (layer := plan.layers[name]).stored_form != finest.stored_form:
-                    why = f"{layer.why}; stored in one tensor with a layer that has {finest.weight or 'float'}"
+                    why = f"stored in one tensor with a layer that has {finest.weight or 'float'}"
                     plan.layers[name] = layer.model_copy(
                         update={"action": finest.action, "weight": finest.weight, "why": why}
                     )

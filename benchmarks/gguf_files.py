@@ -1,0 +1,132 @@
+"""Our GGUF files against llama.cpp's presets of the same size, with llama-perplexity as the judge.
+
+python -m benchmarks.gguf_files --data DIR --work DIR [ROW ...] [--chart FILE]
+
+llama.cpp's programs must be on the PATH, and WORK must hold MODEL/F16.gguf for each model below.
+"""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub.constants import HF_HOME
+
+from .llama_cpp import CALIBRATION_WINDOWS, Bench, run
+
+MODELS = {
+    "smol135": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "smol360": "HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+
+
+class Row(NamedTuple):
+    model: str
+    preset: str  # the rival, whose size is our goal
+    has_data: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"ours-{self.preset}" + ("" if self.has_data else "-no-data")
+
+
+ROWS = {
+    "smol135": Row("smol135", "IQ4_NL"),
+    "smol135-no-data": Row("smol135", "IQ4_NL", has_data=False),
+    "smol135-5-bits": Row("smol135", "Q4_K_M"),
+    "gpt2": Row("gpt2", "IQ4_XS"),
+    "gpt2-3-bits": Row("gpt2", "Q3_K_S"),
+    "smol360": Row("smol360", "IQ4_NL"),
+}
+
+# Bytes and KL on WikiText, measured with the same commands. The chart uses them where WORK has no result of its own.
+KEPT_PRESETS = {
+    "smol135": {"Q4_0": (91_892_992, 0.1288), "Q4_K_M": (105_454_336, 0.0300), "Q5_K_M": (112_103_680, 0.0099)},
+    "gpt2": {"Q4_K_M": (91_230_880, 0.0717)},
+}
+AUTOROUND = {"smol135": {"Q4_0": (91_726_848, 0.1035)}}  # version 0.16.1, with iters=0 and half of the tokens
+
+
+def quantize(row: Row, bench: Bench) -> float:
+    """Runs the whole command, and returns its CPU seconds."""
+    command = [sys.executable, "-m", "quant", "quantize", MODELS[row.model], "--base", bench.base]
+    command += ["--size", bench.file(row.preset).stat().st_size, "-o", bench.file(row.name)]
+    command += ["--samples", CALIBRATION_WINDOWS, "--length", 512]
+    output, seconds = run(*command, *(["--data", bench.calibration] if row.has_data else []))
+    bench.file(row.name).with_suffix(".log").write_text(output)
+    return seconds
+
+
+def compare(row: Row, bench: Bench) -> None:
+    times = {row.preset: bench.preset(row.preset)}
+    times[row.name] = bench.once(f"{row.name}.seconds", lambda: quantize(row, bench))
+    for name, seconds in times.items():
+        figures = [
+            f"{text} {bench.kl(name, text):.4f} ({bench.kl(name, text) / bench.kl(row.preset, text):.2f})"
+            for text in bench.texts
+        ]
+        size = bench.file(name).stat().st_size
+        print(f"{row.model:8} {name:20} {size:12,} bytes {seconds:5.0f} s  KL:", *figures, flush=True)
+
+
+def draw(work: Path, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+    models = [model for model in MODELS if any((work / model).glob("ours-*.wikitext.json"))]
+    figure = Figure(figsize=(4.4 * len(models), 3.6), layout="constrained")
+    for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
+        found = _results(work / model)
+        ours = {name: found.pop(name) for name in list(found) if name.startswith("ours-")}
+        series = (
+            ("llama.cpp's presets", KEPT_PRESETS.get(model, {}) | found, "o", "#6b7280"),
+            ("AutoRound", AUTOROUND.get(model, {}), "s", "#d97706"),
+            ("quantplan", {name: ours[name] for name in ours if "no-data" not in name}, "D-", "#2563eb"),
+            ("quantplan, without data", {name: ours[name] for name in ours if "no-data" in name}, "^", "#059669"),
+        )
+        for label, points, style, colour in series:
+            if points:
+                sizes, damages = zip(*sorted(points.values()), strict=True)
+                axes.plot([size / 1e6 for size in sizes], damages, style, color=colour, label=label)
+        for name, (size, damage) in series[0][1].items():
+            axes.annotate(
+                name, (size / 1e6, damage), xytext=(6, 0), textcoords="offset points", fontsize=8, va="center"
+            )
+        axes.set(title=MODELS[model].partition("/")[2], xlabel="File size in MB", yscale="log", xmargin=0.2)
+        axes.set_ylabel("KL from the F16 file (lower is better)")
+        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=FormatStrFormatter("%g"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(fontsize=8)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantplan"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _results(folder: Path) -> dict[str, tuple[int, float]]:
+    """Bytes and KL on WikiText, by file."""
+    kept = {path.name.removesuffix(".wikitext.json"): path for path in folder.glob("*.wikitext.json")}
+    return {name: ((folder / f"{name}.gguf").stat().st_size, json.loads(kept[name].read_text())) for name in kept}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; all of them without --chart")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True, help="where files and results are kept between runs")
+    parser.add_argument("--chart", type=Path, help="draw all the results in WORK here")
+    options = parser.parse_args()
+    os.environ |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    # A model's first row starts without scores from earlier runs, but with the downloaded models.
+    os.environ |= {"XDG_CACHE_HOME": str(options.work / "cache"), "HF_HOME": HF_HOME}
+    for name in options.rows or ([] if options.chart else ROWS):
+        compare(ROWS[name], Bench(options.work / ROWS[name].model, options.data))
+    if options.chart:
+        draw(options.work, options.chart)
+
+
+if __name__ == "__main__":
+    main()
