@@ -61,8 +61,9 @@ def test_bounds_tighten_what_was_observed():
 @pytest.mark.parametrize("recipe", [everything(), "onnx-cnn"])
 def test_data_that_takes_another_path_than_the_example_is_reported(recipe):
     parts = {"a": nn.Conv1d(4, 4, 1), "b": nn.Conv1d(4, 4, 1), "c": nn.Conv1d(4, 4, 1)}
-    model = zoo.Lambda(lambda s, x: s.b(s.a(x).relu()) + s.c(x.relu() if len(x) == 1 else x), **parts)
+    model = zoo.Lambda(lambda s, x: s.b(s.a(x).relu()) + s.c(x.relu() if s.clamps else x), **parts, clamps=True)
     prepared = calibrated(model, torch.randn(1, 4, 9), recipe)
+    prepared.clamps = False
     with pytest.warns(UserWarning, match=r"are clipped: c \(-[^,]*\)\. "):
         quant.calibrate(prepared, [torch.randn(2, 4, 9)])
 
