@@ -21,10 +21,10 @@ def sharing_groups(plan: Plan, groups: Iterable[list[str]] | None = None) -> lis
         known = [name for name in linked if name in plan.layers]
         for name in known[1:]:
             sets.merge(known[0], name)
-    groups: dict[str, list[str]] = {}
+    members: dict[str, list[str]] = {}
     for name in plan.layers:
-        groups.setdefault(sets[name], []).append(name)
-    return list(groups.values())
+        members.setdefault(sets[name], []).append(name)
+    return list(members.values())
 
 
 def own_bytes(plan: Plan) -> dict[str, OwnBytes]:

@@ -60,7 +60,8 @@ def test_scores_are_what_full_runs_with_one_layer_show(activations):
     scores = quant.tune(model, batches, recipe, float_macs=1).measured.sensitivity
     for endings in (["0.mlp.down_proj"], ["1.self_attn.o_proj"], ["0.mlp.gate_proj", "0.mlp.up_proj"]):
         names = [f"model.layers.{ending}" for ending in endings]
-        assert scores[names[0]] == pytest.approx(damage_alone(model, batches, recipe, names), rel=0.3)
+        units = {scores[name] for name in names}  # with a quantized input the two are one unit
+        assert sum(units) == pytest.approx(damage_alone(model, batches, recipe, names), rel=0.3)
 
 
 def test_a_model_without_a_gradient_is_scored_by_trials():
