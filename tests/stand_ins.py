@@ -1,0 +1,77 @@
+"""Small models with random weights, and made-up data, under the names that the guides use.
+
+A model is a folder whose path is its id on the hub, so a guide's command finds it and downloads nothing.
+"""
+
+import random
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tests import zoo
+from tests.sources.support import WORDS, with_tokenizer
+
+
+def _llama():
+    from tests import llama_cpp
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)  # the base must have the folder's weights
+        return llama_cpp.build("llama")
+
+
+def chat_model(path):
+    with_tokenizer(path, _llama, chat_template="{% for turn in messages %}{{ turn.content }}{% endfor %}")
+
+
+def gguf_base(path):
+    from tests import llama_cpp
+
+    llama_cpp.write_base(path, _llama()[0], "llama")
+
+
+def text_classifier(path):
+    with_tokenizer(
+        path, lambda: zoo.language("DistilBertForSequenceClassification", num_hidden_layers=3, hidden_dim=256)
+    )
+
+
+def detector(path):
+    """It has DETR's inputs and outputs, and far fewer ops to export."""
+    from transformers import DetrImageProcessor
+
+    model, _ = zoo.language("YolosForObjectDetection", num_hidden_layers=1, image_size=[320, 320], patch_size=64)
+    model.save_pretrained(path)
+    DetrImageProcessor().save_pretrained(path)
+
+
+def images(path):
+    path.mkdir()
+    for number in range(6):
+        pixels = np.random.default_rng(number).integers(256, size=(40, 48, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(path / f"{number}.jpg")
+
+
+def _sentences(count):
+    choose = random.Random(0).choices
+    return [" ".join(choose(WORDS[1:8], k=8)) for _ in range(count)]
+
+
+def running_text(path):
+    path.write_text("\n".join(_sentences(200)))
+
+
+def table_of_text(path):
+    path.write_text("sentence\tlabel\n" + "".join(f"{sentence}\t1\n" for sentence in _sentences(16)))
+
+
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": chat_model,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": text_classifier,
+    "facebook/detr-resnet-50": detector,
+    "F16.gguf": gguf_base,
+    "images/": images,
+    "calib.txt": running_text,
+    "reviews.tsv": table_of_text,
+}

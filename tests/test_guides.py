@@ -1,0 +1,50 @@
+"""Follows each guide from top to bottom, on stand-ins for its models and data.
+
+A block with a `title="NAME"` is saved as that file. Python blocks and `quantplan` commands are run.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from tests.stand_ins import STAND_INS
+
+GUIDES = sorted((Path(__file__).parents[1] / "docs" / "guides").glob("*.md"))
+BLOCK = re.compile(r'^```(\w*)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+
+
+def commands_in(block):
+    """The arguments of each `quantplan` command, with the output that is shown under it."""
+    for part in re.split(r"^\$ |^(?=quantplan )", block.replace("\\\n", " "), flags=re.MULTILINE):
+        command, _, shown = part.partition("\n")
+        if command.startswith("quantplan "):
+            yield shlex.split(command, comments=True)[1:], shown
+
+
+def expected_status(arguments, shown):
+    return int(arguments[0] == "diff" or bool(re.search(r"^\d+ findings? in ", shown, re.MULTILINE)))
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
+def test_guide(guide, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    text = guide.read_text()
+    for name, make in STAND_INS.items():
+        if name in text:
+            make(Path(name))
+
+    commands_run, variables = 0, {}
+    for language, title, block in BLOCK.findall(text):
+        if title:
+            Path(title).write_text(block)
+        elif language == "python":
+            exec(block, variables)
+        for arguments, shown in commands_in(block):
+            result = cli(*arguments)
+            assert result.status == expected_status(arguments, shown), f"{arguments}\n{result.out}{result.err}"
+            commands_run += 1
+    assert commands_run
