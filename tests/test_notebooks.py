@@ -10,6 +10,7 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+PROGRESS_BAR = '<pre style="white-space:pre;'  # how rich's output starts
 
 
 def run(name, folder, then=""):
@@ -19,11 +20,13 @@ def run(name, folder, then=""):
     client = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}})
     # Its stand-in for an Output widget writes to the socket that it waits on, and can then sleep through the reply.
     client.widget_registry.clear()
+    client.clear_output = lambda *_: None  # without that stand-in, a progress bar would clear its whole cell
     client.execute(env={**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"})
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert list(folder.iterdir()) == []
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
-    return printed, [output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())]
+    shown = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())]
+    return printed, [html for html in shown if not html.startswith(PROGRESS_BAR)]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -55,13 +58,20 @@ assert controls.result.layers["stem"].weight.bits == 3
     assert scores["float"] > 70
     assert min(scores["int8"], scores["ONNX Runtime"]) > scores["float"] - 2
     assert any("to uint8" in each for each in shown)
+    assert "Using the recipe onnx-cnn" in printed
 
 
 def test_plan_70b(tmp_path):
-    printed, (table, picture, diff, split) = run("3-plan-70b", tmp_path)
+    printed, (table, picture, diff, split, tuned) = run("3-plan-70b", tmp_path)
     assert "70.6B parameters" in printed
     assert "560 layers in the recipe" in printed
     assert "model.layers.{0-79}.mlp.down_proj" in table
     assert "model.layers.{0-3}.mlp.down_proj" in diff
     counts = [re.findall("\N{MULTIPLICATION SIGN} (\\d+)", each) for each in (picture, split)]
     assert [sorted(each) for each in counts] == [["80"], ["4", "76"]]
+
+    assert "model.layers.0.mlp.down_proj" in tuned
+    rows = re.findall(r"^\w+ +(\d+) kB +KL (\S+)", printed, re.M)
+    (budget, by_recipe), (size, damage), (less, more) = ((int(size), float(damage)) for size, damage in rows)
+    assert less < size <= budget
+    assert damage < min(by_recipe, more)
