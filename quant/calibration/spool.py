@@ -23,6 +23,7 @@ from ..runtime.quantizers import WeightQuantizer
 from .calibrator import Findings
 
 _FINISHED = "finished"
+_WEIGHTS_BETWEEN_RELEASES = 2**22
 
 
 def tuned_folder(cache: Path, key: str) -> Path:
@@ -40,18 +41,19 @@ class Spool:
     def __init__(self, folder: Path, quantization: Quantization) -> None:
         self.folder, self._quantization = folder, quantization
         self._numbers = {quantizer: number for number, quantizer in enumerate(quantization.stored_weights())}
+        self._weights_used = 0
 
     def __contains__(self, quantizer: WeightQuantizer) -> bool:
         return self._path(self._numbers[quantizer]).is_file()
 
     def __setitem__(self, quantizer: WeightQuantizer, tensor: QuantizedTensor) -> None:
         self._write(self._numbers[quantizer], tensor.pack())
-        release_free_memory()
+        self._note_use(quantizer)
 
     def get(self, quantizer: WeightQuantizer) -> QuantizedTensor | None:
         if quantizer not in self:
             return None
-        release_free_memory()  # of the tensor before it
+        self._note_use(quantizer)
         return QuantizedTensor.unpack(quantizer.spec, quantizer.layout, self._read(self._numbers[quantizer]))
 
     def finish(self, findings: Findings) -> None:
@@ -74,6 +76,13 @@ class Spool:
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _note_use(self, quantizer: WeightQuantizer) -> None:
+        """Every weight passes through here, so this is where the memory of those before it is given back."""
+        self._weights_used += quantizer.layout.height * quantizer.layout.width
+        if self._weights_used > _WEIGHTS_BETWEEN_RELEASES:
+            self._weights_used = 0
+            release_free_memory()
 
     def _path(self, name: int | str) -> Path:
         return self.folder / f"{name}.safetensors"
