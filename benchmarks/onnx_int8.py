@@ -91,7 +91,7 @@ def measure(name: str, data: Path, folder: Path, compare: bool, limit: int | Non
         )
         del logits  # a language model's take gigabytes, and their session keeps that memory
     del reference
-    simulated = task.score(task.logits(prepared))
+    simulated = task.score(task.simulated_logits(prepared))
     print(
         f"prepared model: {task.metric} {simulated.quality:.2f}, "
         f"and {simulated.agreement(scores[recipe]):.1f}% of its predictions are the runtime's"

@@ -16,6 +16,8 @@ from PIL import Image
 from torch import Tensor
 
 from analyzer.capture.inputs import read_example, tensors_in
+from quant.runtime.quantization import quantization_of
+from quant.runtime.runners import Reading, running
 from quant.sources.models import Source, load_model
 
 MODELS = {
@@ -60,6 +62,14 @@ class Task:
         """One (predictions, classes) matrix per batch, from anything that is called as the model is."""
         with torch.no_grad():
             return [tensors_in(read_example(batch)(model))[0].flatten(0, -2) for batch in self.evaluation]
+
+    def simulated_logits(self, prepared: torch.nn.Module) -> list[Tensor]:
+        """The same of a prepared model, with each weight rounded once and not at every call."""
+        quantization = quantization_of(prepared)
+        stored = quantization.stored_weights()
+        tensors = {each: each.tensor(quantization.parameter_of(weight.parameter)) for each, weight in stored.items()}
+        with running(Reading(quantization, tensors.get)):
+            return self.logits(prepared)
 
     def score(self, logits: list[Tensor]) -> Score:
         predictions = torch.cat([each.argmax(-1) for each in logits])

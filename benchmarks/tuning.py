@@ -17,8 +17,6 @@ from safetensors.torch import load_file, save_file
 import quant
 from analyzer.capture.inputs import read_example
 from quant.onnx.session import Session
-from quant.runtime.quantization import quantization_of
-from quant.runtime.runners import Reading, running
 from quant.tuning.costs import point
 
 from .protocol import load_task, mean_kl
@@ -53,18 +51,12 @@ class Bench:
         plan = quant.quantize(self.model, self.task.calibration, self.path, recipe, **options, **goal).plan
         seconds = time.process_time() - start
         cost = point(plan, 0)
-        logits = self.task.logits(Session(self.path)) if suffix else self.simulated()
+        if suffix:
+            logits = self.task.logits(Session(self.path))
+        else:
+            logits = self.task.simulated_logits(quant.load(self.path, self.model, self.example))
         self.record(series, cost.weight_bits, f"{cost.float_macs:.1%}", cost.bytes / 1e6, logits, seconds)
         return seconds
-
-    def simulated(self) -> list[torch.Tensor]:
-        """Each weight is decoded once, and not at every call."""
-        prepared = quant.load(self.path, self.model, self.example)
-        quantization = quantization_of(prepared)
-        stored = quantization.stored_weights()
-        tensors = {each: each.tensor(quantization.parameter_of(weight.parameter)) for each, weight in stored.items()}
-        with running(Reading(quantization, tensors.get)):
-            return self.task.logits(prepared)
 
     def record(self, series: str, bits: float, macs: str, megabytes: float, logits: list, seconds: float) -> None:
         score = self.task.score(logits)
