@@ -21,7 +21,8 @@ def run(name, folder, then=""):
     # Its stand-in for an Output widget writes to the socket that it waits on, and can then sleep through the reply.
     client.widget_registry.clear()
     client.clear_output = lambda *_: None  # without that stand-in, a progress bar would clear its whole cell
-    client.execute(env={**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"})
+    # One thread, as in the other tests: torch's threads wait for each other when the cores are busy.
+    client.execute(env={**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"})
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert list(folder.iterdir()) == []
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")

@@ -169,7 +169,7 @@ def test_one_command_picks_a_recipe_shows_progress_and_reports_to_scripts(cli, t
     assert "Calibrating: " in err
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["size"] == (tmp_path / "out" / "quantized.safetensors").stat().st_size
-    assert f"{result['evaluation']['figures']['KL']:.4f}" in out
+    assert f"{result['evaluation']['figures']['KL']:.3g}" in out
     assert quant.load_plan("out/plan.yaml").totals.model_dump() == result["totals"]
     assert "KL" not in cli("quantize", "tests.zoo:residual", "--data", "data.npz", "-o", "out", "--no-check").out
 
