@@ -24,6 +24,7 @@ from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, 
 from .counts import FewAreFound, may_stop_early
 from .marks import TRANSLATIONS, Mark, marking
 from .signature import Signature
+from .simplification import simplify
 
 OPSET = 21  # the first with 4-bit weights and scales per group
 
@@ -111,12 +112,13 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             output_names=[f"output.{name}" if name in names else name for name in outputs],
             dynamic_shapes=(free,),
             custom_translation_table=TRANSLATIONS,
-            optimize=True,
+            optimize=False,
             verbose=False,
         )
     except Exception as error:
         raise ExportError(Arguments((), flat.signature.inputs).describe(), brief(_root(error))) from error
     assert program is not None and program.exported_program is not None
+    simplify(program.model)
     limits = name_axes(program.model, flat.signature, program.exported_program.range_constraints)
     return program.model, program.exported_program, limits
 
