@@ -20,4 +20,6 @@ def brief(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TorchScript prints its own traceback first, and the cause last.
     line = lines[-1 if "TorchScript interpreter" in lines[0] else 0] if lines else ""
+    if line.endswith(":"):  # it only announces the cause
+        line = " ".join(lines[:2])
     return f"{type(error).__name__}: {line[:300].rstrip('.')}"

@@ -81,7 +81,7 @@ def wrong_sizes(model: ir.Model, tensors: list[Tensor], function: Function, trac
         for size in (1, tensors[at].shape[axis] + 1):
             inputs = _with_size(tensors, places, size)
             expected = attempt(function, inputs)
-            if expected is not None and not _agree(attempt(traced, inputs), expected):
+            if expected is not None and not agree(attempt(traced, inputs), expected):
                 yield f"{label} = {size}"
 
 
@@ -127,7 +127,7 @@ def attempt(function: Function, tensors: list[Tensor]) -> tuple[Tensor, ...] | N
         return None
 
 
-def _agree(found: tuple[Tensor, ...] | None, expected: tuple[Tensor, ...]) -> bool:
+def agree(found: tuple[Tensor, ...] | None, expected: tuple[Tensor, ...]) -> bool:
     if found is None or [each.shape for each in found] != [each.shape for each in expected]:
         return False
     pairs = ((one.float().nan_to_num(), other.float().nan_to_num()) for one, other in zip(found, expected, strict=True))

@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -57,12 +56,12 @@ class Check:
 
 
 class Stopwatch:
-    """Times files or folders against the float model, which it exports once, into a scratch folder."""
+    """Times files or folders against the float model, which it exports once, in the way that `like` was."""
 
-    def __init__(self, model: nn.Module, example: Any, settings: Settings) -> None:
+    def __init__(self, model: nn.Module, example: Any, like: Runner) -> None:
         self._model = model
         with tempfile.TemporaryDirectory() as folder:
-            export_float(model, example, reference := Path(folder, "float"), settings)
+            export_float(model, example, reference := Path(folder, "float"), _settings_of(like))
             self.float_size, self._float = size_of(reference), opened(reference)
         self.tokens = _tokens_to_generate(model) if isinstance(self._float, Decoder) else 0
 
@@ -77,14 +76,20 @@ class Stopwatch:
 
 
 def check_export(
-    path: PathLike, model: nn.Module, plan: Plan, example: Any, batches: Sequence[Any], metric: str | Distance = "auto"
+    path: PathLike,
+    model: nn.Module,
+    plan: Plan,
+    example: Any,
+    batches: Sequence[Any],
+    metric: str | Distance = "auto",
+    stopwatch: Stopwatch | None = None,
 ) -> Check:
-    """`model` is the float model that was prepared with `plan`."""
+    """`model` is the float model that was prepared with `plan`. A `stopwatch` from tuning saves exporting it again."""
     runner = opened(path)
-    settings = Settings.of(runner.first if isinstance(runner, Decoder) else runner)
+    settings = _settings_of(runner)
     calls = calls_for(runner, model, batches)
     fidelity = evaluate(Selection(model, settings.outputs) if settings.outputs else model, runner, calls, metric)
-    stopwatch = Stopwatch(model, example, settings)
+    stopwatch = stopwatch or Stopwatch(model, example, runner)
     time, seconds = stopwatch.time(runner, calls)
     planned, integer = [name for name, layer in plan.layers.items() if layer.quantized], integer_layers(path)
     in_float, notes = [name for name in planned if name not in integer], []
@@ -115,15 +120,17 @@ def calls_for(runner: Runner, model: nn.Module, batches: Sequence[Any]) -> list[
 
 
 def export_float(model: nn.Module, example: Any, path: PathLike, settings: Settings | None = None) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of its sizes, which the quantized file has been warned of
-        write_model(model, read_example(example), Path(path), settings or Settings())
+    write_model(model, read_example(example), Path(path), settings or Settings())
 
 
 def size_of(path: PathLike) -> int:
     """With the weights that a large model keeps beside it."""
     files = [each for file in files_of(path) for each in (file, Path(f"{file}.data"))]
     return sum(file.stat().st_size for file in files if file.exists())
+
+
+def _settings_of(runner: Runner) -> Settings:
+    return Settings.of(runner.first if isinstance(runner, Decoder) else runner)
 
 
 def _fitted(call: Arguments, session: Session) -> Iterator[Arguments]:

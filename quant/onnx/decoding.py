@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..evaluation.outputs import Outputs
 from ..files import PathLike
-from .names import DECODER, DECODER_WITH_PAST, ENCODER, MODEL, PAST, PRESENT
+from .names import DECODER, DECODER_WITH_PAST, ENCODER, ENCODER_MASK, MODEL, PAST, PRESENT
 from .session import Session
 
 
@@ -34,9 +34,10 @@ class Decoder:
         """Takes the model's own inputs, by name."""
         prompt = inputs[self.prompt_name]
         if self.encoder:
-            self._state = {"encoder_hidden_states": self.encoder.run(inputs)["last_hidden_state"]}
-            if "attention_mask" in inputs:
-                self._state["encoder_attention_mask"] = inputs["attention_mask"]
+            encoded = self.encoder.run(inputs)
+            self._state = {"encoder_hidden_states": encoded["last_hidden_state"]}
+            if (mask := encoded.get(ENCODER_MASK, inputs.get("attention_mask"))) is not None:
+                self._state[ENCODER_MASK] = mask
         else:
             shapes = {name: shape for name, shape in self.first.shapes.items() if name.startswith(PAST)}
             self._state = {name: torch.zeros(len(prompt), shape[1], 0, shape[3]) for name, shape in shapes.items()}

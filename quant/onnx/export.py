@@ -1,5 +1,6 @@
 """The way in to ONNX export. It refuses what cannot work before it loads torch."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -44,9 +45,9 @@ def export_onnx(
 
     from .writer import Settings, write_model
 
-    heads = [name for name, layer in quantization.plan.layers.items() if "last" in layer.roles]
     settings = Settings(dynamic_axes or {}, outputs, as_folder or Path(path).is_dir())
-    write_model(quantization.model, read_example(example, to_inputs), Path(path), settings, heads)
+    for note in write_model(quantization.model, read_example(example, to_inputs), Path(path), settings):
+        warnings.warn(note, stacklevel=2)
 
 
 def check_exportable(plan: Plan) -> None:
@@ -67,5 +68,5 @@ def check_exportable(plan: Plan) -> None:
     if faults := [f"{reason} ({listed(names)})" for reason, names in refused.items() if reason and names]:
         raise QuantplanError(
             f"ONNX Runtime has no form for {'; '.join(faults)}. It takes int8 or int4 weights and int8 inputs: "
-            "change or skip these layers, or save a folder instead."
+            "change or skip these layers, or choose another format."
         )

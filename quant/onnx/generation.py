@@ -7,24 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments
 from analyzer.capture.isolation import scratch
+from analyzer.errors import brief
 
 from ..evaluation.outputs import Outputs
-from .axes import resized
+from .axes import agree, resized
 from .marks import marking
-from .names import DECODER, DECODER_WITH_PAST, ENCODER, MODEL, PAST, PRESENT
+from .names import DECODER, DECODER_WITH_PAST, ENCODER, ENCODER_MASK, MODEL, PAST, PRESENT
 from .signature import Axes, Signature
 
 # Each size of the traced example is its own, so that the exporter takes none for another.
 _BATCH, _NEW_TOKENS, _PAST_TOKENS = 2, 3, 5
+_TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels"}
+_OTHER_STATE = "the model does not run on a cache of keys and values"
+_ENCODER_LENGTH = "encoder_sequence_length"
+
+
+class NoCache(Exception):
+    """The model cannot be written with a cache."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
 
 
 def generates(model: nn.Module) -> bool:
-    """Whether it follows transformers' convention for generating with a cache."""
+    """By transformers' convention."""
     can_generate = getattr(model, "can_generate", None)
-    return bool(callable(can_generate) and can_generate() and _cache_argument(model))
+    return bool(callable(can_generate) and can_generate())
 
 
 def _cache_argument(model: nn.Module) -> str:
@@ -40,27 +50,35 @@ def _cache_in(result: Mapping[str, Any]) -> Any:
 def signatures_of(model: Any, call: Arguments) -> dict[str, Signature]:
     """By the name of the file."""
     example = {name: resized(tensor, 0, _BATCH) for name, tensor in call.named_tensors(model)}
+    is_split = model.config.is_encoder_decoder
+    if not _cache_argument(model):
+        raise NoCache(_OTHER_STATE)
+    if not is_split and (others := example.keys() - _TEXT_INPUTS):
+        raise NoCache(f"a decoder with a cache takes only tokens, but the example has {', '.join(sorted(others))}")
     with scratch(model), torch.no_grad(), marking(model):
-        if model.config.is_encoder_decoder:
-            return _EncoderDecoder(model).signatures(example)
-        if others := example.keys() - {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels"}:
-            raise QuantplanError(
-                f"A decoder with a cache takes only tokens, but the example has {', '.join(sorted(others))}. "
-                "Give an example of text alone, or write one file with -o model.onnx."
-            )
-        return {MODEL: _Decoder(model).signature(example["input_ids"])}
+        try:
+            return (_EncoderDecoder if is_split else _Decoder)(model).signatures(example)
+        except Exception as error:
+            raise NoCache(f"{_OTHER_STATE} ({brief(error)})") from error
+
+
+def _check_step(stepped: Outputs, whole: Tensor) -> None:
+    """A state that the cache does not carry would make the files wrong, with no error."""
+    if not agree((stepped["logits"],), (whole[:, _PAST_TOKENS:],)):
+        raise ValueError("the logits change when the tokens are read in two steps")
 
 
 class _Decoder:
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def signature(self, tokens: Tensor) -> Signature:
-        prompt = resized(tokens, 1, _PAST_TOKENS)
+    def signatures(self, example: Outputs) -> dict[str, Signature]:
+        tokens = resized(example["input_ids"], 1, _PAST_TOKENS + _NEW_TOKENS)
+        prompt, rest = _in_two_steps(tokens)
         past = _as_past(self.run({"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}))
-        mask = torch.ones(_BATCH, _PAST_TOKENS + _NEW_TOKENS, dtype=torch.int64)
-        inputs = {"input_ids": resized(tokens, 1, _NEW_TOKENS), "attention_mask": mask, **past}
-        return _signature(self.run, inputs, attention_mask="total_sequence_length")
+        inputs = {"input_ids": rest, "attention_mask": torch.ones_like(tokens), **past}
+        _check_step(self.run(inputs), self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits)
+        return {MODEL: _signature(self.run, inputs, attention_mask="total_sequence_length")}
 
     def run(self, inputs: Outputs) -> Outputs:
         tokens, mask = inputs["input_ids"], inputs["attention_mask"]
@@ -75,19 +93,22 @@ class _Decoder:
 class _EncoderDecoder:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.width = 0  # of the encoder's states
+        self.encoded: Any = None  # the encoder's result on the example
 
     def signatures(self, example: Outputs) -> dict[str, Signature]:
         source = {name: each for name, each in example.items() if not name.startswith("decoder_") and name != "labels"}
-        states = self.encode(source)["last_hidden_state"]
-        self.width = states.shape[-1]
-        tokens = example.get("decoder_input_ids", torch.zeros(_BATCH, 1, dtype=torch.int64))
-        # A mask over sound frames does not fit the encoder's shorter output.
-        mask = source.get("attention_mask")
-        masks = {"encoder_attention_mask": mask} if mask is not None and mask.shape == states.shape[:2] else {}
-        first = {"input_ids": resized(tokens, 1, _PAST_TOKENS), "encoder_hidden_states": states, **masks}
-        later = {"input_ids": resized(tokens, 1, _NEW_TOKENS), **masks, **_as_past(self.decode(first))}
-        lengths = dict.fromkeys(("encoder_hidden_states", "encoder_attention_mask"), "encoder_sequence_length")
+        self.encoded = self.model.get_encoder()(**source)
+        states, mask = self.encoded[0], self.encoded.get("attention_mask", source.get("attention_mask"))
+        masks = {} if mask is None else {ENCODER_MASK: mask}
+        start = example.get("decoder_input_ids", torch.zeros(_BATCH, 1, dtype=torch.int64))
+        tokens = resized(start, 1, _PAST_TOKENS + _NEW_TOKENS)
+        prompt, rest = _in_two_steps(tokens)
+        first = {"input_ids": prompt, "encoder_hidden_states": states, **masks}
+        later = {"input_ids": rest, **masks, **_as_past(self.decode(first))}
+        _check_step(self.decode(later), self.model(**source, decoder_input_ids=tokens).logits)
+        # A mask over sound frames is longer than the encoder's result.
+        is_aligned = mask is None or mask.shape == states.shape[:2]
+        lengths = {"encoder_hidden_states": _ENCODER_LENGTH, ENCODER_MASK: _ENCODER_LENGTH if is_aligned else "frames"}
         return {
             ENCODER: Signature(lambda tensors: self.encode(dict(zip(source, tensors, strict=True))), source, {}),
             DECODER: _signature(self.decode, first, **lengths),
@@ -95,24 +116,28 @@ class _EncoderDecoder:
         }
 
     def encode(self, inputs: Outputs) -> Outputs:
-        return {"last_hidden_state": self.model.get_encoder()(**inputs)[0]}
+        """An encoder that shortens its input may give a mask for its own result."""
+        result = self.model.get_encoder()(**inputs)
+        masks = {ENCODER_MASK: result["attention_mask"]} if "attention_mask" in result else {}
+        return {"last_hidden_state": result[0], **masks}
 
     def decode(self, inputs: Outputs) -> Outputs:
         from transformers import EncoderDecoderCache
-        from transformers.modeling_outputs import BaseModelOutput
 
         is_first = "encoder_hidden_states" in inputs
         if is_first:
             states = inputs["encoder_hidden_states"]
         else:  # the cache stands for them, and only their shape is read
             keys = inputs[f"{PAST}.0.encoder.key"]
-            states = keys.new_zeros(()).expand(keys.shape[0], keys.shape[2], self.width)
+            states = keys.new_zeros(()).expand(keys.shape[0], keys.shape[2], self.encoded[0].shape[-1])
         past = EncoderDecoderCache(_cache(inputs, ".decoder"), _cache(inputs, ".encoder"))
-        settings = {_cache_argument(self.model): past}
-        if "encoder_attention_mask" in inputs:
-            settings["attention_mask"] = inputs["encoder_attention_mask"]
+        settings, encoded = {_cache_argument(self.model): past}, {"last_hidden_state": states}
+        if "attention_mask" in self.encoded:
+            encoded["attention_mask"] = inputs[ENCODER_MASK]
+        elif ENCODER_MASK in inputs:
+            settings["attention_mask"] = inputs[ENCODER_MASK]
         result = self.model(
-            encoder_outputs=BaseModelOutput(last_hidden_state=states),
+            encoder_outputs=type(self.encoded)(**encoded),
             decoder_input_ids=inputs["input_ids"],
             use_cache=True,
             **settings,
@@ -122,10 +147,14 @@ class _EncoderDecoder:
         return outputs | _present(cache.cross_attention_cache, ".encoder") if is_first else outputs
 
 
+def _in_two_steps(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    return tokens[:, :_PAST_TOKENS].contiguous(), tokens[:, _PAST_TOKENS:].contiguous()
+
+
 def _signature(function: Callable[[Outputs], Outputs], inputs: Outputs, **lengths: str) -> Signature:
     def axes(name: str) -> Axes:
         if name.startswith(PAST):
-            return {0: "batch_size", 2: "encoder_sequence_length" if ".encoder." in name else "past_sequence_length"}
+            return {0: "batch_size", 2: _ENCODER_LENGTH if ".encoder." in name else "past_sequence_length"}
         return {0: "batch_size", 1: lengths.get(name, "sequence_length")}
 
     declared = {name: axes(name) for name in inputs}

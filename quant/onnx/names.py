@@ -7,6 +7,7 @@ DECODER_WITH_PAST = "decoder_with_past_model.onnx"
 FILES = (MODEL, ENCODER, DECODER, DECODER_WITH_PAST)
 
 PAST, PRESENT = "past_key_values", "present"
+ENCODER_MASK = "encoder_attention_mask"
 
 WEIGHTS_KEY = "quantplan.weights"  # for each layer, the names of its integer weights
 LIMITS_KEY = "quantplan.limits"  # the sizes for which the file is right

@@ -35,7 +35,7 @@ class ExportError(QuantplanError):
     def __init__(self, example: str, cause: str) -> None:
         super().__init__(
             f"torch cannot export this model to ONNX on the example ({example}): {cause}. "
-            "Choose outputs that come before that code (--outputs), try a newer torch, or save a folder instead."
+            "Choose outputs that come before that code (--outputs), try a newer torch, or choose another format."
         )
         self.cause = cause
 

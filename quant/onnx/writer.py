@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -17,7 +16,8 @@ from analyzer.errors import brief
 from analyzer.passes.blind_spots import listed
 
 from ..files import replacing, replacing_files
-from .generation import generates, signatures_of
+from ..runtime.quantization import find_quantization
+from .generation import NoCache, generates, signatures_of
 from .lowering import lower
 from .names import FILES, LIMITS_KEY, MODEL, SETTINGS_KEY
 from .respelling import pool_globally
@@ -26,6 +26,7 @@ from .signature import SUBMODULE, DynamicAxes, Signature, signature_of
 from .tracing import ExportError, Traced, in_float32, trace
 
 _MAX_BYTES_IN_ONE_FILE = 2 * 10**9  # protobuf's limit, with room for the graph
+_CURE = "Choose earlier outputs (--outputs), or another format."
 _CONFIGS = {"config.json": "config", "generation_config.json": "generation_config"}
 
 
@@ -43,45 +44,54 @@ class Settings:
         return replace(settings, dynamic_axes=axes)
 
 
-def write_model(model: nn.Module, call: Arguments, path: Path, settings: Settings, heads: Sequence[str] = ()) -> None:
-    """`heads` are the layers at which to cut the model if its own code cannot be exported."""
+def write_model(model: nn.Module, call: Arguments, path: Path, settings: Settings) -> list[str]:
+    """`model` is a prepared model or a float one. Returns what the user should know of the result."""
     model = in_float32(model)
     call = call.for_model(model)
     with _staged(path, settings.as_folder) as file:
-        if not (settings.as_folder and generates(model)):
-            notes = _write_whole(model, call, file, settings, heads)
-        elif settings.dynamic_axes or settings.outputs:
-            raise QuantplanError("A model with a cache has fixed inputs and outputs. To choose them, write one file.")
-        else:
-            notes = []
-            for name, signature in signatures_of(model, call).items():
-                _save(trace(model, signature), signature, file.with_name(name), settings)
+        write = _write_with_cache if settings.as_folder and generates(model) else _write_whole
+        notes = write(model, call, file, settings)
         for name, attribute in _CONFIGS.items() if settings.as_folder else ():
             if hasattr(config := getattr(model, attribute, None), "to_json_file"):
                 config.to_json_file(file.with_name(name))  # type: ignore[union-attr]
-    for note in notes:
-        warnings.warn(note.replace("{path}", str(path)), stacklevel=3)
+    return [note.replace("{path}", str(path)) for note in notes]
 
 
-def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settings, heads: Sequence[str]) -> list[str]:
-    """Returns what the user should know of the file."""
+def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: Settings) -> list[str]:
+    if settings.dynamic_axes or settings.outputs:
+        raise QuantplanError("A model with a cache has fixed inputs and outputs. To choose them, write one file.")
+    try:
+        signatures = signatures_of(model, call)
+        traced = {name: trace(model, signature) for name, signature in signatures.items()}
+    except (NoCache, ExportError) as error:
+        note = f"{{path}} has no cache, so generating from it reads every token again at each step: {error.cause}."
+        return [note, *_write_whole(model, call, file, replace(settings, as_folder=False))]
+    for name, signature in signatures.items():
+        _save(traced[name], signature, file.with_name(name), settings)
+    return []
+
+
+def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settings) -> list[str]:
     signature = signature_of(model, call, settings.dynamic_axes, settings.outputs)
     try:
         traced = trace(model, signature, tries_sizes=True)
     except ExportError as error:
-        if settings.outputs or not heads or not set(heads) <= dict(model.named_modules()).keys():
+        heads = _heads(model)
+        if settings.outputs or not heads:
             raise
-        try:
-            notes = _write_whole(
-                model, call, file, replace(settings, outputs=[SUBMODULE + name for name in heads]), heads
-            )
-        except QuantplanError:
-            raise
+        notes = _write_whole(model, call, file, replace(settings, outputs=[SUBMODULE + name for name in heads]))
         cut = f"torch cannot export the code after the model's heads ({error.cause}), so {{path}} is cut there."
-        return [f"{cut} Its outputs are the results of {listed(list(heads))}. Decode them yourself.", *notes]
+        return [f"{cut} Its outputs are the results of {listed(heads)}. Decode them yourself.", *notes]
     _check_declared(traced.model, signature)
     _save(traced, signature, file, settings)
     return list(_size_notes(traced, signature))
+
+
+def _heads(model: nn.Module) -> list[str]:
+    """The layers at which the model can be cut, if its own code cannot be exported."""
+    quantization = find_quantization(model)
+    heads = [name for name, layer in quantization.plan.layers.items() if "last" in layer.roles] if quantization else []
+    return heads if set(heads) <= dict(model.named_modules()).keys() else []
 
 
 def _check_declared(model: ir.Model, signature: Signature) -> None:
@@ -123,13 +133,13 @@ def _save(traced: Traced, signature: Signature, file: Path, settings: Settings) 
     except Exception as error:
         raise QuantplanError(
             f"ONNX Runtime cannot run the exported model on its example ({brief(error)}), so nothing was written. "
-            "Choose earlier outputs (--outputs), or save a folder instead."
+            f"{_CURE}"
         ) from error
     for (name, expected), found in zip(traced.outputs.items(), results, strict=True):
         if found.shape[1:] != expected.shape[1:]:  # the number of detections may differ
             raise QuantplanError(
                 f"The exported model gives {name} the shape {list(found.shape)}, not {list(expected.shape)}, so "
-                "nothing was written. Choose earlier outputs (--outputs), or save a folder instead."
+                f"nothing was written. {_CURE}"
             )
 
 

@@ -11,7 +11,7 @@ from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.passes.blind_spots import listed
 
 from ..evaluation import Distance
-from ..onnx.export import check_exportable, export_onnx
+from ..onnx.export import check_exportable
 from ..planning.plan import Plan
 from .writer import FloatModel, QuantizedModel, RuntimeCheck, Writer
 
@@ -77,13 +77,18 @@ class OnnxWriter(Writer):
 
     def write(self, model: QuantizedModel) -> list[str]:
         self._plan, self._example = model.plan, model.example
-        self._export(model, self.path)
-        return []
+        return self._export(model, self.path)
+
+    def written_size(self) -> int:
+        from ..onnx.check import size_of
+
+        return size_of(self.path)
 
     def measure(self, batches: Sequence[Arguments], metric: str | Distance) -> RuntimeCheck:
         from ..onnx.check import check_export
 
-        check = check_export(self.path, self.original.module, self._plan, self._example, batches, metric)
+        module = self.original.module
+        check = check_export(self.path, module, self._plan, self._example, batches, metric, self._stopwatch)
         figures = {"time": check.time}
         if check.seconds_per_token:
             figures["seconds_per_token"] = check.seconds_per_token
@@ -91,22 +96,17 @@ class OnnxWriter(Writer):
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
         from ..onnx.check import Stopwatch, opened
-        from ..onnx.writer import Settings
 
-        if self._stopwatch is None:
-            settings = Settings(self._dynamic_axes, self._outputs, self._as_folder)
-            self._stopwatch = Stopwatch(self.original.module, model.example, settings)
         with tempfile.TemporaryDirectory() as folder:
             self._export(model, path := Path(folder, "trial"))
-            return self._stopwatch.time(opened(path), batches)[0]
+            runner = opened(path)
+            self._stopwatch = self._stopwatch or Stopwatch(self.original.module, model.example, runner)
+            return self._stopwatch.time(runner, batches)[0]
 
-    def _export(self, model: QuantizedModel, path: Path) -> None:
+    def _export(self, model: QuantizedModel, path: Path) -> list[str]:
+        from ..onnx.writer import Settings, write_model
+
+        settings = Settings(self._dynamic_axes, self._outputs, self._as_folder)
         with model.prepared() as prepared:
-            export_onnx(
-                prepared,
-                model.example,
-                path,
-                dynamic_axes=self._dynamic_axes,
-                outputs=self._outputs,
-                as_folder=self._as_folder,
-            )
+            model.quantization.check_calibrated()
+            return write_model(prepared, model.example, path, settings)

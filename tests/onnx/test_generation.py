@@ -3,8 +3,10 @@ import torch
 import transformers
 
 import quant
+from analyzer.capture.inputs import read_example
 from quant.onnx.check import check_export, export_float
 from quant.onnx.decoding import Decoder
+from quant.onnx.generation import NoCache, signatures_of
 from quant.onnx.session import Session
 from quant.onnx.writer import Settings
 from tests import zoo
@@ -62,3 +64,57 @@ def test_a_model_with_a_cache_takes_no_other_outputs(tmp_path):
             calibrated(model, example, "w8a8"), example, tmp_path / "out", outputs=["logits"], as_folder=True
         )
     assert not list(tmp_path.iterdir())
+
+
+def hybrid():
+    return zoo.language("Lfm2ForCausalLM", num_key_value_heads=2, layer_types=["conv", "full_attention"])
+
+
+def with_a_running_sum():
+    """It raises nothing, and is wrong from the second step on."""
+    model, example = zoo.gpt2(num_hidden_layers=1)
+    model.transformer.wte.register_forward_hook(lambda module, args, result: result.cumsum(1))
+    return model, example
+
+
+@pytest.mark.parametrize("make", [hybrid, with_a_running_sum])
+def test_a_state_that_is_not_keys_and_values_is_found(make):
+    model, example = make()
+    with pytest.raises(NoCache):
+        signatures_of(model, read_example(example))
+
+
+def test_such_a_model_is_written_without_a_cache_and_the_outcome_says_so(tmp_path):
+    model, example = with_a_running_sum()
+    outcome = quant.quantize(model, [zoo.tokens(16, 4)], tmp_path / "out", format="onnx", check=False)
+    assert any("has no cache" in each and "read in two steps" in each for each in outcome.to_dict()["warnings"])
+    assert error(Session(tmp_path / "out" / "model.onnx")(**example)[0], run(model, example)) < 0.05
+
+
+def padded_sound(name, *shape):
+    sound = {name: torch.randn(2, *shape), "attention_mask": torch.ones(2, shape[0]).long()}
+    sound["attention_mask"][0, shape[0] // 3 :] = 0
+    return sound, torch.randint(50, (2, 4))
+
+
+def test_the_decoder_skips_padding_by_the_mask_that_its_encoder_makes(tmp_path):
+    sizes = {
+        f"{side}_num_{what}": 1 for side in ("encoder", "decoder") for what in ("hidden_layers", "attention_heads")
+    }
+    config = transformers.MoonshineConfig(vocab_size=50, hidden_size=16, intermediate_size=16, **sizes)
+    model, (sound, tokens) = (
+        transformers.MoonshineForConditionalGeneration(config).eval(),
+        padded_sound("input_values", 8000),
+    )
+    example = {**sound, "decoder_input_ids": tokens}
+    export_float(model, example, tmp_path / "out", Settings(as_folder=True))
+    assert error(Decoder(tmp_path / "out")(**example)["logits"], run(model, example)) < 1e-4
+
+
+def test_a_mask_over_sound_frames_reaches_the_decoder():
+    sizes = {"vocab_size": 50, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "conv_channels": 8}
+    model = transformers.Speech2TextForConditionalGeneration(transformers.Speech2TextConfig(**sizes)).eval()
+    sound, tokens = padded_sound("input_features", 48, 80)
+    first = signatures_of(model, read_example({**sound, "decoder_input_ids": tokens}))["decoder_model.onnx"]
+    found = first.function(list(first.inputs.values()))["logits"]
+    assert error(found.detach(), run(model, {**sound, "decoder_input_ids": first.inputs["input_ids"]})) < 1e-6
