@@ -23,7 +23,7 @@ from .editor import GraphEditor, constant_of
 from .grids import Grids
 from .marks import ActivationMark, Mark, WeightMark, mark_index
 from .names import WEIGHTS_KEY
-from .respelling import respell
+from .respelling import sum_before_norms
 from .tracing import OPSET
 
 _MOVES = {"Transpose", "Slice", "Split", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
@@ -55,7 +55,7 @@ def lower(model: ir.Model, marks: list[Mark]) -> None:
     lowering.rewrite_kernels()
     RemoveUnusedNodesPass()(model)
     lowering.rewrite_other_marks()
-    respell(model.graph)
+    sum_before_norms(model.graph)
     RemoveUnusedNodesPass()(model)
     if any(mark_index(node) is not None for node in model.graph.all_nodes()):
         raise QuantplanError("A quantized layer lies inside a branch or loop of the ONNX graph. Skip it in the plan.")

@@ -33,12 +33,9 @@ _LIBRARY.define("mark(Tensor self, int index) -> Tensor")
 _LIBRARY.impl("mark", lambda tensor, index: tensor.clone(), "CompositeExplicitAutograd")
 
 
-def _mark_in_onnx(self: Any, index: int) -> Any:
+def mark_in_onnx(self: Any, index: int) -> Any:
     """An op that keeps its operand's shape, and that no optimizer may fold, move or merge."""
     return opset18.RandomNormalLike(self, seed=float(index), scale=0.0)
-
-
-TRANSLATIONS: dict[Any, Any] = {torch.ops.quantplan.mark.default: _mark_in_onnx}
 
 
 def mark_index(node: ir.Node) -> int | None:

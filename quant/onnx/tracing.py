@@ -20,13 +20,18 @@ from analyzer.errors import brief
 
 from ..evaluation.outputs import Outputs
 from ..execution.copies import copy_model
+from .attention import attention_in_onnx
 from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
 from .counts import FewAreFound, may_stop_early
-from .marks import TRANSLATIONS, Mark, marking
+from .marks import Mark, mark_in_onnx, marking
 from .signature import Signature
 from .simplification import simplify
 
 OPSET = 21  # the first with 4-bit weights and scales per group
+_TRANSLATIONS = {
+    torch.ops.quantplan.mark.default: mark_in_onnx,
+    torch.ops.aten.scaled_dot_product_attention.default: attention_in_onnx,
+}
 
 
 class ExportError(QuantplanError):
@@ -111,7 +116,7 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             input_names=names,
             output_names=[f"output.{name}" if name in names else name for name in outputs],
             dynamic_shapes=(free,),
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=_TRANSLATIONS,
             optimize=False,
             verbose=False,
         )
