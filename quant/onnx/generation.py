@@ -87,7 +87,7 @@ class _Decoder:
             positions = (mask.cumsum(1) - 1).clamp(min=0)  # padding on the left takes no position
             settings["position_ids"] = positions.narrow(1, mask.shape[1] - tokens.shape[1], tokens.shape[1])
         result = self.model(input_ids=tokens, attention_mask=mask, **settings)
-        return {"logits": result.logits, **_present(_cache_in(result), "")}
+        return {"logits": result.logits, **_present({"": _cache_in(result)})}
 
 
 class _EncoderDecoder:
@@ -143,8 +143,10 @@ class _EncoderDecoder:
             **settings,
         )
         cache = _cache_in(result)
-        outputs = {"logits": result.logits, **_present(cache.self_attention_cache, ".decoder")}
-        return outputs | _present(cache.cross_attention_cache, ".encoder") if is_first else outputs
+        sides = {".decoder": cache.self_attention_cache}
+        if is_first:
+            sides[".encoder"] = cache.cross_attention_cache
+        return {"logits": result.logits, **_present(sides)}
 
 
 def _in_two_steps(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,10 +175,12 @@ def _cache(inputs: Outputs, side: str) -> object:
     return cache
 
 
-def _present(cache: Any, side: str) -> Outputs:
+def _present(sides: Mapping[str, Any]) -> Outputs:
+    """Layer by layer, since Optimum pairs these tensors with its own by their order."""
     outputs: Outputs = {}
-    for index, layer in enumerate(cache.layers):
-        outputs |= {f"{PRESENT}.{index}{side}.key": layer.keys, f"{PRESENT}.{index}{side}.value": layer.values}
+    for index, layers in enumerate(zip(*(cache.layers for cache in sides.values()), strict=True)):
+        for side, layer in zip(sides, layers, strict=True):
+            outputs |= {f"{PRESENT}.{index}{side}.key": layer.keys, f"{PRESENT}.{index}{side}.value": layer.values}
     return outputs
 
 

@@ -118,3 +118,11 @@ def test_a_mask_over_sound_frames_reaches_the_decoder():
     first = signatures_of(model, read_example({**sound, "decoder_input_ids": tokens}))["decoder_model.onnx"]
     found = first.function(list(first.inputs.values()))["logits"]
     assert error(found.detach(), run(model, {**sound, "decoder_input_ids": first.inputs["input_ids"]})) < 1e-6
+
+
+def test_the_cache_is_in_the_order_in_which_optimum_feeds_it():
+    sizes = {"vocab_size": 100, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval()
+    later = signatures_of(model, read_example(zoo.tokens()))["decoder_with_past_model.onnx"]
+    parts = ("decoder.key", "decoder.value", "encoder.key", "encoder.value")
+    assert list(later.inputs)[2:] == [f"past_key_values.{layer}.{part}" for layer in (0, 1) for part in parts]
