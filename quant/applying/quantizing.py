@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,15 +93,23 @@ def quantize(
     writer.declare(dynamic_axes, outputs)
     if carried_out is None:
         wanted = _recipe(source, kind, wanted, bool(goal), opaque, tell)
-        carried_out = make_plan(source.model, source.example, wanted, opaque=opaque)
-    writer.check(carried_out)
+    else:
+        writer.check(carried_out)
 
     if isinstance(data, str | os.PathLike):
-        found = read_batches(
-            os.fspath(data), source, with_those_aside(samples), length=length, columns=columns, tell=tell
-        )
+        read = partial(read_batches, os.fspath(data), samples=with_those_aside(samples), length=length, columns=columns)
+        found = read(source, tell=tell)
+        if os.path.isdir(data) and not writer.takes_all(list(Batches(found))):
+            source = replace(source, example=found[0], example_given=True)
+            shapes = read_example(found[0]).describe()
+            tell(f"The file takes one size, so all images get the first one's ({shapes}). Choose another with --input.")
+            found = read(source)
         batches = list(Batches(found))
-    elif batches is None:
+    if carried_out is None:
+        assert wanted
+        carried_out = make_plan(source.model, source.example, wanted, opaque=opaque)
+        writer.check(carried_out)
+    if batches is None:
         batches = _own_data(source, carried_out, bool(goal), with_those_aside(samples), length, place, tell)
     folder = cache_folder() if cache is True else Path(cache) if cache else None
     if goal and wanted:

@@ -43,7 +43,7 @@ def name_axes(model: ir.Model, signature: Signature, ranges: Mapping[Any, Any]) 
             if symbol.isdigit():  # torch 2.6 spells a fixed size as a symbol
                 sizes[symbol] = int(symbol)
             elif symbol not in sizes:
-                word = signature.declared.get(name, {}).get(axis) or _word(axis, signature.inputs[name].dim())
+                word = signature.declared.get(name, {}).get(axis) or _word(signature, name, axis)
                 # Only axes that the exporter proved equal share a name.
                 sizes[symbol] = label = f"{name}_{word}" if word in sizes.values() else word
                 if (bounds := known.get(symbol)) and bounds.lower > _LEAST_TRACED:
@@ -63,7 +63,10 @@ def name_axes(model: ir.Model, signature: Signature, ranges: Mapping[Any, Any]) 
     return limits
 
 
-def _word(axis: int, rank: int) -> str:
+def _word(signature: Signature, name: str, axis: int) -> str:
+    if name in signature.lone_images:
+        return _IMAGE_WORDS[axis + 1]
+    rank = signature.inputs[name].dim()
     if rank <= 4:
         return (_IMAGE_WORDS if rank == 4 else _WORDS)[axis]
     return f"axis_{axis}" if axis else "batch"

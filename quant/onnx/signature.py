@@ -9,13 +9,14 @@ from functools import partial
 from torch import Tensor, nn
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments
+from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.errors import suggest
 
 from ..evaluation.outputs import Outputs, outputs_of
 
 EVERY_INPUT = "*"
 SUBMODULE = "module:"  # before a name that an output of the model has too
+_COLOURS = 3
 
 DynamicAxes = Mapping[str, Iterable[int]]  # by input. A mapping from axis to name also names them.
 Axes = dict[int, str | None]
@@ -26,11 +27,18 @@ class Signature:
     function: Callable[[list[Tensor]], Outputs]
     inputs: dict[str, Tensor]  # the example
     declared: dict[str, Axes]  # these inputs have these free axes and no others
+    lone_images: frozenset[str] = frozenset()  # inputs without a batch axis
 
     def free_axes(self, name: str) -> list[int]:
         """Unless it is declared otherwise, an image keeps its size."""
-        rank = self.inputs[name].dim()
-        return list(self.declared.get(name, range(rank if rank <= 3 else 1)))
+        if name in self.declared:
+            return list(self.declared[name])
+        if not self.is_image(name):
+            return list(range(self.inputs[name].dim()))
+        return [] if name in self.lone_images else [0]
+
+    def is_image(self, name: str) -> bool:
+        return name in self.lone_images or self.inputs[name].dim() > 3
 
 
 class Selection(nn.Module):
@@ -101,7 +109,14 @@ def signature_of(
         return call.map(lambda _: next(given))(selection)  # type: ignore[no-any-return]
 
     inputs = dict(call.named_tensors(model))
-    return Signature(function, inputs, _declared(dynamic_axes or {}, inputs))
+    return Signature(function, inputs, _declared(dynamic_axes or {}, inputs), _lone_images(call, inputs))
+
+
+def _lone_images(call: Arguments, inputs: dict[str, Tensor]) -> frozenset[str]:
+    """Colour images that come in a list, as detectors take them."""
+    in_lists = tensors_in([each for each in (*call.args, *call.kwargs.values()) if isinstance(each, list | tuple)])
+    images = {id(each) for each in in_lists if each.is_floating_point() and each.dim() == 3 and len(each) == _COLOURS}
+    return frozenset(name for name, tensor in inputs.items() if id(tensor) in images)
 
 
 def _declared(dynamic_axes: DynamicAxes, inputs: dict[str, Tensor]) -> dict[str, Axes]:

@@ -40,7 +40,8 @@ class ExportError(QuantplanError):
     def __init__(self, example: str, cause: str) -> None:
         super().__init__(
             f"torch cannot export this model to ONNX on the example ({example}): {cause}. "
-            "Choose outputs that come before that code (--outputs), try a newer torch, or choose another format."
+            "Fix its sizes (--dynamic-axes none), choose outputs that come before that code (--outputs), "
+            "or try a newer torch."
         )
         self.cause = cause
 

@@ -38,13 +38,16 @@ class OnnxWriter(Writer):
     def check(self, plan: Plan) -> None:
         check_exportable(plan)
 
+    def takes_all(self, batches: Sequence[Arguments]) -> bool:
+        return len(set(map(self._image_sizes, batches))) <= 1
+
     def example_for(self, example: Arguments, batches: Sequence[Arguments]) -> Arguments:
         """The file fixes the size of images, and a preprocessor's may not be the config's."""
         own, found = self._image_sizes(example), list(dict.fromkeys(map(self._image_sizes, batches)))
         if len(found) > 1:
             raise QuantplanError(
                 f"An ONNX file takes images of one size, but the data has {listed(found, 3)}. "
-                "Resize them with --input, or free their size with --dynamic-axes 0,2,3."
+                "Resize them, or free their size with --dynamic-axes."
             )
         if not found or found[0] == own:
             return example
@@ -56,10 +59,11 @@ class OnnxWriter(Writer):
         from ..onnx.signature import signature_of
 
         signature, shapes = signature_of(self.original.module, batch, self._dynamic_axes), []
-        for name, tensor in signature.inputs.items():
-            sizes = ["?" if axis in signature.free_axes(name) else str(size) for axis, size in enumerate(tensor.shape)]
-            shapes += ["x".join(sizes[1:])] if tensor.dim() > 3 else []
-        return ", ".join(shapes)
+        for name in filter(signature.is_image, signature.inputs):
+            free, shape = signature.free_axes(name), signature.inputs[name].shape
+            sizes = ["?" if axis in free else str(size) for axis, size in enumerate(shape)]
+            shapes.append("x".join(sizes if name in signature.lone_images else sizes[1:]))
+        return ", ".join(dict.fromkeys(shapes))
 
     def size(self, plan: Plan) -> int:
         """A bound, since torch's exporter decides on the graph. Floats are float32 in the file."""

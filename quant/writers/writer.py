@@ -114,6 +114,10 @@ class Writer(ABC):
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuses, before any calibration, what the format cannot hold."""
 
+    def takes_all(self, batches: Sequence[Arguments]) -> bool:
+        """Whether one file can take the sizes of all these batches."""
+        return True
+
     def example_for(self, example: Arguments, batches: Sequence[Arguments]) -> Arguments:
         """The example that `write` will get, for a format that fixes the sizes of its inputs."""
         return example

@@ -1,13 +1,18 @@
+from functools import partial
+
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torchvision.ops import batched_nms, box_iou, roi_align
 
 import quant
 from quant.onnx.check import check_export, export_float
 from quant.onnx.session import Session
+from quant.sources.source import Source
+from tests import zoo
 from tests.marks import needs_sound_exporter
-from tests.runtime.support import calibrated
+from tests.runtime.support import calibrated, error
 
 pytestmark = needs_sound_exporter
 
@@ -88,3 +93,26 @@ def test_suppression_in_python_is_cut_off_at_the_heads(tmp_path, suppress):
     found, batch = Session(path), images(3)
     assert found.outputs == ["scores", "sizes"]
     torch.testing.assert_close(found(batch)[0], model.scores(model.body(batch).relu()), atol=0.2, rtol=0)
+
+
+def at_one_height(self, images):
+    """As torchvision's detectors resize."""
+    resize = partial(nn.functional.interpolate, mode="bilinear", recompute_scale_factor=True)
+    return [self.body(resize(image[None], scale_factor=16 / image.shape[1])).mean((2, 3)) for image in images]
+
+
+def test_a_list_of_photographs_of_several_sizes_gets_the_size_of_the_first(tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    for index, size in enumerate([(40, 24), (30, 30), (20, 50)]):
+        Image.effect_noise(size, 50).save(folder / f"{index}.png")
+    model = zoo.Lambda(at_one_height, body=nn.Conv2d(3, 8, 3)).eval()
+    source = Source("torchvision:retinanet_resnet50_fpn", "torchvision", model, ([torch.rand(3, 16, 16)],))
+    told = []
+    outcome = quant.quantize(source, folder, tmp_path / "model.onnx", check=False, tell=told.append)
+    assert any("3x24x40" in each for each in told)
+    session, image = Session(outcome.path), torch.rand(3, 24, 40)
+    assert list(session.shapes.values()) == [[3, 24, 40]]
+    assert error(session([image])[0], model([image])[0].detach()) < 0.05
+
+    with pytest.raises(quant.QuantplanError, match="one size, but the data has 3x8x8, 3x9x9"):
+        quant.quantize(model, [([torch.rand(3, side, side)],) for side in (8, 9)], tmp_path / "model.onnx")
