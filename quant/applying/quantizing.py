@@ -98,13 +98,10 @@ def quantize(
 
     if isinstance(data, str | os.PathLike):
         read = partial(read_batches, os.fspath(data), samples=with_those_aside(samples), length=length, columns=columns)
-        found = read(source, tell=tell)
-        if os.path.isdir(data) and not writer.takes_all(list(Batches(found))):
-            source = replace(source, example=found[0], example_given=True)
-            shapes = read_example(found[0]).describe()
-            tell(f"The file takes one size, so all images get the first one's ({shapes}). Choose another with --input.")
-            found = read(source)
-        batches = list(Batches(found))
+        batches = list(Batches(read(source, tell=tell)))
+        if os.path.isdir(data) and not writer.takes_all(batches):
+            source = _at_size_of(batches[0], source, tell)
+            batches = list(Batches(read(source)))
     if carried_out is None:
         assert wanted
         carried_out = make_plan(source.model, source.example, wanted, opaque=opaque)
@@ -147,6 +144,12 @@ def _recipe(
         tell(f"Tuning for the target {target}, as the format is {kind.name}.")
         return wanted.model_copy(update={"target": target})
     return wanted
+
+
+def _at_size_of(batch: Arguments, source: Source, tell: Tell) -> Source:
+    shapes = batch.describe()
+    tell(f"The file takes one size, so all images get the first one's ({shapes}). Choose another with --input.")
+    return replace(source, example=batch, example_given=True)
 
 
 def _own_data(

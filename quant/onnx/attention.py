@@ -1,6 +1,6 @@
 """Attention in ONNX's operators, spelled so that the runtime multiplies by the keys where they lie.
 
-torch's own spelling copies all keys at each call, which is a third of the time of a generated token.
+torch's own spelling copies all keys at each call, which in Whisper is a third of the time of a generated token.
 """
 
 from typing import Any

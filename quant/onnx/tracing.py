@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
@@ -28,7 +28,7 @@ from .signature import Signature
 from .simplification import simplify
 
 OPSET = 21  # the first with 4-bit weights and scales per group
-_TRANSLATIONS = {
+_TRANSLATIONS: dict[Callable[..., object], Callable[..., object]] = {
     torch.ops.quantplan.mark.default: mark_in_onnx,
     torch.ops.aten.scaled_dot_product_attention.default: attention_in_onnx,
 }

@@ -110,6 +110,7 @@ class OnnxWriter(Writer):
     def _export(self, model: QuantizedModel, path: Path) -> list[str]:
         from ..onnx.writer import Settings, write_model
 
+        assert model.example
         settings = Settings(self._dynamic_axes, self._outputs, self._as_folder)
         with model.prepared() as prepared:
             model.quantization.check_calibrated()
