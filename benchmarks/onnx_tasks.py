@@ -1,27 +1,23 @@
-"""Detectors, mobile networks and generation on ONNX Runtime: does the file run, how close is it, and how fast?
+"""Mobile networks and generation on ONNX Runtime: does the file run, how close is it, and how fast?
 
-python -m benchmarks.onnx_tasks --images DIR [--sounds DIR] [--text FILE] CASE ...
-
-`yolov8n` needs `ultralytics`, which is AGPL and no dependency: put it on PYTHONPATH for this run only.
+python -m benchmarks.onnx_tasks [--images DIR] [--sounds DIR] [--text FILE] CASE ...
 """
 
 import argparse
 import logging
+import re
 import tempfile
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 import torchvision
-from onnxruntime import quantization as theirs
 from torch import Tensor, nn
 
 import quant
-from quant.onnx.check import export_float
 from quant.onnx.decoding import Decoder
-from quant.onnx.session import Session
 from quant.onnx.timing import relative_times
-from quant.onnx.writer import Settings
 from quant.sources.data import read_batches
 from quant.sources.models import load_model
 
@@ -32,9 +28,6 @@ TORCHVISION = {
     "mobilenet_v3_large": 224,
     "efficientnet_b0": 224,
     "lraspp_mobilenet_v3_large": 512,
-    "ssdlite320_mobilenet_v3_large": 320,
-    "retinanet_resnet50_fpn": 320,
-    "fasterrcnn_mobilenet_v3_large_320_fpn": 320,
 }
 DECODERS = {"distilgpt2": "distilbert/distilgpt2", "t5": "google-t5/t5-small"}
 TOKENS = 24
@@ -60,38 +53,14 @@ def with_live_norms(model: nn.Module, batch: Tensor) -> nn.Module:
 def vision(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     side = TORCHVISION[name]
     settings = {"weights_backbone": None} if name not in torchvision.models.list_models(torchvision.models) else {}
-    if name.startswith("retinanet"):
-        settings |= {"min_size": side, "max_size": side, "score_thresh": 0.01}
     batches = images(arguments.images, side, 4)
     model = with_live_norms(torchvision.models.get_model(name, **settings), torch.cat(batches))
     outcome = quant.quantize(model, batches, folder / "model.onnx", "onnx-cnn", dynamic_axes={"*": []})
     print(outcome, f"\nquantized        {outcome.plan.totals.quantized} of {outcome.plan.totals.layers} layers")
 
 
-def yolo(arguments: argparse.Namespace, folder: Path) -> None:
-    from ultralytics.nn.tasks import DetectionModel
-
-    *batches, unseen = images(arguments.images, 640, 3)
-    model = with_live_norms(DetectionModel("yolov8n.yaml", verbose=False), torch.cat(batches))
-    paths = [folder / f"{name}.onnx" for name in ("float", "theirs", "ours")]
-    quant.quantize(model, batches, paths[2], "onnx-cnn", outputs=["output.0"], check=False)
-    export_float(model, unseen, paths[0], Settings(outputs=["output.0"]))
-
-    class Reader(theirs.CalibrationDataReader):
-        feeds = ({"x": batch.numpy()} for batch in batches)
-
-        def get_next(self) -> dict | None:
-            return next(self.feeds, None)
-
-    theirs.quantize_static(paths[0], paths[1], Reader(), activation_type=theirs.QuantType.QUInt8, per_channel=True)
-    sessions = [Session(path) for path in paths]
-    times = relative_times(sessions, [lambda session: session(unseen)], 12)
-    expected = sessions[0](unseen)[0]
-    for path, session, time in zip(paths, sessions, times, strict=True):
-        gap = session(unseen)[0] - expected
-        scores, boxes = gap[:, 4:].norm() / expected[:, 4:].norm(), gap[:, :4].abs().mean()
-        print(f"{path.stem:8}time {time:.3f}, scores {scores:.1%} off, boxes {boxes:.2f} pixels off")
-    print(f"ours takes {times[2] / times[1]:.2f} of their time")
+def words(transcript: str) -> list[str]:
+    return re.findall(r"[\w']+", transcript.lower())
 
 
 def whisper(arguments: argparse.Namespace, folder: Path) -> None:
@@ -99,7 +68,8 @@ def whisper(arguments: argparse.Namespace, folder: Path) -> None:
 
     source = load_model("openai/whisper-tiny")
     model, tokenizer = source.model, AutoTokenizer.from_pretrained(source.name)
-    quant.quantize(source, arguments.sounds / "calib", folder / "out", format="onnx", check=False, tell=print)
+    settings = {"format": "onnx", "max_time": arguments.max_time, "check": False, "cache": False, "tell": print}
+    print(quant.quantize(source, arguments.sounds / "calib", folder / "out", **settings))
     decoder, config = Decoder(folder / "out"), model.generation_config
     prompt = tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"])
 
@@ -120,14 +90,16 @@ def whisper(arguments: argparse.Namespace, folder: Path) -> None:
 
     batches = read_batches(str(arguments.sounds / "eval"), source, arguments.samples)
     clips = [clip for batch in batches for clip in batch["input_features"].split(1)]
-    same = 0
+    same = same_words = 0
     for clip in clips:
         expected, found = (tokenizer.decode(run(clip), skip_special_tokens=True) for run in (in_torch, in_onnx))
         same += expected == found
+        same_words += words(expected) == words(found)
         if expected != found:
             print(f"float:{expected}\nours: {found}")
-    time = relative_times([in_torch, in_onnx], [lambda run, clip=clip: run(clip) for clip in clips], 5)[1]
-    print(f"{same} of {len(clips)} transcripts are float's, in {time:.2f} of generate()'s time")
+    time = median(relative_times([in_torch, in_onnx], [lambda run, clip=clip: run(clip)], 1)[1] for clip in clips)
+    print(f"{same} of {len(clips)} transcripts are float's, and {same_words} have its words")
+    print(f"{time:.2f} of generate()'s time")
 
 
 def decoding(name: str, arguments: argparse.Namespace, folder: Path) -> None:
@@ -155,7 +127,6 @@ def decoding(name: str, arguments: argparse.Namespace, folder: Path) -> None:
 CASES = {
     **{name: partial(vision, name) for name in TORCHVISION},
     **{name: partial(decoding, name) for name in DECODERS},
-    "yolov8n": yolo,
     "whisper": whisper,
 }
 
@@ -167,6 +138,7 @@ def main() -> None:
     parser.add_argument("--sounds", type=Path, help="a folder with English speech in calib/ and eval/")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--samples", type=int, default=32)
+    parser.add_argument("--max-time", type=float, help="tunes Whisper to this share of the float ONNX model's time")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)

@@ -95,24 +95,28 @@ _EXCEPTIONS = {
 }
 
 
-def from_transformers(model_type: str) -> tuple[nn.Module, dict]:
+def small_config(model_type: str):
     from transformers import CONFIG_MAPPING
 
+    config_class = CONFIG_MAPPING[model_type]
+    return config_class.from_dict(_shrunk(config_class().to_dict(), _EXCEPTIONS.get(model_type, {})))
+
+
+def from_transformers(model_type: str) -> tuple[nn.Module, dict]:
     from quant.sources.config_examples import example_for
     from quant.sources.hub import model_class
 
-    config_class = CONFIG_MAPPING[model_type]
-    config = config_class.from_dict(_shrunk(config_class().to_dict(), _EXCEPTIONS.get(model_type, {})))
+    config = small_config(model_type)
     cls = model_class(config)
     model = cls.from_config(config) if hasattr(cls, "from_config") else cls(config)
-    return _stirred(model), example_for(model)
+    return stirred(model), example_for(model)
 
 
 def from_timm(name: str) -> tuple[nn.Module, torch.Tensor]:
     from quant.sources.models import load_model
 
     source = load_model(f"timm:{name}")
-    return _stirred(source.model), source.example
+    return stirred(source.model), source.example
 
 
 def _shrunk(settings: dict, exceptions: dict) -> dict:
@@ -132,7 +136,7 @@ def _shrunk(settings: dict, exceptions: dict) -> dict:
     return small
 
 
-def _stirred(model: nn.Module) -> nn.Module:
+def stirred(model: nn.Module) -> nn.Module:
     """Fresh norms and biases are the identity, which would hide sign changes."""
     with torch.no_grad():
         for tensor in (*model.parameters(), *(b for name, b in model.named_buffers() if "running_mean" in name)):
