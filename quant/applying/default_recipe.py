@@ -14,9 +14,9 @@ def default_recipe(facts: Facts, file_format: FileFormat) -> tuple[str, str]:
     macs = sum(layer.macs for layer in facts.layers.values()) or 1
     share = sum(layer.macs for layer in facts.layers.values() if layer.kind.startswith("conv")) / macs
     has_attention = any(product.role == "scores" for product in facts.products.values())
-    is_convolutional = share > 0.5 and not has_attention
-    if file_format.mixed_recipe and share > _NOTABLE_SHARE and not is_convolutional:
+    is_mostly_convolutions = share > 0.5
+    if file_format.mixed_recipe and share > _NOTABLE_SHARE and (has_attention or not is_mostly_convolutions):
         beside = "attention" if has_attention else "large linear layers"
         return file_format.mixed_recipe, f"convolutions do {share:.0%} of the layers' work, beside {beside}"
-    name = file_format.convolutional_recipe if share > 0.5 else file_format.recipe
+    name = file_format.convolutional_recipe if is_mostly_convolutions else file_format.recipe
     return name, f"the format is {file_format.name} and convolutions do {share:.0%} of the layers' work"
