@@ -1,4 +1,4 @@
-"""The one exception that means "bad input", and a helper for its messages."""
+"""The one exception that means "bad input", and helpers for its messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,6 +13,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     nearest = get_close_matches(word, names, n=3) or get_close_matches(word, names, n=3, cutoff=0)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    items = list(dict.fromkeys(names))
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def brief(error: BaseException) -> str:

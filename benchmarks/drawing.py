@@ -17,7 +17,7 @@ import transformers
 
 import analyzer
 import quant
-from quant.sources.models import Source, load_model
+from quant.sources.models.loading import Source, load_model
 
 from .planning import GIANTS
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import quant
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 
 from .protocol import MODELS, WINDOW
 

@@ -23,11 +23,11 @@ from torch import Tensor, nn
 
 import quant
 from benchmarks.drawn_shapes import Scene, scenes, train
-from quant.onnx.check import export_float
-from quant.onnx.session import Session
-from quant.onnx.signature import Selection
-from quant.onnx.timing import relative_times
-from quant.onnx.writer import Settings
+from quant.writers.onnx.check import export_float
+from quant.writers.onnx.files import Settings
+from quant.writers.onnx.session import Session
+from quant.writers.onnx.signature import Selection
+from quant.writers.onnx.timing import relative_times
 
 CALIBRATION_SHAPES, JUDGED_SHAPES = 128, 200
 

@@ -17,9 +17,9 @@ from onnxruntime import quantization as theirs
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.onnx.check import export_float, size_of
-from quant.onnx.session import Session, integer_layers
-from quant.onnx.timing import relative_times
+from quant.writers.onnx.check import export_float, size_of
+from quant.writers.onnx.session import Session, integer_layers
+from quant.writers.onnx.timing import relative_times
 
 from .protocol import Task, load_task, mean_kl
 

@@ -16,10 +16,10 @@ import torchvision
 from torch import Tensor, nn
 
 import quant
-from quant.onnx.decoding import Decoder
-from quant.onnx.timing import relative_times
-from quant.sources.data import read_batches
-from quant.sources.models import load_model
+from quant.sources.data.reading import read_batches
+from quant.sources.models.loading import load_model
+from quant.writers.onnx.decoding import Decoder
+from quant.writers.onnx.timing import relative_times
 
 # With each one's image size. Their weights are random.
 TORCHVISION = {

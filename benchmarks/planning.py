@@ -23,7 +23,7 @@ from torch.jit._trace import trace
 
 import quant
 from analyzer.capture.inputs import read_example, tensors_in
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 
 from . import small_models
 

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from analyzer.capture.inputs import read_example, tensors_in
 from quant.runtime.quantization import quantization_of
-from quant.runtime.runners import Reading, running
-from quant.sources.models import Source, load_model
+from quant.runtime.runners import Decoding, running
+from quant.sources.models.loading import Source, load_model
 
 MODELS = {
     "resnet18": ("timm/resnet18.a1_in1k", "images"),
@@ -68,7 +68,7 @@ class Task:
         quantization = quantization_of(prepared)
         stored = quantization.stored_weights()
         tensors = {each: each.tensor(quantization.parameter_of(weight.parameter)) for each, weight in stored.items()}
-        with running(Reading(quantization, tensors.get)):
+        with running(Decoding(quantization, tensors.get)):
             return self.logits(prepared)
 
     def score(self, logits: list[Tensor]) -> Score:

@@ -13,10 +13,10 @@ import torch
 from scipy.stats import spearmanr
 
 import quant
-from quant.calibration.samples import divide
-from quant.calibration.streamed import StreamedModel
-from quant.execution.running import Batches
-from quant.runtime.runners import Float, Reading, running
+from quant.execution.batches import Batches
+from quant.execution.division import divide
+from quant.rounding.streamed import StreamedModel
+from quant.runtime.runners import Decoding, Float, running
 from quant.tuning.goals import Goal
 from quant.tuning.menus import damages_of
 from quant.tuning.scores import Scores
@@ -41,7 +41,7 @@ def correlations(name: str, data: Path) -> Iterator[tuple[str, int, float, float
     Scorer(model, menus, "kl", scores).measure(probed, others)
     damages, quantization = damages_of(menus, scores.layers), model.quantization
 
-    def logits(runner: Float | Reading) -> list[torch.Tensor]:
+    def logits(runner: Float | Decoding) -> list[torch.Tensor]:
         parameters = (name for name, _ in quantization.model.named_parameters())
         with torch.no_grad(), model.store.loaded(parameters), running(runner):
             outputs = [batch(quantization.model) for batch in {id(batch): batch for batch in probed}.values()]
@@ -57,7 +57,7 @@ def correlations(name: str, data: Path) -> Iterator[tuple[str, int, float, float
             tried = []
             for unit in settings:
                 own = (each for name in unit.layers for each in quantization.layers[name].weights.values())
-                tried.append(mean_kl(reference, logits(Reading(quantization, {q: spool.get(q) for q in own}.get))))
+                tried.append(mean_kl(reference, logits(Decoding(quantization, {q: spool.get(q) for q in own}.get))))
         scored = [damage[setting] for damage, setting in zip(damages, settings.values(), strict=True)]
         yield rounding, len(tried), spearmanr(scored, tried).statistic, sum(scored) / sum(tried)
 

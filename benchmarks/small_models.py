@@ -103,8 +103,8 @@ def small_config(model_type: str):
 
 
 def from_transformers(model_type: str) -> tuple[nn.Module, dict]:
-    from quant.sources.config_examples import example_for
-    from quant.sources.hub import model_class
+    from quant.sources.models.config_examples import example_for
+    from quant.sources.models.hub import model_class
 
     config = small_config(model_type)
     cls = model_class(config)
@@ -113,7 +113,7 @@ def from_transformers(model_type: str) -> tuple[nn.Module, dict]:
 
 
 def from_timm(name: str) -> tuple[nn.Module, torch.Tensor]:
-    from quant.sources.models import load_model
+    from quant.sources.models.loading import load_model
 
     source = load_model(f"timm:{name}")
     return stirred(source.model), source.example

@@ -30,7 +30,7 @@ WINDOWS, LENGTH = 12, 128
 
 # Imports take the same seconds at any size, so they are left out of the time.
 TIMED_COMMAND = """
-import sys, time, torch, quant.applying
+import sys, time, torch, quant.pipeline
 from transformers import LlamaForCausalLM
 from quant.cli.app import run
 torch.set_num_threads(1)

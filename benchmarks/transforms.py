@@ -15,7 +15,7 @@ from torch import nn
 
 import quant
 from analyzer.capture.inputs import read_example, tensors_in
-from quant.planning.edits import BUILT_IN
+from quant.plans.edits import BUILT_IN
 from tests.transforms.families import FAMILIES, expected_pairs, family, randomised, second_block
 from tests.zoo import tokens
 

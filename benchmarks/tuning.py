@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.onnx.session import Session
 from quant.tuning.costs import point
+from quant.writers.onnx.session import Session
 
 from .protocol import load_task, mean_kl
 
@@ -99,7 +99,8 @@ def four_bit_inputs(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def on_onnx_runtime(bench: Bench, options: argparse.Namespace) -> None:
-    from quant.onnx.check import export_float, relative_times, size_of
+    from quant.writers.onnx.check import export_float, size_of
+    from quant.writers.onnx.timing import relative_times
 
     paths = [bench.scratch / "float.onnx"]
     export_float(bench.model, bench.example, paths[0])

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from analyzer import QuantplanError
 
-from .planner import make_plan
-from .planning.compare import diff_plans
-from .planning.plan import LayerPlan, MatmulPlan, Plan, load_plan
-from .planning.recipe import Recipe, load_recipe
-from .planning.specs import InputSpec, WeightSpec
+from .planning.planner import make_plan
+from .plans.compare import diff_plans
+from .plans.plan import LayerPlan, MatmulPlan, Plan, load_plan
+from .plans.recipe import Recipe, load_recipe
+from .plans.specs import InputSpec, WeightSpec
 
 __all__ = [
     "Evaluation",
@@ -42,23 +42,23 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so they load on first use.
 if TYPE_CHECKING:
-    from .applying import Outcome, quantize
     from .backends import check, export_plan
-    from .calibration import calibrate
     from .evaluation import Evaluation, evaluate
-    from .onnx import export_onnx
+    from .pipeline import Outcome, quantize
     from .report import draw, write_report
+    from .rounding import calibrate
     from .runtime import prepare
     from .transforms import transform
     from .tuning import tune
     from .writers.checkpoint import load, save
+    from .writers.onnx import export_onnx
 else:
     _HOMES = {
-        ".applying": ("Outcome", "quantize"),
+        ".pipeline": ("Outcome", "quantize"),
         ".backends": ("check", "export_plan"),
-        ".calibration": ("calibrate",),
+        ".rounding": ("calibrate",),
         ".evaluation": ("Evaluation", "evaluate"),
-        ".onnx": ("export_onnx",),
+        ".writers.onnx": ("export_onnx",),
         ".report": ("draw", "write_report"),
         ".runtime": ("prepare",),
         ".transforms": ("transform",),

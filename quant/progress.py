@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import TypeVar
@@ -11,11 +11,16 @@ from rich import progress as bars
 from rich.console import Console
 
 Item = TypeVar("Item")
+Tell = Callable[[str], None]  # hears what was chosen, and why
 
 FIRST_LINE_SECONDS = 5.0  # a shorter phase prints nothing in a log
 LINE_SECONDS = 30.0
 
 _SHOWING: ContextVar[bool] = ContextVar("showing", default=False)
+
+
+def silent(remark: str) -> None:
+    """The `Tell` of a caller who wants no remarks."""
 
 
 class Progress:

@@ -13,7 +13,7 @@ _MAX_PERIOD = 16  # hybrid models repeat a pattern of several unlike blocks
 _MIN_BOXES_SAVED = 3  # `fc1, fc2` reads better than `fc{1…2} x 2`
 _DIGITS = re.compile(r"[0-9]+")
 
-Run = list[Box]  # boxes that run one after another in one submodule
+Stretch = list[Box]  # boxes that run one after another in one submodule
 
 
 def arrange(picture: Picture, fold: bool) -> tuple[Picture, Frame]:
@@ -58,7 +58,7 @@ class _Folder:
                     return None
         return source, target
 
-    def _items(self, runs: list[Run], depth: int) -> list[Box | Frame]:
+    def _items(self, runs: list[Stretch], depth: int) -> list[Box | Frame]:
         items: list[Box | Frame] = []
         start = 0
         while start < len(runs):
@@ -73,18 +73,18 @@ class _Folder:
                 start += 1
         return items
 
-    def _longest(self, runs: list[Run], start: int) -> tuple[int, list[Run]]:
+    def _longest(self, runs: list[Stretch], start: int) -> tuple[int, list[Stretch]]:
         """The period whose repeats reach furthest from `start`, and those repeats."""
-        best: tuple[int, list[Run]] = 0, []
+        best: tuple[int, list[Stretch]] = 0, []
         for period in range(1, min(self.periods, (len(runs) - start) // 2) + 1):
             reach = best[0] * len(best[1])
             if period > reach and period * len(blocks := self._repeats(runs, start, period)) > reach:
                 best = period, blocks
         return best
 
-    def _repeats(self, runs: list[Run], start: int, period: int) -> list[Run]:
+    def _repeats(self, runs: list[Stretch], start: int, period: int) -> list[Stretch]:
         """The like blocks of `period` runs from `start` on, if they are worth folding."""
-        blocks: list[Run] = []
+        blocks: list[Stretch] = []
         for at in range(start, len(runs) - period + 1, period):
             block = [box for run in runs[at : at + period] for box in run]
             if blocks and not self._alike(blocks[0], block):
@@ -92,7 +92,7 @@ class _Folder:
             blocks.append(block)
         return blocks if (len(blocks) - 1) * len(blocks[0]) >= _MIN_BOXES_SAVED else []
 
-    def _alike(self, first: Run, other: Run) -> bool:
+    def _alike(self, first: Stretch, other: Stretch) -> bool:
         """One axis may differ, as the channels in a dense block or the tokens of experts do."""
         return (
             len(first) == len(other)
@@ -103,11 +103,11 @@ class _Folder:
             and self._wiring(first) == self._wiring(other)
         )
 
-    def _wiring(self, block: Run) -> list[set[int | None]]:
+    def _wiring(self, block: Stretch) -> list[set[int | None]]:
         position = {box: index for index, box in enumerate(block)}
         return [{position.get(source) for source in self.sources[box]} for box in block]
 
-    def _fold(self, blocks: list[Run]) -> bool:
+    def _fold(self, blocks: list[Stretch]) -> bool:
         """Hides all blocks but the first. Returns whether none of them reads another."""
         places = {}
         for repeat, block in enumerate(blocks):

@@ -1,7 +1,8 @@
 """What the analysis could not see, and other things that the user should be told."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
+from ..errors import listed
 from ..ir import ops
 from ..ir.graph import Graph, Node, Slot, Value
 from ..ir.search import search
@@ -26,11 +27,6 @@ def find_blind_spots(graph: Graph, flow: Flow, layers: dict[str, Layer], ranges:
         *_kept_state(graph, flow),
         *_uneven_joins(graph, flow, ranges),
     ]
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    items = list(dict.fromkeys(names))
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def left_alone(graph: Graph, layers: dict[str, Layer]) -> dict[Value, Slot]:

@@ -11,11 +11,11 @@ from analyzer import Opaque, QuantplanError
 from analyzer.errors import brief
 
 from ..files import PathLike, read_text
-from ..planner import examined
-from ..planning.document import MAX_BYTES, Document, parse_document
-from ..planning.edits import TransformRecord
-from ..planning.plan import Plan, plan_from
-from ..planning.recipe import Recipe, built_in_recipes, load_recipe
+from ..planning.planner import examined
+from ..plans.document import MAX_BYTES, Document, parse_document
+from ..plans.edits import TransformRecord
+from ..plans.plan import Plan, plan_from
+from ..plans.recipe import Recipe, built_in_recipes, load_recipe
 from .checks import findings_of, warnings_of
 from .own_files import replay_plan, replay_recipe
 from .replay import CheckedModel, Finding, Replay, inside
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     warnings: list[str]  # such as the layers that could not be judged
 
 
-class Reading(NamedTuple):
+class ReadFile(NamedTuple):
     """A file that has been read, and waits for its model."""
 
     replay: Callable[[CheckedModel], Replay]
@@ -70,7 +70,7 @@ def check(
     return verdict.findings
 
 
-def read(file: Checked, toolkit: str | None) -> Reading:
+def read(file: Checked, toolkit: str | None) -> ReadFile:
     """Reads the file and works out its kind, so that a bad one is refused before a model is loaded."""
     chosen = toolkit_named(toolkit) if toolkit else None
     document = _document(file)
@@ -80,17 +80,17 @@ def read(file: Checked, toolkit: str | None) -> Reading:
     if chosen:
         if not chosen.recognises(data):
             raise QuantplanError(f"{document.name} has none of {toolkit}'s keys. Check the file, or name no toolkit.")
-        return Reading(partial(chosen.replay, document))
+        return ReadFile(partial(chosen.replay, document))
     if str(data.get("format")).startswith("quantplan/"):
         plan = plan_from(document)
-        return Reading(partial(replay_plan, document, plan), plan.transforms)
+        return ReadFile(partial(replay_plan, document, plan), plan.transforms)
     if "quant_method" not in data and not data.keys().isdisjoint(Recipe.model_fields):
         built_in = Path(document.name).resolve() in built_in_recipes().values()
         recipe = load_recipe(data if isinstance(file, Mapping) else document.name)
-        return Reading(partial(replay_recipe, document, recipe, built_in=built_in), recipe.transforms)
+        return ReadFile(partial(replay_recipe, document, recipe, built_in=built_in), recipe.transforms)
     for name in NAMES:
         if toolkit_named(name).recognises(data):
-            return Reading(partial(toolkit_named(name).replay, document))
+            return ReadFile(partial(toolkit_named(name).replay, document))
     what = f"is for {data['quant_method']!r:.40}" if "quant_method" in data else "is of no kind that is known"
     raise QuantplanError(f"{document.name} {what}. Give a plan, a recipe, or a file for one of: {', '.join(NAMES)}.")
 

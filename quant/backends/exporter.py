@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from analyzer import QuantplanError
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
 from ..files import PathLike, write_text
-from ..planning.document import dump
-from ..planning.plan import LayerPlan, Plan, load_plan
+from ..plans.document import dump
+from ..plans.plan import LayerPlan, Plan, load_plan
 from .fallbacks import changed, quantized, reweighted
 from .toolkits import toolkit_named
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from ..planning.plan import LayerPlan, Plan
-from ..planning.summary import in_bytes
+from ..plans.plan import LayerPlan, Plan
+from ..plans.summary import in_bytes
 
 
 def is_parameter(layer: LayerPlan) -> bool:

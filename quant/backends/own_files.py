@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from ..decisions import decide, rules_for
-from ..planning.document import Document
-from ..planning.name_patterns import named
-from ..planning.plan import Plan
-from ..planning.recipe import Recipe, combined
+from ..planning.decisions import decide, rules_for
+from ..plans.document import Document
+from ..plans.name_patterns import named
+from ..plans.plan import Plan
+from ..plans.recipe import Recipe, combined
 from ..targets import TARGETS
 from .patterns import EXACT, Syntax, glob, in_full
 from .replay import CheckedModel, Finding, Location, Mapping, Replay, Scheme

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict
 
 from analyzer import Facts, QuantplanError
 
-from ..planner import smoothing_of
-from ..planning.document import Document
-from ..planning.edits import Smoothing
-from ..planning.plan import SavedWeight
+from ..planning.planner import smoothing_of
+from ..plans.document import Document
+from ..plans.edits import Smoothing
+from ..plans.plan import SavedWeight
 from ..targets.vllm.schemes import GroupScheme
 from .patterns import Syntax, matching
 
@@ -71,7 +71,7 @@ class CheckedModel:
 
     @cached_property
     def saved(self) -> dict[str, SavedWeight]:
-        from ..sources.saved_layout import saved_weights
+        from ..sources.models.saved_layout import saved_weights
 
         return saved_weights(self.model)
 

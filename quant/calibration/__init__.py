@@ -1,5 +1,1 @@
-"""Sets scales and rounds weights from data, one block at a time."""
-
-from .calibrator import calibrate
-
-__all__ = ["calibrate"]
+"""Watches the float model on data, and sets the quantizers of inputs."""

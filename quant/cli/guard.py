@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 from analyzer import QuantplanError
 
 from ..files import check_writable
-from ..planning.recipe import recipe_files
+from ..plans.recipe import recipe_files
 
 _OUTPUT_FLAGS = {"--output", "--json"}
 _MAY_BE_FOLDERS = {"model", "data", "checkpoint"}

@@ -14,7 +14,7 @@ from .console import note, warn
 from .results import Command, Result
 
 if TYPE_CHECKING:
-    from ..sources.source import Source
+    from ..sources.models.source import Source
 
 RecipeOption = Annotated[str, Option("-r", "--recipe", help="A built-in recipe's name, or a YAML file.")]
 FrontendOption = Annotated[str, Option(metavar="auto|jit|eager", help="How the model's graph is captured.")]
@@ -44,7 +44,7 @@ class ModelOptions:
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Read pickled weights, which can run code.")] = False
 
     def load(self, *, no_weights: bool = False, weights_matter: bool = False, lazy: bool = False) -> "Source":
-        from ..sources.models import load_model
+        from ..sources.models.loading import load_model
 
         source = load_model(
             self.model,
@@ -84,7 +84,7 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         if self.data:
-            from ..sources.data import check_data
+            from ..sources.data.reading import check_data
 
             check_data(self.data, self.length, self.columns or ())
         elif self.columns:
@@ -95,8 +95,8 @@ class DataOptions:
 
     def read(self, source: "Source", samples: int, device: str | None = None) -> list[Any]:
         """Batches from DATA. Without it, a language model writes its own on `device`, and any other is refused."""
-        from ..sources.data import read_batches
-        from ..sources.own_text import write_batches
+        from ..sources.data.own_text import write_batches
+        from ..sources.data.reading import read_batches
 
         if self.data:
             return read_batches(self.data, source, samples, length=self.length, columns=self.columns or (), tell=note)

@@ -1,8 +1,8 @@
 """How commands show a plan."""
 
-from ..planning.measured import Measured, Point
-from ..planning.plan import Plan
-from ..planning.summary import HEADER, headline, in_bytes, rows
+from ..plans.measured import Measured, Point
+from ..plans.plan import Plan
+from ..plans.summary import HEADER, headline, in_bytes, rows
 from .console import note, say, table, warn
 from .results import Result
 

@@ -23,7 +23,7 @@ class Boxes(NamedTuple):
         return self.at(self.scores.topk(min(count, len(self.scores))).indices)
 
 
-class Layout(Protocol):
+class BoxLayout(Protocol):
     @property
     def has_duplicates(self) -> bool:
         """Whether suppression is still to come."""
@@ -97,7 +97,7 @@ class Table:
         return [Boxes(*each) for each in zip(corners, scores, labels, strict=True)]
 
 
-def find_layout(outputs: Outputs, is_detector: bool) -> Layout | None:
+def find_layout(outputs: Outputs, is_detector: bool) -> BoxLayout | None:
     """`is_detector` lets unnamed rows of four be boxes, as after suppression or on the user's word."""
     floats = {name: tensor.detach() for name, tensor in outputs.items() if tensor.is_floating_point()}
     for name, boxes in floats.items():

@@ -14,8 +14,8 @@ from torch import nn
 from analyzer import Opaque, QuantplanError, analyze, capture
 from analyzer.capture.inputs import Arguments
 
+from ..execution.batches import Batches, evaluating, run_batch
 from ..execution.padding import without_padding
-from ..execution.running import Batches, evaluating, run_batch
 from .detections import Detections
 from .judge import Finding, Sums, Verdict
 from .metric import BROKEN, Distance, Metric, choose_metric, finite

@@ -7,7 +7,7 @@ from math import nan, sqrt
 import torch
 from torch import Tensor
 
-from .boxes import Boxes, Layout, overlaps
+from .boxes import Boxes, BoxLayout, overlaps
 from .judge import Finding, Judge, Sums, signed_sum, verdict_of
 from .outputs import Outputs
 
@@ -29,7 +29,7 @@ class Detections(Judge):
     its size. It is compared with the nearest box of its class on the other side, and costs its score squared at most.
     """
 
-    layout: Layout
+    layout: BoxLayout
     metric = "box error"
 
     def reads(self, name: str) -> bool:

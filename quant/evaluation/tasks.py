@@ -22,7 +22,7 @@ _EMBEDDING_NAMES = ("last_hidden_state", "pooler_output", "embeds", "embedding",
 _INNER_NAMES = ("hidden_state", "attentions")
 _MIN_EMBEDDING_WIDTH = 16
 
-Reading = tuple[Judge, str]  # with the reason for it
+Chosen = tuple[Judge, str]  # with the reason for it
 
 
 def check_metric(wanted: object) -> None:
@@ -73,17 +73,17 @@ class Task:
         shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in list(self.outputs.items())[:4])
         raise QuantplanError(f"The metric {metric} does not fit the model's outputs ({shapes}). Use auto.")
 
-    def _detections(self) -> Reading | None:
+    def _detections(self) -> Chosen | None:
         suppresses = bool(self.facts and self.facts.graph.find("torchvision::nms"))
         layout = find_layout(self.outputs, suppresses)
         return (Detections(layout), "the outputs are boxes with scores") if layout else None
 
-    def _named_logits(self) -> Reading | None:
+    def _named_logits(self) -> Chosen | None:
         names = [name for name, tensor in self.floats.items() if name.endswith("logits") and has_classes(tensor)]
         names = [name for name in names if "." not in name] or names
         return (Classes(names), f"the model names its output {names[0]}") if names else None
 
-    def _embeddings(self) -> Reading | None:
+    def _embeddings(self) -> Chosen | None:
         vectors = {name: tensor for name, tensor in self.floats.items() if has_classes(tensor)}
         if names := [name for name in vectors if leaf(name).endswith(_EMBEDDING_NAMES)]:
             return Embeddings(names), f"the model names its output {names[0]}"
@@ -102,7 +102,7 @@ class Task:
     def _ends_tail(self, node: Node) -> bool:
         return node.op in _NORMS | _POOLS or bool(self.facts and self.facts.flow.is_layer(node))
 
-    def _bare_scores(self) -> Reading | None:
+    def _bare_scores(self) -> Chosen | None:
         """Nothing but the user knows whether these are logits or a regression."""
         names = list(self.floats)
         if not all(has_classes(tensor) for tensor in self.floats.values()):

@@ -21,8 +21,8 @@ from analyzer.errors import brief
 from analyzer.passes.blocks import Block, Cuts
 
 from ..progress import Progress
+from .batches import evaluating, run_batch
 from .interceptor import Forward
-from .running import evaluating, run_batch
 from .shelf import Shelf
 from .snapshot import Caches, Snapshot
 from .weight_store import WeightStore, stand_in

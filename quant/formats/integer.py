@@ -12,7 +12,7 @@ from .number_format import NumberFormat, Scales, as_scale
 from .packing import pack_bits, unpack_bits
 
 if TYPE_CHECKING:
-    from ..planning.specs import WeightSpec
+    from ..plans.specs import WeightSpec
 
 REDUCED_CODE = 64  # the largest for which two products with a byte add up within 16 bits
 

@@ -15,7 +15,7 @@ from .grid import TINY, Grid
 from .layout import Layout, bands
 
 if TYPE_CHECKING:
-    from ..planning.specs import WeightSpec
+    from ..plans.specs import WeightSpec
 
 # What a format keeps beside its codes, by name. A tensor with two axes has a row for each row of weights, or one
 # for them all.

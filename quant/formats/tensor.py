@@ -12,7 +12,7 @@ from .layout import Layout, bands
 from .number_format import NumberFormat, Scales, format_of
 
 if TYPE_CHECKING:
-    from ..planning.specs import WeightSpec
+    from ..plans.specs import WeightSpec
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Recipes, plans and the decisions between them. Nothing here imports torch."""
+"""From a model and a recipe to a plan."""

@@ -12,8 +12,8 @@ from matplotlib.colors import to_hex
 
 from analyzer.draw.boxes import INK, PLAIN, Style
 
-from ..planning.measured import Measured
-from ..planning.plan import LayerPlan, Plan
+from ..plans.measured import Measured
+from ..plans.plan import LayerPlan, Plan
 from .labels import STYLES, settings, style_of
 from .scores import Score, what_was_scored
 
@@ -31,7 +31,7 @@ class Stack:
     rows: dict[str, dict[str, str]] = field(default_factory=dict)  # projection -> block -> layer
 
 
-class Layout(NamedTuple):
+class BlockGrid(NamedTuple):
     stacks: dict[str, Stack]  # by pattern, such as `layers.#`
     others: list[str]  # the layers in no block
 
@@ -45,7 +45,7 @@ class Cell(NamedTuple):
 class BlockMap(NamedTuple):
     title: str
     caption: str
-    layout: Layout
+    layout: BlockGrid
     cells: dict[str, Cell]  # by layer
     legend: list[Style]
 
@@ -59,11 +59,11 @@ def block_maps(plan: Plan, scores: dict[str, Score]) -> Iterator[BlockMap]:
         yield _sensitivity_map(plan, plan.measured, scores, layout)
 
 
-def lay_out(names: list[str]) -> Layout:
+def lay_out(names: list[str]) -> BlockGrid:
     """A numbered module is a block if a sibling holds a layer of the same name. A layer goes in its innermost one."""
     siblings = Counter((block.rstrip(digits), projection) for name in names for block, projection in _cuts(name))
     patterns = {_NUMBER.sub("#", f"{stem}0") for (stem, _), count in siblings.items() if count > 1}
-    layout = Layout({}, [])
+    layout = BlockGrid({}, [])
     for name in names:
         for block, projection in _cuts(name):
             if (pattern := _NUMBER.sub("#", block)) in patterns:
@@ -82,7 +82,7 @@ def _cuts(name: str) -> Iterator[tuple[str, str]]:
         yield name[: found.end() - 1], name[found.end() :]
 
 
-def _bits_map(plan: Plan, layout: Layout) -> BlockMap:
+def _bits_map(plan: Plan, layout: BlockGrid) -> BlockMap:
     cells = {name: _bits_cell(layer) for name, layer in plan.layers.items()}
     used = {cell.style for cell in cells.values()}
     caption = "The bits that the plan stores for each weight, scales included. The colour leaves the scales out."
@@ -95,7 +95,7 @@ def _bits_cell(layer: LayerPlan) -> Cell:
     return Cell(f"{bits:.1f}" if bits < 10 else f"{bits:.0f}", style_of(layer), about)
 
 
-def _sensitivity_map(plan: Plan, measured: Measured, scores: dict[str, Score], layout: Layout) -> BlockMap:
+def _sensitivity_map(plan: Plan, measured: Measured, scores: dict[str, Score], layout: BlockGrid) -> BlockMap:
     steps = _shades([score.damage for score in scores.values()])
     cells = dict.fromkeys(plan.layers, Cell("", _NO_SCORE, _NO_SCORE.meaning))
     for name, score in scores.items():

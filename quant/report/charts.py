@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from analyzer.draw.boxes import Style
 
-from ..planning.plan import Bounds, Plan
-from ..planning.sharing import own_bytes
-from ..planning.summary import in_bytes, in_units
+from ..plans.plan import Bounds, Plan
+from ..plans.sharing import own_bytes
+from ..plans.summary import in_bytes, in_units
 from .labels import STYLES, range_text, style_of
 from .measures import Spread
 from .plotting import GREY, Chart, Mark, chart, paint

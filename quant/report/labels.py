@@ -7,9 +7,9 @@ from analyzer import Facts, Node
 from analyzer.draw.boxes import Box, Style, layer_path, op_path, shape_text
 from analyzer.ir.ops import ATTENTION
 
-from ..planning.notebook import FLOAT, QUANTIZED
-from ..planning.plan import Bounds, LayerPlan, MatmulPlan, Plan
-from ..planning.specs import Spec
+from ..plans.notebook import FLOAT, QUANTIZED
+from ..plans.plan import Bounds, LayerPlan, MatmulPlan, Plan
+from ..plans.specs import Spec
 
 # Blue against orange, and light against dark: no common colour blindness confuses these. Float is dashed too.
 _BY_BITS = {
@@ -20,10 +20,10 @@ _BY_BITS = {
 }
 STYLES = (*_BY_BITS.values(), FLOAT)
 
-Entry = LayerPlan | MatmulPlan
+Decision = LayerPlan | MatmulPlan
 
 
-def settings(entry: Entry) -> dict[str, Spec | None]:
+def settings(entry: Decision) -> dict[str, Spec | None]:
     """What each of its operands is quantized to."""
     if isinstance(entry, LayerPlan):
         specs: dict[str, Spec | None] = {"weight": entry.weight, "input": entry.input}
@@ -32,7 +32,7 @@ def settings(entry: Entry) -> dict[str, Spec | None]:
     return specs if entry.quantized else dict.fromkeys(specs)
 
 
-def style_of(entry: Entry) -> Style:
+def style_of(entry: Decision) -> Style:
     """By the weight's bits, or by the input's where no weight is quantized."""
     spec = next(filter(None, settings(entry).values()), None)
     return next(style for least, style in _BY_BITS.items() if spec.bits >= least) if spec else FLOAT

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from analyzer import QuantplanError
 
-from ..planning.plan import UNBOUNDED, Bounds
+from ..plans.plan import UNBOUNDED, Bounds
 from .planned_model import PlannedModel
 
 
@@ -44,7 +44,7 @@ def activation_ranges(
     if batches is not None:
         if quantization or planned.model is None:
             raise QuantplanError("Batches are run on the original model. Give that, or leave them out.")
-        from ..calibration import calibrate
+        from ..rounding import calibrate
         from ..runtime import prepare
         from ..runtime.quantization import quantization_of
 

@@ -9,12 +9,12 @@ from analyzer import Facts, Opaque
 from analyzer.draw.drawing import NotDrawable
 from analyzer.draw.text import printable
 from analyzer.draw.views import View
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
 from ..files import PathLike, check_writable, write_text
-from ..planning.plan import Bounds, Plan
-from ..planning.recipe import RecipeLike
-from ..planning.summary import in_bytes, in_units
+from ..plans.plan import Bounds, Plan
+from ..plans.recipe import RecipeLike
+from ..plans.summary import in_bytes, in_units
 from .measures import Spread, activation_ranges, weight_ranges
 from .pictures import draw_planned
 from .planned_model import PlannedModel, planned_model

@@ -11,9 +11,9 @@ from analyzer.draw.drawing import Drawing
 from analyzer.draw.views import View
 
 from ..files import PathLike, check_writable, replacing
-from ..planning.plan import Plan
-from ..planning.recipe import RecipeLike
-from ..planning.summary import in_bytes
+from ..plans.plan import Plan
+from ..plans.recipe import RecipeLike
+from ..plans.summary import in_bytes
 from .labels import plan_boxes
 from .planned_model import PlannedModel, planned_model
 from .quantizers import input_taps, with_own_quantizers

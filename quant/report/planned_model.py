@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, QuantplanError
 
-from ..decisions import decide
 from ..files import PathLike
-from ..fingerprint import check_layers, check_made_for
-from ..planner import examined
-from ..planning.edits import TransformRecord
-from ..planning.plan import Plan, SavedWeight, load_plan
-from ..planning.recipe import Recipe, RecipeLike, load_recipe
+from ..planning.decisions import decide
+from ..planning.fingerprint import check_layers, check_made_for
+from ..planning.planner import examined
+from ..plans.edits import TransformRecord
+from ..plans.plan import Plan, SavedWeight, load_plan
+from ..plans.recipe import Recipe, RecipeLike, load_recipe
 
 if TYPE_CHECKING:
     from torch import nn
@@ -53,7 +53,7 @@ def planned_model(
 
     from ..runtime.quantization import find_quantization
     from ..runtime.scopes import uninstalled
-    from ..sources.saved_layout import saved_weights
+    from ..sources.models.saved_layout import saved_weights
 
     if not isinstance(model, nn.Module) or example is None or isinstance(example, Plan):
         raise QuantplanError(_ORDER)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from analyzer.draw.boxes import Style
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
-from ..planning.plan import Bounds, LayerPlan
-from ..planning.sharing import own_bytes
-from ..planning.summary import in_bytes
+from ..plans.plan import Bounds, LayerPlan
+from ..plans.sharing import own_bytes
+from ..plans.summary import in_bytes
 from .labels import FLOAT, range_text, settings, style_of
 from .measures import Spread
 from .planned_model import PlannedModel

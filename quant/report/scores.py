@@ -3,11 +3,11 @@
 from math import isfinite
 from typing import NamedTuple
 
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
-from ..planning.measured import Measured
-from ..planning.plan import Plan
-from ..planning.sharing import sharing_groups
+from ..plans.measured import Measured
+from ..plans.plan import Plan
+from ..plans.sharing import sharing_groups
 
 
 class Score(NamedTuple):

@@ -9,9 +9,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 from analyzer.draw.boxes import INK
 from analyzer.draw.text import printable, shortened
 
-from ..planning.measured import Measured, Point
-from ..planning.plan import Plan
-from ..planning.summary import in_bytes
+from ..plans.measured import Measured, Point
+from ..plans.plan import Plan
+from ..plans.summary import in_bytes
 from .labels import FLOAT, QUANTIZED, style_of
 from .plotting import GREY, Chart, Mark, chart, paint
 from .scores import Score, what_was_scored

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
-from ..planning.name_patterns import fold
-from ..planning.plan import Plan
+from ..plans.name_patterns import fold
+from ..plans.plan import Plan
 
 
 def known_lists(plan: Plan) -> list[list[str]]:

@@ -47,7 +47,7 @@ class Frame:
     used_own_weight: bool = False
 
 
-class Run(Interceptor):
+class Interception(Interceptor):
     """One call of a prepared model, or of a part of it."""
 
     def __init__(self, quantization: Quantization) -> None:

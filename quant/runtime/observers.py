@@ -8,7 +8,7 @@ from torch import Tensor
 
 from analyzer import QuantplanError
 
-from ..planning.plan import Bounds
+from ..plans.plan import Bounds
 
 PERCENTILE = 99.99
 _BINS = 2**16

@@ -13,12 +13,12 @@ from analyzer.capture.isolation import lacks_weights, unwrap
 from analyzer.capture.torchscript import is_scripted
 from analyzer.errors import suggest
 
+from ..execution.batches import evaluating
 from ..execution.copies import copy_model
-from ..execution.running import evaluating
 from ..execution.weight_store import fill, reader_of
 from ..files import PathLike
-from ..fingerprint import check_layers, check_made_for
-from ..planning.plan import Plan, load_plan
+from ..planning.fingerprint import check_layers, check_made_for
+from ..plans.plan import Plan, load_plan
 from ..transforms import Instrument
 from ..transforms.pipeline import replay
 from .nearest import Nearest

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from analyzer import Facts, Opaque, QuantplanError
 from analyzer.capture.isolation import unwrap
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
 from ..formats.layout import Layout
-from ..planning.plan import UNBOUNDED, Bounds, LayerPlan, Plan
-from ..planning.specs import InputSpec, WeightSpec
+from ..plans.plan import UNBOUNDED, Bounds, LayerPlan, Plan
+from ..plans.specs import InputSpec, WeightSpec
 from ..targets import TARGETS
 from ..targets.integer_runs import find_runs, writes_integers
 from .labels import Labels
+from .layer_reads import LayerPlace, layer_place
 from .observers import Observer
-from .places import LayerPlace, layer_place
 from .quantizers import ActivationQuantizer, Quantizer, WeightQuantizer
 
 

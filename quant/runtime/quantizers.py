@@ -12,8 +12,8 @@ from ..formats.grid import TINY, Grid
 from ..formats.layout import Layout
 from ..formats.number_format import Scales, as_scale, format_of
 from ..formats.tensor import QuantizedTensor
-from ..planning.plan import Bounds
-from ..planning.specs import InputSpec, WeightSpec
+from ..plans.plan import Bounds
+from ..plans.specs import InputSpec, WeightSpec
 from .observers import Observer
 
 

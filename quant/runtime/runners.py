@@ -80,7 +80,7 @@ class Float(Runner):
         return tensor
 
 
-class Reading(Runner):
+class Decoding(Runner):
     """Takes the quantized weights from elsewhere, and decodes each once. One that `find` lacks stays in float."""
 
     def __init__(self, quantization: Quantization, find: Callable[[WeightQuantizer], QuantizedTensor | None]) -> None:

@@ -14,13 +14,13 @@ from torch import nn
 from analyzer import QuantplanError
 
 from ..execution.interceptor import Forward
-from .interception import PRODUCTS, Frame, Run
+from .interception import PRODUCTS, Frame, Interception
 from .quantization import Quantization
 
 _HOOKED_CALL = "_call_impl"  # runs a module's hooks and its forward
 _REPLICATE = "_replicate_for_data_parallel"
 
-_RUN: ContextVar[Run | None] = ContextVar("run", default=None)
+_RUN: ContextVar[Interception | None] = ContextVar("run", default=None)
 
 
 def install(quantization: Quantization) -> None:
@@ -87,7 +87,7 @@ class Scoped(Forward):
             return torch.compiler.disable(_call)(self, args, kwargs)
         return _call(self, args, kwargs)
 
-    def enter(self, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, run: Interception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.method == "forward":
             frame = Frame(self.name)
         elif self.method == _HOOKED_CALL or run.frames[-1].has_sites:
@@ -125,7 +125,7 @@ def _call(scoped: Scoped, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     run = _RUN.get()
     if run is not None and run.quantization is scoped.quantization:
         return scoped.enter(run, args, kwargs)
-    run = Run(scoped.quantization)
+    run = Interception(scoped.quantization)
     if scoped.is_replica:
         run.notice(scoped.module, scoped.name)
     token = _RUN.set(run)

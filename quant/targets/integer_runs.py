@@ -12,8 +12,8 @@ from analyzer import Facts, Node, Value
 from analyzer.ir import ops
 from analyzer.passes.ranges.interval import Interval, hull
 
-from ..planning.plan import UNBOUNDED, Bounds
-from ..planning.specs import InputSpec, IntegerOp, WeightSpec
+from ..plans.plan import UNBOUNDED, Bounds
+from ..plans.specs import InputSpec, IntegerOp, WeightSpec
 
 # Activations that multiply by a gate, each with the input below which its result is zero, or under 0.003.
 GATED = {"hardswish": -3.0, "silu": -8.0}

@@ -8,9 +8,9 @@ from math import isclose
 from analyzer import QuantplanError
 
 from ..formats.catalogue import GGML_FORMATS
-from ..planning.name_patterns import named
-from ..planning.plan import LayerPlan, Plan
-from ..planning.specs import WeightSpec
+from ..plans.name_patterns import named
+from ..plans.plan import LayerPlan, Plan
+from ..plans.specs import WeightSpec
 from .target import Target
 
 TYPES = (*GGML_FORMATS, "mxfp4")  # of two with one size, the better comes first

@@ -5,8 +5,8 @@ from typing import get_args
 
 from analyzer import Facts
 
-from ..planning.plan import LayerPlan, Plan
-from ..planning.specs import InputSpec, IntegerOp, WeightSpec
+from ..plans.plan import LayerPlan, Plan
+from ..plans.specs import InputSpec, IntegerOp, WeightSpec
 from .integer_runs import find_runs, writes_integers
 from .onnx_costs import faster_in_float
 from .target import Target, regrouped

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from analyzer import Facts
 
-from ..planning.plan import LayerPlan, Plan
-from ..planning.specs import WeightSpec
+from ..plans.plan import LayerPlan, Plan
+from ..plans.specs import WeightSpec
 
 WIDTHS = range(2, 9)
 

@@ -7,11 +7,10 @@ from importlib import import_module
 from typing import Any
 
 from analyzer import QuantplanError
-from analyzer.errors import suggest
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed, suggest
 
-from ..planning.document import Document
-from ..planning.edits import TransformRecord
+from ..plans.document import Document
+from ..plans.edits import TransformRecord
 from .core import Declined, Edit, Proposer, Subject, Transform
 
 TransformLike = Transform | TransformRecord | str | Mapping[str, Any] | Iterable["TransformLike"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import read_example
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 from analyzer.passes.diff import GraphDiff, diff_graphs
 
 from .core import Step, Subject

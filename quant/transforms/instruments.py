@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from analyzer import QuantplanError
-from analyzer.errors import suggest
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed, suggest
 
 from .core import Step, Subject
 

@@ -14,10 +14,10 @@ from analyzer.capture.inputs import read_example
 from analyzer.capture.isolation import unwrap
 from analyzer.capture.torchscript import is_scripted
 
+from ..execution.batches import Batches
 from ..execution.copies import copy_model
-from ..execution.running import Batches
 from ..execution.snapshot import Snapshot
-from ..planning.edits import TransformRecord
+from ..plans.edits import TransformRecord
 from .catalogue import TransformLike, resolve
 from .core import Declined, Edit, Proposer, Step, Subject, Transform
 from .instruments import Instrument, describe

@@ -17,7 +17,7 @@ from analyzer.passes.channels import Channels
 from analyzer.passes.layers import Layer
 from analyzer.passes.scaling import Scaling, find_scalings
 
-from ..execution.running import Batches
+from ..execution.batches import Batches
 from ..execution.sites import Site, intercept, sites_of
 from .core import Declined, Edit, Subject
 from .smoothing_scales import smoothing_scales

@@ -7,7 +7,7 @@ from math import inf, sqrt
 
 from analyzer import QuantplanError
 
-from ..planning.plan import Plan
+from ..plans.plan import Plan
 from ..targets.target import WIDTHS
 from .costs import weight_count
 from .goals import Goal

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from ..planning.measured import Point
-from ..planning.plan import LayerPlan, Plan, stored_copies
+from ..plans.measured import Point
+from ..plans.plan import LayerPlan, Plan, stored_copies
 
 
 def stored_bits(layers: Mapping[str, LayerPlan]) -> int:

@@ -15,9 +15,9 @@ from torch import Tensor
 from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.passes.blocks import Block
 
-from ..calibration.statistics import width_of
 from ..execution.driver import Driver, Lane, Visit
 from ..execution.shelf import Shelf
+from ..rounding.statistics import width_of
 from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.runners import Float, running
 

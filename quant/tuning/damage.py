@@ -5,10 +5,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..calibration.gptq import Feedback, by_row
 from ..formats.layout import Layout
 from ..formats.number_format import format_of, peak_of
-from ..planning.specs import WeightSpec
+from ..plans.specs import WeightSpec
+from ..rounding.gptq import Feedback, by_row
 from .curvature import Curvature
 
 SAMPLED_ROWS = 32

@@ -9,8 +9,8 @@ from numbers import Real
 
 from analyzer import QuantplanError
 
-from ..planning.measured import GoalKind
-from ..planning.plan import Plan
+from ..plans.measured import GoalKind
+from ..plans.plan import Plan
 from .costs import float_macs, float_product_macs, stored_bits, stored_bytes, weight_count
 from .units import Setting, Unit
 

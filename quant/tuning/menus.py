@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from ..planning.specs import WeightSpec
+from ..plans.specs import WeightSpec
 from ..targets.target import regrouped
 from .scores import LayerScores, input_key, weight_key
 from .units import FLOAT, Setting, Unit

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
-from ..planning.measured import Measured, Point
-from ..planning.plan import LayerPlan, Plan
+from ..plans.measured import Measured, Point
+from ..plans.plan import LayerPlan, Plan
 from .allocator import Allocator, Trial
 from .costs import point, rounded
 from .menus import Menu, Option

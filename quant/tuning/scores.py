@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..execution.ranks import gathered, rank
-from ..planning.specs import InputSpec, WeightSpec
+from ..plans.specs import InputSpec, WeightSpec
 
 FORMAT = "quantplan-scores/2"
 

@@ -14,22 +14,22 @@ from analyzer import Opaque, QuantplanError, capture
 from analyzer.capture.inputs import Arguments, read_example, sample_count
 from analyzer.capture.isolation import unwrap
 
-from ..calibration.samples import count, divide
-from ..calibration.streamed import StreamedModel
-from ..decisions import decide
 from ..evaluation import Distance
 from ..evaluation.tasks import check_metric
+from ..execution.batches import Batches
 from ..execution.digests import data_digest, digest
-from ..execution.running import Batches
+from ..execution.division import count, divide
 from ..execution.weight_store import reader_of, usable_device
 from ..files import PathLike, cache_folder
-from ..planner import examined, make_plan
-from ..planning.plan import Plan
-from ..planning.recipe import Recipe, RecipeLike, load_recipe
-from ..sources.models import source_of
-from ..sources.samples import Tell, silent
-from ..sources.saved_layout import saved_weights
-from ..sources.source import Source
+from ..planning.decisions import decide
+from ..planning.planner import examined, make_plan
+from ..plans.plan import Plan
+from ..plans.recipe import Recipe, RecipeLike, load_recipe
+from ..progress import Tell, silent
+from ..rounding.streamed import StreamedModel
+from ..sources.models.loading import source_of
+from ..sources.models.saved_layout import saved_weights
+from ..sources.models.source import Source
 from ..targets import TARGETS
 from ..writers import FILE_FORMATS
 from ..writers.writer import FloatModel, Writer

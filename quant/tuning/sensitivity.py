@@ -11,15 +11,15 @@ from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.passes.blocks import Block
 
-from ..calibration.gathering import Gathering
-from ..calibration.gptq import Feedback
 from ..calibration.observing import Observing, balance_for
-from ..calibration.statistics import source_of
-from ..calibration.streamed import StreamedModel
 from ..evaluation import Distance, Metric, choose_metric
 from ..execution.driver import Driver, Lane
 from ..execution.ranks import gathered, share
-from ..planning.specs import InputSpec, WeightSpec
+from ..plans.specs import InputSpec, WeightSpec
+from ..rounding.gathering import Gathering
+from ..rounding.gptq import Feedback
+from ..rounding.statistics import source_of
+from ..rounding.streamed import StreamedModel
 from ..runtime.quantization import PreparedLayer
 from ..runtime.quantizers import ActivationQuantizer
 from ..runtime.runners import running

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from analyzer import QuantplanError
 
-from ..planning.plan import Plan
-from ..sources.samples import Tell
+from ..plans.plan import Plan
+from ..progress import Tell
 from .costs import float_macs, float_product_macs
 from .goals import Goal
 from .menus import Option

@@ -13,7 +13,7 @@ from ..evaluation import Metric
 from ..execution.driver import Driver, Lane
 from ..execution.ranks import gathered, ranks, share
 from ..formats.tensor import round_to_nearest
-from ..planning.specs import InputSpec, WeightSpec
+from ..plans.specs import InputSpec, WeightSpec
 from ..progress import track
 from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.quantizers import ActivationQuantizer

@@ -6,11 +6,11 @@ from typing import Literal
 
 from analyzer import Facts
 
-from ..decisions import reason_for, rules_for
-from ..planning.plan import LayerPlan, Plan
-from ..planning.recipe import Recipe, Rule, built_in_recipes, load_recipe
-from ..planning.sharing import sharing_groups
-from ..planning.specs import InputSpec, WeightSpec
+from ..planning.decisions import reason_for, rules_for
+from ..plans.plan import LayerPlan, Plan
+from ..plans.recipe import Recipe, Rule, built_in_recipes, load_recipe
+from ..plans.sharing import sharing_groups
+from ..plans.specs import InputSpec, WeightSpec
 from ..targets import TARGETS, Target
 
 Inputs = Literal["float", "planned", "token", "balanced"]

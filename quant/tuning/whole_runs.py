@@ -5,12 +5,12 @@ from pathlib import Path
 
 from analyzer.capture.inputs import Arguments
 
-from ..calibration.samples import Samples
-from ..calibration.spool import is_finished, tuned_folder
-from ..calibration.streamed import StreamedModel
 from ..evaluation import Distance
+from ..execution.division import Samples
 from ..execution.ranks import gathered, rank
-from ..planning.plan import Plan
+from ..plans.plan import Plan
+from ..rounding.spool import is_finished, tuned_folder
+from ..rounding.streamed import StreamedModel
 from ..writers.writer import QuantizedModel, Writer
 from .scores import Scores
 

@@ -37,7 +37,7 @@ FILE_FORMATS = {
     for each in (
         FileFormat("quantplan", ".checkpoint.CheckpointWriter", None, "w8a8", "int8"),
         FileFormat(
-            "onnx", ".onnx.OnnxWriter", ".onnx", "onnx-transformer", "onnx-cnn", "onnx-mixed", may_be_folder=True
+            "onnx", ".onnx.writer.OnnxWriter", ".onnx", "onnx-transformer", "onnx-cnn", "onnx-mixed", may_be_folder=True
         ),
         FileFormat("gguf", ".gguf.GgufWriter", ".gguf", "gguf"),
         FileFormat("compressed-tensors", ".compressed_tensors.CompressedTensorsWriter", None, "vllm-w4a16"),

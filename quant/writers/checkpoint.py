@@ -18,9 +18,9 @@ from analyzer.errors import brief
 
 from ..files import PathLike, replacing_files
 from ..formats.tensor import QuantizedTensor
-from ..planning.compare import diff_plans
-from ..planning.document import parse_document
-from ..planning.plan import LayerPlan, Plan, load_plan, plan_from
+from ..plans.compare import diff_plans
+from ..plans.document import parse_document
+from ..plans.plan import LayerPlan, Plan, load_plan, plan_from
 from ..progress import track
 from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.preparation import prepare

@@ -14,10 +14,10 @@ from analyzer.capture.inputs import Arguments
 from ..evaluation import Distance, Evaluation
 from ..execution.weight_store import Read, WeightStore
 from ..formats.tensor import QuantizedTensor
-from ..planning.plan import Plan
+from ..plans.plan import Plan
 from ..runtime.quantization import Quantization, quantization_of
 from ..runtime.quantizers import ActivationQuantizer, WeightQuantizer
-from ..sources.repository import Repository
+from ..sources.models.repository import Repository
 
 
 @dataclass(frozen=True)

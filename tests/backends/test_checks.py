@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from quant import check, make_plan
-from quant.planning.recipe import built_in_recipes
-from quant.planning.specs import InputSpec, WeightSpec
+from quant.plans.recipe import built_in_recipes
+from quant.plans.specs import InputSpec, WeightSpec
 from tests.backends.cases import INT8, bitsandbytes, compressor, findings, fms, plan_for, shared, torchao
 from tests.zoo import Lambda
 

@@ -7,7 +7,7 @@ import torch
 from transformers import TorchAoConfig
 
 from quant import export_plan, make_plan
-from quant.planning.summary import in_bytes
+from quant.plans.summary import in_bytes
 from tests.backends.cases import INT8, build, plan_for, planned, predicted, relative_error, shared, torchao
 
 # torchao does not run on the oldest torch that we support.

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import quant
-from quant.onnx.session import Session
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
+from quant.writers.onnx.session import Session
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import error, run
 

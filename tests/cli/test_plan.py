@@ -10,7 +10,7 @@ from torch.jit._serialization import save
 from torch.jit._trace import trace
 
 import quant
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 from tests import zoo
 
 ROOT = Path(__file__).parents[2]

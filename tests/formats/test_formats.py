@@ -7,7 +7,7 @@ from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
 from quant.formats.packing import pack_bits, unpack_bits
 from quant.formats.tensor import QuantizedTensor, round_to_nearest
-from quant.planning.specs import WeightSpec
+from quant.plans.specs import WeightSpec
 
 LAYOUT = Layout((24, 128), (1,))
 SETTINGS = [

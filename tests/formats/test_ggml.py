@@ -7,7 +7,7 @@ from quant.formats.ggml.types import LEVELS, mxfp4_blocks
 from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
 from quant.formats.tensor import QuantizedTensor, round_to_nearest
-from quant.planning.specs import WeightSpec
+from quant.plans.specs import WeightSpec
 
 gguf = pytest.importorskip("gguf")
 

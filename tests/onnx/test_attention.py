@@ -2,8 +2,8 @@ import onnx
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 
-from quant.onnx.check import export_float
-from quant.onnx.session import Session
+from quant.writers.onnx.check import export_float
+from quant.writers.onnx.session import Session
 from tests import zoo
 from tests.marks import needs_sound_exporter
 

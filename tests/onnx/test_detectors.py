@@ -7,9 +7,9 @@ from torch import nn
 from torchvision.ops import batched_nms, box_iou, roi_align
 
 import quant
-from quant.onnx.check import check_export, export_float
-from quant.onnx.session import Session
-from quant.sources.source import Source
+from quant.sources.models.source import Source
+from quant.writers.onnx.check import check_export, export_float
+from quant.writers.onnx.session import Session
 from tests import zoo
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 import quant
 from quant import QuantplanError
-from quant.onnx.session import Session, integer_layers
 from quant.runtime.quantization import quantization_of
+from quant.writers.onnx.session import Session, integer_layers
 from tests import zoo
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, everything, run

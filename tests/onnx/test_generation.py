@@ -4,11 +4,11 @@ import transformers
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.onnx.check import check_export, export_float
-from quant.onnx.decoding import Decoder
-from quant.onnx.generation import NoCache, signatures_of
-from quant.onnx.session import Session
-from quant.onnx.writer import Settings
+from quant.writers.onnx.check import check_export, export_float
+from quant.writers.onnx.decoding import Decoder
+from quant.writers.onnx.files import Settings
+from quant.writers.onnx.generation import NoCache, signatures_of
+from quant.writers.onnx.session import Session
 from tests import zoo
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, run

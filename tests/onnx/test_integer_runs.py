@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import quant
-from quant.onnx.check import _why_slower
 from quant.runtime.quantization import quantization_of
+from quant.writers.onnx.check import _why_slower
 from tests import zoo
 from tests.onnx.test_export import Exported
 from tests.runtime.support import calibrated, error, run

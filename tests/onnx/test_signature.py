@@ -6,8 +6,8 @@ from torch import nn
 
 import quant
 from quant import QuantplanError
-from quant.onnx.check import check_export
-from quant.onnx.session import Session
+from quant.writers.onnx.check import check_export
+from quant.writers.onnx.session import Session
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, everything, run
 from tests.zoo import Lambda

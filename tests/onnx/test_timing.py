@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from quant.onnx.timing import relative_times
+from quant.writers.onnx.timing import relative_times
 
 
 def test_a_clock_that_moves_in_large_steps_still_gives_the_ratio(monkeypatch):

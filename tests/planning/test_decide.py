@@ -6,7 +6,7 @@ from torch import nn
 
 import quant
 from analyzer.capture import torchscript
-from quant.planning.recipe import built_in_recipes
+from quant.plans.recipe import built_in_recipes
 from tests import zoo
 from tests.zoo import Lambda
 

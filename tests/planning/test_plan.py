@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import quant
-from quant.planning.name_patterns import fold
+from quant.plans.name_patterns import fold
 from tests import zoo
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "plan-1.yaml"

@@ -7,8 +7,8 @@ import transformers
 import yaml
 
 import quant
-from quant.planning.document import parse_document
-from quant.planning.plan import plan_from
+from quant.plans.document import parse_document
+from quant.plans.plan import plan_from
 from tests import zoo
 
 RELEASED = (Path(__file__).parents[1] / "samples" / "plan-1.yaml").read_text()

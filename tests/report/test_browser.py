@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import quant
 from analyzer.draw import drawing
-from quant.planning.measured import Measured, Point
-from quant.planning.summary import in_bytes
+from quant.plans.measured import Measured, Point
+from quant.plans.summary import in_bytes
 from tests import zoo
 from tests.draw.reading import AWKWARD_NAMES, Block, awkward, stack
 

@@ -9,9 +9,9 @@ import torch
 
 import quant
 from analyzer.draw import drawing
-from quant.planning.measured import Measured, Point
-from quant.planning.specs import WeightSpec
-from quant.planning.summary import in_bytes
+from quant.plans.measured import Measured, Point
+from quant.plans.specs import WeightSpec
+from quant.plans.summary import in_bytes
 from quant.report.block_maps import lay_out
 from tests import zoo
 from tests.draw.reading import AWKWARD_NAMES, awkward, texts

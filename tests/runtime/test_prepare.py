@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 import quant
 from analyzer import Opaque
 from quant import QuantplanError
-from quant.planning.specs import InputSpec, WeightSpec
+from quant.plans.specs import InputSpec, WeightSpec
 from quant.runtime.quantization import quantization_of
 from tests import zoo
 from tests.runtime.support import affine, calibrated, error, everything, run, symmetric

@@ -2,7 +2,7 @@ import json
 
 from safetensors.torch import load_file, save_file
 
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 
 WORDS = ["[UNK]", "the", "cat", "sat", "down", "dog", "ran", "off", ",", '"', "café", "<s>", "user", "assistant"]
 

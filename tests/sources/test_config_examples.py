@@ -2,7 +2,7 @@ import pytest
 
 import quant
 from benchmarks.small_models import from_transformers
-from quant.sources.config_examples import example_for
+from quant.sources.models.config_examples import example_for
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from quant import QuantplanError
-from quant.sources.data import read_batches
-from quant.sources.models import Source, load_model
+from quant.sources.data.reading import read_batches
+from quant.sources.models.loading import Source, load_model
 from tests import zoo
 from tests.sources.support import sentences, with_tokenizer
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import quant
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 
 BLOCKS = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1, "sample_size": 8}
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 1, "in_channels": 4}

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import quant
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 from tests import zoo
 from tests.sources.support import rewrite
 

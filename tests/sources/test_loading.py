@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from quant import QuantplanError
-from quant.sources.data import read_batches
-from quant.sources.models import load_model
+from quant.sources.data.reading import read_batches
+from quant.sources.models.loading import load_model
 from tests import zoo
 from tests.sources.support import rewrite
 

@@ -6,8 +6,8 @@ import transformers
 from PIL import Image
 
 from quant import QuantplanError
-from quant.sources.data import read_batches
-from quant.sources.models import load_model
+from quant.sources.data.reading import read_batches
+from quant.sources.models.loading import load_model
 from tests import zoo
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from quant import QuantplanError
-from quant.sources.models import load_model
-from quant.sources.own_text import nucleus_sample, write_batches
+from quant.sources.data.own_text import nucleus_sample, write_batches
+from quant.sources.models.loading import load_model
 from tests import zoo
 from tests.sources.support import WORDS, rewrite, with_tokenizer
 

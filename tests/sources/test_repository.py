@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import constants
 
 from quant import QuantplanError
-from quant.sources.models import load_model
+from quant.sources.models.loading import load_model
 from tests import zoo
 
 _FAULTS = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound"), "down": (502, "")}

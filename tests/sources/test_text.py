@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from quant import QuantplanError
-from quant.sources.data import read_batches
-from quant.sources.tables import json_records, table_records
+from quant.sources.data.reading import read_batches
+from quant.sources.data.tables import json_records, table_records
 from tests import zoo
 from tests.sources.support import sentences, with_tokenizer
 

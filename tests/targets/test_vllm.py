@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import analyzer
 from quant import QuantplanError, load_recipe
-from quant.decisions import decide
 from quant.formats.catalogue import FORMATS
-from quant.sources.saved_layout import saved_weights
+from quant.planning.decisions import decide
+from quant.sources.models.saved_layout import saved_weights
 from quant.targets import TARGETS
 from tests import zoo
 from tests.backends.cases import BUILDERS

@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 import quant
-from quant.calibration import statistics
-from quant.calibration.gptq import feedback, round_compensating
 from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
-from quant.planning.specs import WeightSpec
+from quant.plans.specs import WeightSpec
+from quant.rounding import statistics
+from quant.rounding.gptq import feedback, round_compensating
 from quant.runtime.quantization import quantization_of
 from tests import zoo
 from tests.tuning.models import calibrated, chain

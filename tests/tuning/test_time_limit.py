@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import quant
-from quant.writers.onnx import OnnxWriter
+from quant.writers.onnx.writer import OnnxWriter
 
 
 @pytest.fixture

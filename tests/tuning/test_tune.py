@@ -205,7 +205,7 @@ def test_a_costly_model_is_run_once_and_apply_takes_its_weights(monkeypatch, tmp
     first, second = (quant.tune(model, batches, weight_bits=bits) for bits in (4.5, 3.5))
     assert (first.measured.tuned.ran, second.measured.tuned.ran) == (True, False)
     assert second.measured.tuned.damage == second.measured.tuned.predicted
-    monkeypatch.setattr("quant.calibration.streamed.Calibrator", None)
+    monkeypatch.setattr("quant.rounding.streamed.Calibrator", None)
     outcome = quant.quantize(model, batches, tmp_path / "out", plan=first)
     assert outcome.evaluation.damage == pytest.approx(first.measured.tuned.damage, rel=0.01)
     assert [path.suffix for path in (tmp_path / "cache" / "quantplan").iterdir()] == [".jsonl"]

@@ -8,7 +8,7 @@ from itertools import islice
 from analyzer import Facts
 from analyzer.errors import suggest
 
-from ...planning.name_patterns import named
+from ...plans.name_patterns import named
 from ..replay import Entry, Finding, Replay
 from .layers import is_fragile
 

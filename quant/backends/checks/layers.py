@@ -7,8 +7,8 @@ from math import gcd
 from analyzer import Facts, search
 from analyzer.passes.blind_spots import idle_weights
 
-from ...planning.name_patterns import named
-from ...planning.summary import in_bytes
+from ...plans.name_patterns import named
+from ...plans.summary import in_bytes
 from ...targets.vllm.fusion import fused_linears
 from ..replay import Finding, Replay, Scheme
 

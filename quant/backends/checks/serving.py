@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from analyzer import Facts
 
-from ...planning.name_patterns import named
+from ...plans.name_patterns import named
 from ...targets.vllm.fusion import expert_blocks
 from ...targets.vllm.kernels import Objection, objection
 from ..replay import Finding, Replay

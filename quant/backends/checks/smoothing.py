@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...planning.name_patterns import named
+from ...plans.name_patterns import named
 from ..replay import CheckedModel, Finding, Mapping, Replay
 
 

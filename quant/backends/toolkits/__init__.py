@@ -7,8 +7,8 @@ from typing import Any, Protocol, cast
 from analyzer import QuantplanError
 from analyzer.errors import suggest
 
-from ...planning.document import Document
-from ...planning.plan import LayerPlan, Plan
+from ...plans.document import Document
+from ...plans.plan import LayerPlan, Plan
 from ..replay import CheckedModel, Replay
 
 _SPELLINGS = {"llama_cpp": "llama.cpp"}

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from ...planning.document import Document
-from ...planning.plan import LayerPlan, Plan
-from ...planning.specs import InputSpec, WeightSpec
+from ...plans.document import Document
+from ...plans.plan import LayerPlan, Plan
+from ...plans.specs import InputSpec, WeightSpec
 from ..fallbacks import changed, in_float, obstacle, quantized, skip_list
 from ..replay import CheckedModel, Foreign, Replay, Scheme
 from ..transformers_skips import skipped_by, skips

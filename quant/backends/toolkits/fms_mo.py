@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from ...planning.document import Document
-from ...planning.plan import LayerPlan, Plan
-from ...planning.specs import InputSpec, Spec
+from ...plans.document import Document
+from ...plans.plan import LayerPlan, Plan
+from ...plans.specs import InputSpec, Spec
 from ..fallbacks import (
     changed,
     in_float,

@@ -8,9 +8,9 @@ from typing import Any
 from analyzer import QuantplanError
 
 from ...extras import require
-from ...planning.document import Document
-from ...planning.name_patterns import named
-from ...planning.plan import LayerPlan, Plan
+from ...plans.document import Document
+from ...plans.name_patterns import named
+from ...plans.plan import LayerPlan, Plan
 from ...targets.llama_cpp import LlamaCpp
 from ..fallbacks import changed, in_float
 from ..replay import CheckedModel, Replay

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from ...planning.document import Document
-from ...planning.plan import LayerPlan, Plan
-from ...planning.specs import InputSpec, WeightSpec
+from ...plans.document import Document
+from ...plans.plan import LayerPlan, Plan
+from ...plans.specs import InputSpec, WeightSpec
 from ..fallbacks import (
     changed,
     in_float,

@@ -3,10 +3,10 @@ from typing import Annotated
 
 from typer import Option
 
-from ...planning.plan import load_plan
+from ...plans.plan import load_plan
 from ..options import DataOptions, ModelOptions, takes_model
-from ..quantizing import OutputOptions, RunOptions, run_quantize
 from ..results import Result
+from ..run_options import OutputOptions, RunOptions, run_quantize
 
 
 @takes_model

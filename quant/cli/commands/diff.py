@@ -3,9 +3,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from ...planning.compare import diff_plans
-from ...planning.plan import load_plan
-from ...planning.summary import headline
+from ...plans.compare import diff_plans
+from ...plans.plan import load_plan
+from ...plans.summary import headline
 from ..console import say, table
 from ..results import Result
 

@@ -6,9 +6,9 @@ from typer import Option
 from analyzer import QuantplanError
 from analyzer.draw.views import View
 
-from ...planner import make_plan
-from ...planning.plan import Plan, load_plan
-from ...planning.recipe import Recipe, load_recipe
+from ...planning.planner import make_plan
+from ...plans.plan import Plan, load_plan
+from ...plans.recipe import Recipe, load_recipe
 from ..console import note, warn
 from ..options import DataOptions, FrontendOption, ModelOptions, NoWeightsOption, takes_model
 from ..results import Result
@@ -57,7 +57,7 @@ def command(
     source = model.load(no_weights=no_weights, weights_matter=bool(data))
     shown = source.model
     if prepared or data:
-        from ...calibration import calibrate
+        from ...rounding import calibrate
         from ...runtime import prepare
 
         batches = data.read(source, samples) if data else None

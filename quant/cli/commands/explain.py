@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from ...planning.plan import Bounds, LayerPlan, MatmulPlan, Plan, load_plan
-from ...planning.summary import in_bytes
+from ...plans.plan import Bounds, LayerPlan, MatmulPlan, Plan, load_plan
+from ...plans.summary import in_bytes
 from ..console import say
 from ..results import Result
 

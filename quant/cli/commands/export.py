@@ -6,9 +6,9 @@ from typer import Argument, Option
 
 from ...backends import Gap, export_plan
 from ...backends.toolkits import NAMES
-from ...planning.name_patterns import fold
-from ...planning.plan import load_plan
-from ...planning.summary import in_bytes
+from ...plans.name_patterns import fold
+from ...plans.plan import load_plan
+from ...plans.summary import in_bytes
 from ..console import note, say, table, warn
 from ..results import Result
 

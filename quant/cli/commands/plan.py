@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ...planner import make_plan
-from ...planning.recipe import load_recipe
+from ...planning.planner import make_plan
+from ...plans.recipe import load_recipe
 from ..console import note
 from ..options import FrontendOption, ModelOptions, NoWeightsOption, RecipeOption, takes_model
 from ..plans import plan_result, show_plan

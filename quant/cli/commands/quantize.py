@@ -3,10 +3,10 @@ from typing import Annotated
 
 from typer import Option
 
-from ...planning.recipe import load_recipe
+from ...plans.recipe import load_recipe
 from ..options import DataOptions, ModelOptions, takes_model
-from ..quantizing import GoalOptions, OutputOptions, RunOptions, run_quantize
 from ..results import Result
+from ..run_options import GoalOptions, OutputOptions, RunOptions, run_quantize
 
 
 @takes_model

@@ -5,12 +5,12 @@ from typing import Annotated
 from typer import Option
 
 from ...files import cache_folder
-from ...planning.recipe import load_recipe
+from ...plans.recipe import load_recipe
 from ..console import note
 from ..options import DataOptions, ModelOptions, takes_model
 from ..plans import plan_result, show_plan
-from ..quantizing import BaseOption, GoalOptions, RunOptions
 from ..results import Result
+from ..run_options import BaseOption, GoalOptions, RunOptions
 
 
 @takes_model
@@ -26,7 +26,7 @@ def command(
     output: Annotated[Path | None, Option("-o", "--output", help="Write the plan here.")] = None,
 ) -> Result | None:
     """Measure which layers hurt, and spend a budget on them."""
-    from ...calibration.samples import with_those_aside
+    from ...execution.division import with_those_aside
     from ...execution.ranks import launched_group, rank
     from ...tuning.goals import read_goal
     from ...tuning.search import Tuning

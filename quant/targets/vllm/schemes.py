@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from ...planning.plan import LayerPlan
-from ...planning.specs import InputSpec, WeightSpec
+from ...plans.plan import LayerPlan
+from ...plans.specs import InputSpec, WeightSpec
 
 HELD_FORMATS = ("int", "fp8", "nvfp4", "mxfp4")
 NO_LAYER = "re:(?!)experts"  # the target of a group that is only a hint to transformers, and matches nothing

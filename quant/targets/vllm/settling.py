@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ...planning.plan import LayerPlan
-from ...planning.specs import InputSpec, WeightSpec
+from ...plans.plan import LayerPlan
+from ...plans.specs import InputSpec, WeightSpec
 from .kernels import GROUP_SIZES, WEIGHT_BITS
 from .schemes import HELD_FORMATS
 

@@ -6,9 +6,9 @@ from math import gcd
 
 from analyzer import QuantplanError
 
-from ...planning.name_patterns import named
-from ...planning.plan import LayerPlan, Plan
-from ...planning.specs import WeightSpec
+from ...plans.name_patterns import named
+from ...plans.plan import LayerPlan, Plan
+from ...plans.specs import WeightSpec
 from ..target import Target
 from .fusion import expert_blocks, fused_linears
 from .kernels import GROUP_SIZES, WEIGHT_BITS, objection

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ...planning.name_patterns import fold
-from ...planning.plan import LayerPlan, Plan
-from ...sources.saved_layout import SavedLayout
+from ...plans.name_patterns import fold
+from ...plans.plan import LayerPlan, Plan
+from ...sources.models.saved_layout import SavedLayout
 from ...targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers, scheme_of
 from .tensors import storage_format
 from .transformers_loading import TransformersLoading

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from analyzer import QuantplanError
 
-from ...planning.name_patterns import named
-from ...planning.plan import LayerPlan, Plan
+from ...plans.name_patterns import named
+from ...plans.plan import LayerPlan, Plan
 from ...targets import TARGETS
 from ...targets.vllm.fusion import expert_blocks
 from ...targets.vllm.schemes import HELD_FORMATS, scheme_of

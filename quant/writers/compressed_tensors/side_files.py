@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...sources.repository import Repository
+from ...sources.models.repository import Repository
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

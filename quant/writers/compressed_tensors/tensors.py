@@ -10,8 +10,8 @@ from ...formats.fp4 import nibbles_of
 from ...formats.fp8 import FP8
 from ...formats.packing import pack_bits
 from ...formats.tensor import QuantizedTensor
-from ...planning.plan import LayerPlan
-from ...planning.specs import WeightSpec
+from ...plans.plan import LayerPlan
+from ...plans.specs import WeightSpec
 from ...runtime.quantizers import ActivationQuantizer
 from ...targets.vllm.schemes import GroupScheme, scheme_of
 

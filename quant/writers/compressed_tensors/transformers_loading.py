@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ...planning.name_patterns import named
-from ...planning.plan import LayerPlan, Plan
-from ...sources.saved_layout import SavedLayout
+from ...plans.name_patterns import named
+from ...plans.plan import LayerPlan, Plan
+from ...sources.models.saved_layout import SavedLayout
 from ...targets.vllm.kernels import GROUP_SIZES
 from ...targets.vllm.schemes import scheme_of
 from .tensors import is_packed

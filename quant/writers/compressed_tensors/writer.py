@@ -12,10 +12,10 @@ from torch import Tensor
 from analyzer import QuantplanError
 
 from ...files import replacing_files
-from ...planning.plan import LayerPlan, Plan
-from ...sources.repository import Repository, read_json
-from ...sources.saved_layout import SavedLayout, is_from_transformers
-from ...sources.saved_names import Conversion
+from ...plans.plan import LayerPlan, Plan
+from ...sources.models.repository import Repository, read_json
+from ...sources.models.saved_layout import SavedLayout, is_from_transformers
+from ...sources.models.saved_names import Conversion
 from ...targets.vllm import Vllm
 from ..safetensors_file import safetensors_size, write_safetensors
 from ..writer import FloatModel, QuantizedModel, Writer
@@ -35,7 +35,7 @@ _METADATA = {"format": "pt"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorSet:
     """Tensors that are made together: those of one quantized layer, or those that one conversion gives."""
 
     source: str | Conversion
@@ -114,7 +114,7 @@ class CompressedTensorsWriter(Writer):
         return [name.replace("*", str(expert)) for expert in range(len(self._state[weight])) for name in names]
 
     @cached_property
-    def _in_float(self) -> dict[str, Entry]:
+    def _in_float(self) -> dict[str, TensorSet]:
         """The whole model, with each entry under the first of its tensors' names. A tied weight is there once."""
         ties = getattr(self._model, "all_tied_weights_keys", {})
         entries = {}
@@ -122,21 +122,24 @@ class CompressedTensorsWriter(Writer):
             is_copy = name in ties and self._state[name] is self._state.get(ties[name])
             if not is_copy and name == next(iter(conversion.patterns)):
                 tensors = self._layout.tensors(conversion, lambda each: self._state[each].detach().to("meta"))
-                entries[name] = Entry(conversion, tensors)
+                entries[name] = TensorSet(conversion, tensors)
         return entries
 
-    def _entries(self, plan: Plan) -> list[Entry]:
+    def _entries(self, plan: Plan) -> list[TensorSet]:
         entries = dict(self._in_float)
         for name, layer in plan.layers.items():
             if layer.quantized:
                 weight, modules = self._weight_of(name), self._modules(name)
                 parts = outline(layer, layer.size.channels // len(modules), self._state[weight].dtype)
                 tensors = {part: each.tensor for part, each in parts.items()}
-                entries[weight] = Entry(name, {f"{m}.{part}": each for m in modules for part, each in tensors.items()})
+                saved = {f"{module}.{part}": each for module in modules for part, each in tensors.items()}
+                entries[weight] = TensorSet(name, saved)
+                    name, {f"{m}.{part}": each for m in modules for part, each in tensors.items()}
+                )
         return list(entries.values())
 
-    def _shards(self, plan: Plan) -> dict[str, list[Entry]]:
-        shards: list[list[Entry]] = [[]]
+    def _shards(self, plan: Plan) -> dict[str, list[TensorSet]]:
+        shards: list[list[TensorSet]] = [[]]
         filled = 0
         for entry in self._entries(plan):
             size = sum(tensor.nbytes for tensor in entry.outline.values())
@@ -149,7 +152,7 @@ class CompressedTensorsWriter(Writer):
             return {"model.safetensors": shards[0]}
         return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
 
-    def _tensors(self, model: QuantizedModel, plan: Plan, entries: list[Entry]) -> Iterator[tuple[str, Tensor]]:
+    def _tensors(self, model: QuantizedModel, plan: Plan, entries: list[TensorSet]) -> Iterator[tuple[str, Tensor]]:
         for entry in entries:
             if isinstance(entry.source, Conversion):
                 yield from self._layout.tensors(entry.source, model.original.read).items()
@@ -171,7 +174,7 @@ def _is_compressed(config: dict[str, object]) -> bool:
     return isinstance(settings, dict) and settings.get("quant_method") == METHOD
 
 
-def _index(shards: dict[str, list[Entry]]) -> dict[str, object]:
+def _index(shards: dict[str, list[TensorSet]]) -> dict[str, object]:
     outlines = [(filename, entry.outline) for filename, entries in shards.items() for entry in entries]
     return {
         "metadata": {"total_size": sum(tensor.nbytes for _, each in outlines for tensor in each.values())},

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analyzer import QuantplanError
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
 from ...formats.layout import Layout, bands
 from ..writer import FloatModel

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Type
 
-from ...planning.specs import WeightSpec
+from ...plans.specs import WeightSpec
 from .base_file import BaseTensor
 
 _SAFE = WeightSpec(format="q8_0")

@@ -18,8 +18,8 @@ from ...files import replacing
 from ...formats.ggml.types import mxfp4_blocks
 from ...formats.layout import Layout
 from ...formats.tensor import QuantizedTensor, round_to_nearest
-from ...planning.name_patterns import named
-from ...planning.plan import Plan
+from ...plans.name_patterns import named
+from ...plans.plan import Plan
 from ...targets.llama_cpp import LlamaCpp
 from ..writer import FloatModel, QuantizedModel, Writer
 from .base_file import HOW_TO_MAKE_ONE, BaseTensor, check_is_gguf, read_base

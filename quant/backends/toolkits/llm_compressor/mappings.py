@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import field_validator
 
-from analyzer.passes.blind_spots import listed
+from analyzer.errors import listed
 
-from ....planning.document import Inline, Lines
-from ....planning.edits import Smoothing
-from ....planning.name_patterns import named
-from ....planning.plan import Plan
+from ....plans.document import Inline, Lines
+from ....plans.edits import Smoothing
+from ....plans.name_patterns import named
+from ....plans.plan import Plan
 from ...patterns import matching
 from ...replay import CheckedModel, Foreign, Location, Mapping, Replay, inside
 from .names import SYNTAX, expert_projections, spelled

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from ....planning.plan import LayerPlan
+from ....plans.plan import LayerPlan
 from ...patterns import Matcher, Syntax, from_start
 from ...replay import CheckedModel, Part
 

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator
 from analyzer import QuantplanError
 from analyzer.errors import suggest
 
-from ....planning.document import Document
-from ....planning.name_patterns import named
+from ....plans.document import Document
+from ....plans.name_patterns import named
 from ....targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers
 from ...replay import CheckedModel, Foreign, Location, Replay, Scheme, inside
 from .mappings import SMOOTHERS, replay_mappings

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from ....planning.document import Lines
-from ....planning.plan import LayerPlan, Plan
+from ....plans.document import Lines
+from ....plans.plan import LayerPlan, Plan
 from ....targets.vllm import Vllm
 from ....targets.vllm.schemes import HELD_FORMATS, scheme_of
 from ...fallbacks import (

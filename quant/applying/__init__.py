@@ -1,6 +1,0 @@
-"""From a model to a file that can be shipped."""
-
-from .outcome import Outcome
-from .quantizing import quantize
-
-__all__ = ["Outcome", "quantize"]

@@ -1,0 +1,1 @@
+"""Every path that is written or removed."""

@@ -1,0 +1,47 @@
+"""What came of quantizing a model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..evaluation import Evaluation
+from ..plans.plan import Plan
+from ..plans.summary import in_bytes
+
+
+@dataclass
+class Outcome:
+    path: Path
+    format: str
+    plan: Plan
+    blocks: int  # how many pieces the model was run in
+    size: int = 0  # of what was written, in bytes
+    float_size: int = 0
+    evaluation: Evaluation | None = None  # None if the check was skipped
+    checked_on: str = ""  # which data, in words
+    figures: dict[str, float] = field(default_factory=dict)  # from the real runtime, such as the share of float's time
+    runtime_rows: dict[str, str] = field(default_factory=dict)  # the same in words
+    warnings: list[str] = field(default_factory=list)
+
+    def rows(self) -> dict[str, str]:
+        """The figures in words, by label."""
+        size = f"{in_bytes(self.size)} (float: {in_bytes(self.float_size)})"
+        return {**(self.evaluation.rows() if self.evaluation else {}), "size": size, **self.runtime_rows}
+
+    def to_dict(self) -> dict[str, object]:
+        """Plain data, for JSON."""
+        return {
+            "path": str(self.path),
+            "format": self.format,
+            "recipe": self.plan.recipe,
+            "totals": self.plan.totals.model_dump(),
+            "blocks": self.blocks,
+            "size": self.size,
+            "float_size": self.float_size,
+            "evaluation": self.evaluation and self.evaluation.to_dict(),
+            "checked_on": self.checked_on,
+            **self.figures,
+            "warnings": self.warnings,
+        }
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"{label:17}{text}" for label, text in self.rows().items()), *self.warnings])

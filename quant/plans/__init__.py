@@ -1,0 +1,1 @@
+"""Recipes and plans, and their YAML. None of it needs torch."""

@@ -1,0 +1,1 @@
+"""DATA, as inputs for one model."""

@@ -1,0 +1,126 @@
+"""The files of a Hugging Face repository, on the hub or in a folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from analyzer import QuantplanError
+from analyzer.errors import brief
+
+from ...files import read_text
+
+NAMES = "Give a Hugging Face id or folder, torchvision:NAME, timm:NAME, file.py:factory or a TorchScript file."
+CONFIGS = ("config.json", "model_index.json")  # of a model, and of a diffusers pipeline
+
+_MAX_JSON_BYTES = 64 * 2**20  # the index of a model with many experts is large
+_REFUSED = (401, 403)  # HTTP statuses
+
+
+@dataclass(frozen=True)
+class Repository:
+    """Where a model's files are, and what the user allows to be done with them."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What every `from_pretrained` is told."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def find(self, filename: str) -> Path | None:
+        """The file, downloaded if need be, or None if the repository has no such file."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+        if os.path.isdir(self.name):
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            if isinstance(error, LocalEntryNotFoundError):
+                # Without a network, a model that was fetched before still loads from what the cache has of it.
+                others = (try_to_load_from_cache(self.name, each, revision=self.revision) for each in CONFIGS)
+                if any(isinstance(path, str) for path in others):
+                    return None
+            raise QuantplanError(self._why_not(error)) from error
+
+    def require(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        raise QuantplanError(f"{self.name} has no {filename}. Copy or download the model again.")
+
+    def weight_files(self, filename: str) -> list[Path]:
+        """The file, or the shards that its index lists. Empty if there is neither."""
+        if not filename.endswith(".index.json"):
+            single = self.find(filename)
+            return [single] if single else self.weight_files(f"{filename}.index.json")
+        if not (index := self.find(filename)):
+            return []
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not shards:
+            raise QuantplanError(f"{index} lists no shards under weight_map. Copy or download it again.")
+        folder = PurePosixPath(filename).parent
+        return [self.require(str(folder / shard)) for shard in sorted(set(map(str, shards.values())))]
+
+    def no_safetensors(self) -> QuantplanError:
+        cure = "" if self.allow_pickle else " To read .bin weights, add --allow-pickle."
+        return QuantplanError(
+            f"{self.name} has no weights in safetensors. To plan from the config alone, add --no-weights.{cure}"
+        )
+
+    def _why_not(self, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        log_in = "log in with `hf auth login`, or set HF_TOKEN"
+        if isinstance(cause, errors.GatedRepoError):
+            return f"{self.name} is gated. Ask for access on its page of the hub, and {log_in}."
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return f"{self.name} has no revision {self.revision!r}. Give --revision a branch, a tag or a commit."
+        if isinstance(cause, errors.HFValidationError):
+            return f"Cannot find the model {self.name!r}. {NAMES}"
+        if isinstance(cause, errors.RepositoryNotFoundError) or status == 404:
+            return f"Cannot find the model {self.name!r}. {NAMES} If it is private, {log_in}."
+        if status in _REFUSED:
+            return f"The hub refused {self.name} (status {status}). Check the name, and {log_in}."
+        if isinstance(error, OSError) and error.errno and error.filename:
+            return f"Cannot store {self.name} ({brief(error)}). Set HF_HOME to a folder with room."
+        return (
+            f"Cannot reach the hub for {self.name} ({brief(cause)}). "
+            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
+        )
+
+    @contextmanager
+    def loading(self, library: str) -> Iterator[None]:
+        """Turns whatever the library raises into a message."""
+        try:
+            yield
+        except QuantplanError:
+            raise
+        except Exception as error:
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                cure = "It is larger than memory. To plan, draw or check it, add --no-weights."
+            else:
+                cure = f"Check its config.json, or upgrade {library}."
+            raise QuantplanError(f"Cannot load {self.name} ({brief(error)}). {cure}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(read_text(path, _MAX_JSON_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise QuantplanError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
+    if not isinstance(settings, dict):
+        raise QuantplanError(f"{path} is not a model's config. {NAMES}")
+    return settings

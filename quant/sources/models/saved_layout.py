@@ -1,0 +1,112 @@
+"""How a Hugging Face model's tensors are saved: the reverse of `saved_names`, by the same rules of transformers."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from ...plans.plan import SavedWeight
+from .saved_names import Conversion
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightTransform
+
+_CUTS_OF_A_STACK = (["SplitModulelist"], ["Chunk", "SplitModulelist"])  # by expert, or first by projection
+
+
+class SavedLayout:
+    """The checkpoint as `save_pretrained` lays it out, and as transformers wants it when it is quantized."""
+
+    def __init__(self, model: "PreTrainedModel") -> None:
+        from transformers.core_model_loading import WeightConverter, rename_source_key
+
+        self._model = model
+        rules = _reversed_rules(model)
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self._unstacked = set(_unstacked_on_loading(model))
+        self.conversions: dict[str, Conversion] = {}  # by name in the model. Tensors that are saved as one share one.
+        by_result: dict[str, Conversion] = {}
+        for name in model.state_dict():
+            result, pattern = rename_source_key(name, [], converters)
+            self.conversions[name] = by_result.setdefault(result, Conversion(result, by_pattern.get(pattern)))
+            self.conversions[name].patterns[name] = pattern or name
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether loading must stack, cut or reorder any tensor."""
+        return any(conversion.converter for conversion in self.conversions.values())
+
+    def weight(self, name: str) -> SavedWeight:
+        """The modules that hold this weight in the checkpoint. Each expert's rows are cut evenly among them."""
+        conversion = self.conversions[name]
+        if name in self._unstacked:
+            return SavedWeight(self._projections(name))
+        if (converter := conversion.converter) is None:
+            return SavedWeight([self.renamed(name).removesuffix(".weight")])
+        first = converter.target_patterns[0]
+        results = (conversion.first_name.replace(first, pattern) for pattern in converter.target_patterns)
+        is_cut = [type(operation).__name__ for operation in converter.operations] in _CUTS_OF_A_STACK
+        return SavedWeight([self.renamed(each).removesuffix(".weight") for each in results], is_reshaped=not is_cut)
+
+    def tensors(self, conversion: Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """What is saved of some of the model's tensors, by saved name."""
+        if conversion.first_name not in self._unstacked:
+            return {self.renamed(name): tensor for name, tensor in conversion.apply(self._model, read).items()}
+        names = self._projections(conversion.first_name)
+        return {
+            f"{name.replace('*', str(expert))}.weight": rows
+            for expert, matrix in enumerate(read(conversion.first_name))
+            for name, rows in zip(names, matrix.T.chunk(len(names)), strict=True)
+        }
+
+    def renamed(self, name: str) -> str:
+        from transformers.core_model_loading import rename_source_key
+
+        return str(rename_source_key(name, self._renamings, [])[0])
+
+    def _projections(self, stack: str) -> list[str]:
+        """`gate_up_proj` becomes each expert's `gate_proj` and `up_proj`."""
+        holder, _, joined = self.renamed(stack).rpartition(".")
+        return [f"{holder}.*.{part}_proj" for part in joined.removesuffix("_proj").split("_")]
+
+
+def is_from_transformers(model: nn.Module) -> bool:
+    """Without importing the library."""
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
+def saved_weights(model: nn.Module) -> dict[str, SavedWeight]:
+    """By parameter name, the matrices that a checkpoint holds under another name or in another shape."""
+    if not is_from_transformers(model):
+        return {}
+    layout = SavedLayout(model)
+    matrices = (name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.dim() > 1)
+    weights = {name: layout.weight(name) for name in matrices if name in layout.conversions}
+    return {name: saved for name, saved in weights.items() if saved != SavedWeight([name.removesuffix(".weight")])}
+
+
+def _reversed_rules(model: "PreTrainedModel") -> list["WeightTransform"]:
+    """Those that loaded the model, or else the usual ones, without those that only add or drop a prefix."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = getattr(model, "_weight_conversions", None)
+    if rules is None:
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        rules = [rule for rule in usual if type(rule).__name__ != "PrefixChange"]
+    try:
+        return [rule.reverse_transform() for rule in reversed(rules)]
+    except NotImplementedError:  # a rule has no reverse, and transformers also loads a model under its own names
+        return []
+
+
+def _unstacked_on_loading(model: nn.Module) -> Iterator[str]:
+    """Stacks of experts, as [expert, input, output], that transformers replaces by Linears in a quantized model."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    for name, module in model.named_modules():
+        patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+        if patch and "compressed-tensors" in patch["quantization_methods"]:
+            yield from (stack for stack, _ in module.named_parameters(name))

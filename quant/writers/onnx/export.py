@@ -1,0 +1,72 @@
+"""The way in to ONNX export. It refuses what cannot work before it loads torch."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from analyzer import QuantplanError
+from analyzer.errors import listed
+
+from ...extras import require
+from ...files import PathLike, check_writable
+from ...plans.plan import Plan
+from ...targets.onnxruntime import missing_form
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def export_onnx(
+    prepared: "nn.Module",
+    example: Any,
+    path: PathLike,
+    *,
+    to_inputs: Callable[[Any], Any] | None = None,
+    dynamic_axes: Mapping[str, Iterable[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    as_folder: bool = False,
+) -> None:
+    """The file's inputs are the example's tensors, in order, with any sizes that the model's code leaves free.
+
+    `dynamic_axes` gives inputs other free axes, as in {"pixel_values": [0, 2, 3]}; "*" stands for every input.
+    `outputs` names the outputs to keep, or submodules whose results become outputs.
+    In a folder, which `as_folder` makes, a generating model has its cache, and its encoder is a file of its own.
+    """
+    from analyzer.capture.inputs import read_example
+
+    from ...runtime.quantization import quantization_of
+
+    quantization = quantization_of(prepared)
+    check_exportable(quantization.plan)
+    check_writable(path)
+    quantization.check_calibrated()
+
+    from .files import Settings, write_model
+
+    settings = Settings(dynamic_axes or {}, outputs, as_folder or Path(path).is_dir())
+    for note in write_model(quantization.model, read_example(example, to_inputs), Path(path), settings):
+        warnings.warn(note, stacklevel=2)
+
+
+def check_exportable(plan: Plan) -> None:
+    """Refuses, by layer, what ONNX cannot express."""
+    for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
+        require(module, "onnx")
+    refused: dict[str | None, list[str]] = defaultdict(list)
+    for record in plan.transforms:
+        if record.name == "to_nhwc":
+            refused["the ops of to_nhwc"] += [name for edit in record.edits or () for name in edit]
+    for name, layer in plan.layers.items():
+        if layer.quantized:
+            reason = "fused experts" if layer.kind == "experts" else missing_form(layer.weight, layer.input)
+            refused[reason].append(name)
+    for name, product in plan.matmuls.items():
+        if product.quantized:
+            refused[missing_form(None, product.left.input, product.right.input)].append(name)
+    if faults := [f"{reason} ({listed(names)})" for reason, names in refused.items() if reason and names]:
+        raise QuantplanError(
+            f"ONNX Runtime has no form for {'; '.join(faults)}. It takes int8 or int4 weights and int8 inputs: "
+            "change or skip these layers, or choose another format."
+        )

@@ -1,0 +1,158 @@
+"""Traces a model, lowers it, runs the example through the result, and only then puts the files in place."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import onnx_ir as ir
+from torch import nn
+
+from analyzer import QuantplanError
+from analyzer.capture.inputs import Arguments
+from analyzer.errors import brief, listed
+
+from ...files import replacing, replacing_files
+from ...runtime.quantization import find_quantization
+from .generation import NoCache, generates, signatures_of
+from .lowering import lower
+from .names import FILES, LIMITS_KEY, MODEL, SETTINGS_KEY
+from .respelling import pool_globally
+from .session import Session
+from .signature import SUBMODULE, DynamicAxes, Signature, signature_of
+from .tracing import ExportError, Traced, in_float32, trace
+
+_MAX_BYTES_IN_ONE_FILE = 2 * 10**9  # protobuf's limit, with room for the graph
+_CURE = "Choose earlier outputs (--outputs), or another format."
+_CONFIGS = {"config.json": "config", "generation_config.json": "generation_config"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    dynamic_axes: DynamicAxes = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    as_folder: bool = False
+
+    @staticmethod
+    def of(session: Session) -> "Settings":
+        """Those that a file was written with."""
+        settings = Settings(**json.loads(session.runtime.get_modelmeta().custom_metadata_map.get(SETTINGS_KEY, "{}")))
+        axes = {name: [int(axis) for axis in axes] for name, axes in settings.dynamic_axes.items()}
+        return replace(settings, dynamic_axes=axes)
+
+
+def write_model(model: nn.Module, call: Arguments, path: Path, settings: Settings) -> list[str]:
+    """`model` is a prepared model or a float one. Returns what the user should know of the result."""
+    model = in_float32(model)
+    call = call.for_model(model)
+    with _staged(path, settings.as_folder) as file:
+        write = _write_with_cache if settings.as_folder and generates(model) else _write_whole
+        notes = write(model, call, file, settings)
+        for name, attribute in _CONFIGS.items() if settings.as_folder else ():
+            if hasattr(config := getattr(model, attribute, None), "to_json_file"):
+                config.to_json_file(file.with_name(name))  # type: ignore[union-attr]
+    return [note.replace("{path}", str(path)) for note in notes]
+
+
+def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: Settings) -> list[str]:
+    if settings.dynamic_axes or settings.outputs:
+        raise QuantplanError("A model with a cache has fixed inputs and outputs. To choose them, write one file.")
+    try:
+        signatures = signatures_of(model, call)
+        traced = {name: trace(model, signature) for name, signature in signatures.items()}
+    except (NoCache, ExportError) as error:
+        note = f"{{path}} has no cache, so generating from it reads every token again at each step: {error.cause}."
+        return [note, *_write_whole(model, call, file, replace(settings, as_folder=False))]
+    for name, signature in signatures.items():
+        _save(traced[name], signature, file.with_name(name), settings)
+    return []
+
+
+def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settings) -> list[str]:
+    signature = signature_of(model, call, settings.dynamic_axes, settings.outputs)
+    try:
+        traced = trace(model, signature, tries_sizes=True)
+    except ExportError as error:
+        heads = _heads(model)
+        if settings.outputs or not heads:
+            raise
+        notes = _write_whole(model, call, file, replace(settings, outputs=[SUBMODULE + name for name in heads]))
+        cut = f"torch cannot export the code after the model's heads ({error.cause}), so {{path}} is cut there."
+        return [f"{cut} Its outputs are the results of {listed(heads)}. Decode them yourself.", *notes]
+    _check_declared(traced.model, signature)
+    _save(traced, signature, file, settings)
+    return list(_size_notes(traced, signature))
+
+
+def _heads(model: nn.Module) -> list[str]:
+    """The layers at which the model can be cut, if its own code cannot be exported."""
+    quantization = find_quantization(model)
+    heads = [name for name, layer in quantization.plan.layers.items() if "last" in layer.roles] if quantization else []
+    return heads if set(heads) <= dict(model.named_modules()).keys() else []
+
+
+def _check_declared(model: ir.Model, signature: Signature) -> None:
+    for name, value in zip(signature.inputs, model.graph.inputs, strict=True):
+        if fixed := [axis for axis in signature.declared.get(name, ()) if value.shape and value.shape.is_static(axis)]:
+            raise QuantplanError(
+                f"The model's code fixes axis {fixed[0]} of {name} at {signature.inputs[name].shape[fixed[0]]}, "
+                "so it cannot be dynamic. Leave it out of the dynamic axes."
+            )
+
+
+def _size_notes(traced: Traced, signature: Signature) -> Iterator[str]:
+    shapes = [value.shape for value in traced.model.graph.inputs if value.shape]
+    if not signature.declared and all(shape.is_static(0) for shape in shapes):
+        yield "The model's code fixes its batch size, so {path} takes only the example's."
+    cure = "If you need other sizes, export with an example that has them."
+    if traced.limits:
+        limits = " and ".join(traced.limits)
+        yield f"The model's code takes the example's path only for {limits}, so {{path}} is right only there. {cure}"
+    if traced.wrong_sizes:
+        sizes = " or ".join(traced.wrong_sizes)
+        yield f"The model's code takes another path for {sizes}, so {{path}} is wrong there, and at like sizes. {cure}"
+
+
+def _save(traced: Traced, signature: Signature, file: Path, settings: Settings) -> None:
+    model = traced.model
+    pool_globally(model.graph)
+    if traced.marks:
+        lower(model, traced.marks)
+    model.metadata_props[SETTINGS_KEY] = json.dumps(asdict(settings), default=list)
+    if traced.limits:
+        model.metadata_props[LIMITS_KEY] = " and ".join(traced.limits)
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+    ir.save(
+        model, file, format="protobuf", external_data=f"{file.name}.data" if size > _MAX_BYTES_IN_ONE_FILE else None
+    )
+    try:
+        results = Session(file)(*signature.inputs.values())
+    except Exception as error:
+        raise QuantplanError(
+            f"ONNX Runtime cannot run the exported model on its example ({brief(error)}), so nothing was written. "
+            f"{_CURE}"
+        ) from error
+    for (name, expected), found in zip(traced.outputs.items(), results, strict=True):
+        if found.shape[1:] != expected.shape[1:]:  # the number of detections may differ
+            raise QuantplanError(
+                f"The exported model gives {name} the shape {list(found.shape)}, not {list(expected.shape)}, so "
+                f"nothing was written. {_CURE}"
+            )
+
+
+@contextmanager
+def _staged(path: Path, as_folder: bool) -> Iterator[Path]:
+    """Where to write the file, or a folder's only file. Nothing is in place until the block succeeds."""
+    if not as_folder:
+        with replacing(path) as file:
+            yield file
+            if (weights := file.with_name(f"{file.name}.data")).exists():
+                os.replace(weights, path.resolve().with_name(weights.name))
+        return
+    with replacing_files(path) as folder:
+        yield folder / MODEL
+        for name in FILES:  # so that no file of an earlier model stays beside the new ones
+            (path / name).unlink(missing_ok=True)
+            (path / f"{name}.data").unlink(missing_ok=True)

@@ -1,0 +1,168 @@
+"""Runs torch's exporter on the float computation, with a mark wherever a quantizer would act."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from analyzer import QuantplanError
+from analyzer.capture.inputs import Arguments
+from analyzer.capture.isolation import scratch
+from analyzer.errors import brief
+
+from ...evaluation.outputs import Outputs
+from ...execution.copies import copy_model
+from .attention import attention_in_onnx
+from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
+from .counts import FewAreFound, may_stop_early
+from .marks import Mark, mark_in_onnx, marking
+from .signature import Signature
+from .simplification import simplify
+
+OPSET = 21  # the first with 4-bit weights and scales per group
+_TRANSLATIONS: dict[Callable[..., object], Callable[..., object]] = {
+    torch.ops.quantplan.mark.default: mark_in_onnx,
+    torch.ops.aten.scaled_dot_product_attention.default: attention_in_onnx,
+}
+
+
+class ExportError(QuantplanError):
+    """torch's exporter cannot follow the model's code."""
+
+    def __init__(self, example: str, cause: str) -> None:
+        super().__init__(
+            f"torch cannot export this model to ONNX on the example ({example}): {cause}. "
+            "Fix its sizes (--dynamic-axes none), choose outputs that come before that code (--outputs), "
+            "or try a newer torch."
+        )
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: ir.Model
+    marks: list[Mark]
+    outputs: Outputs  # on the example, in float
+    limits: list[str]  # such as "sequence <= 8": only there does the code take the example's path
+    wrong_sizes: list[str]  # such as "sequence = 1"
+
+
+class _Flat(nn.Module):
+    """Tensors in, tensors out."""
+
+    def __init__(self, model: nn.Module, signature: Signature) -> None:
+        super().__init__()
+        self.model, self.signature = model, signature
+
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        if torch.compiler.is_dynamo_compiling():  # the exporter's second way, which takes long to fail on such code
+            raise NotImplementedError
+        with FewAreFound() if torch.compiler.is_compiling() else nullcontext(), may_stop_early():
+            return tuple(self.signature.function(tensors).values())
+
+
+def in_float32(model: nn.Module) -> nn.Module:
+    """On the CPU. A copy, if it is not so already."""
+    parameters = list(model.parameters())
+    if all(p.device.type == "cpu" and (p.dtype == torch.float32 or not p.is_floating_point()) for p in parameters):
+        return model
+    return copy_model(model).to("cpu", torch.float32)
+
+
+def trace(model: nn.Module, signature: Signature, tries_sizes: bool = False) -> Traced:
+    """`model` holds the weights that the signature's function uses. With `tries_sizes`, other sizes are tried."""
+    flat, example = _Flat(model, signature).train(model.training), list(signature.inputs.values())
+    with scratch(flat), torch.no_grad(), _quiet(), marking(model) as marks:
+        outputs = signature.function([tensor.clone() for tensor in example])
+        wider = _widened(flat, example, len(outputs))
+        exported, program, limits = _export(flat, wider, outputs)
+        # Where the code fixed an axis that we widened, the file would refuse its own example.
+        if fixed := [
+            (at, axis) for (at, axis), size in fixed_sizes(exported).items() if size != example[at].shape[axis]
+        ]:
+            for at, axis in fixed:
+                wider[at] = resized(wider[at], axis, 1)
+            exported, program, limits = _export(flat, wider, outputs)
+        limits = real_limits(exported, wider, flat, limits)
+        wrong = list(wrong_sizes(exported, wider, flat, program.module())) if tries_sizes and not limits else []
+    ClearMetadataAndDocStringPass()(exported)  # stack traces would carry this machine's paths
+    return Traced(exported, marks, outputs, list(map(str, limits)), wrong)
+
+
+def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Model, ExportedProgram, list[Limit]]:
+    """With the program that it was translated from, and the limits of its sizes."""
+    names = list(flat.signature.inputs)
+    # The exporter works out which of these the model needs fixed. An axis that is still of size one is.
+    free = [
+        {axis: torch.export.Dim.AUTO for axis in flat.signature.free_axes(name) if tensor.shape[axis] > 1}
+        for name, tensor in zip(names, tensors, strict=True)
+    ]
+    if any(0 in axes for axes in free):
+        # What the model keeps for its latest shape, such as a grid, must not be kept for the traced one.
+        attempt(flat, [resized(t, 0, len(t) + 1) if 0 in axes else t for t, axes in zip(tensors, free, strict=True)])
+    try:
+        program = torch.onnx.export(
+            flat,
+            (tensors,),
+            dynamo=True,
+            opset_version=OPSET,
+            input_names=names,
+            output_names=[f"output.{name}" if name in names else name for name in outputs],
+            dynamic_shapes=(free,),
+            custom_translation_table=_TRANSLATIONS,
+            optimize=False,
+            verbose=False,
+        )
+    except Exception as error:
+        raise ExportError(Arguments((), flat.signature.inputs).describe(), brief(_root(error))) from error
+    assert program is not None and program.exported_program is not None
+    simplify(program.model)
+    limits = name_axes(program.model, flat.signature, program.exported_program.range_constraints)
+    return program.model, program.exported_program, limits
+
+
+def _widened(flat: _Flat, tensors: list[Tensor], output_count: int) -> list[Tensor]:
+    """The exporter takes an axis of size one for a constant, so each is doubled if the model allows it."""
+    free = [flat.signature.free_axes(name) for name in flat.signature.inputs]
+    tensors = list(tensors)
+    for axis in sorted({axis for axes in free for axis in axes}):
+        narrow = [at for at, tensor in enumerate(tensors) if axis in free[at] and tensor.shape[axis] == 1]
+        # All together, as inputs share their batch. Or else one by one, as a prompt's length is its own.
+        for group in [narrow, *([at] for at in narrow if axis and len(narrow) > 1)] if narrow else ():
+            wider = [resized(tensor, axis, 2) if at in group else tensor for at, tensor in enumerate(tensors)]
+            if len(attempt(flat, wider) or ()) == output_count:  # a detector has outputs for each image
+                tensors = wider
+                if group is narrow:
+                    break
+    return tensors
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks of its own internals, and prints whole graphs when it fails."""
+    names = (
+        "torch.onnx",
+        "torch.export",
+        "torch.utils",
+        "torch.fx.experimental.symbolic_shapes",
+        "onnxscript",
+        "onnx_ir",
+    )
+    with ExitStack() as stack, warnings.catch_warnings(), redirect_stderr(StringIO()):
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, names):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield

@@ -1,0 +1,117 @@
+"""ONNX files, which `quant.onnx` makes from the whole prepared model."""
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from analyzer import QuantplanError
+from analyzer.capture.inputs import Arguments, sample_count
+from analyzer.errors import listed
+
+from ...evaluation import Distance
+from ...plans.plan import Plan
+from ..writer import FloatModel, QuantizedModel, RuntimeCheck, Writer
+from .export import check_exportable
+
+if TYPE_CHECKING:
+    from .check import Stopwatch
+
+_GRAPH_BYTES_PER_LAYER = 6000  # generous: the nodes, names and small constants around one layer
+
+
+class OnnxWriter(Writer):
+    streams = False
+    can_time = True
+
+    def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
+        super().__init__(path, original, base)
+        self._as_folder = path.suffix.lower() != ".onnx"
+        self._dynamic_axes: Mapping[str, Iterable[int]] = {}
+        self._outputs: Sequence[str] | None = None
+        self._stopwatch: Stopwatch | None = None
+
+    def declare(self, dynamic_axes: Mapping[str, Iterable[int]] | None, outputs: Sequence[str] | None) -> None:
+        self._dynamic_axes, self._outputs = dynamic_axes or {}, outputs
+
+    def check(self, plan: Plan) -> None:
+        check_exportable(plan)
+
+    def takes_all(self, batches: Sequence[Arguments]) -> bool:
+        return len(set(map(self._image_sizes, batches))) <= 1
+
+    def example_for(self, example: Arguments, batches: Sequence[Arguments]) -> Arguments:
+        """The file fixes the size of images, and a preprocessor's may not be the config's."""
+        own, found = self._image_sizes(example), list(dict.fromkeys(map(self._image_sizes, batches)))
+        if len(found) > 1:
+            raise QuantplanError(
+                f"An ONNX file takes images of one size, but the data has {listed(found, 3)}. "
+                "Resize them, or free their size with --dynamic-axes."
+            )
+        if not found or found[0] == own:
+            return example
+        rows = sample_count(example)  # a detector's file takes only as many images as its example has
+        return batches[0].map(itemgetter(slice(rows))) if sample_count(batches[0]) > rows else batches[0]
+
+    def _image_sizes(self, batch: Arguments) -> str:
+        """With a question mark for each free axis."""
+        from .signature import signature_of
+
+        signature, shapes = signature_of(self.original.module, batch, self._dynamic_axes), []
+        for name in filter(signature.is_image, signature.inputs):
+            free, shape = signature.free_axes(name), signature.inputs[name].shape
+            sizes = ["?" if axis in free else str(size) for axis, size in enumerate(shape)]
+            shapes.append("x".join(sizes if name in signature.lone_images else sizes[1:]))
+        return ", ".join(dict.fromkeys(shapes))
+
+    def size(self, plan: Plan) -> int:
+        """A bound, since torch's exporter decides on the graph. Floats are float32 in the file."""
+        module = self.original.module
+        widening = 4 // min(
+            (each.element_size() for each in module.parameters() if each.is_floating_point()), default=4
+        )
+        in_float = plan.model.other_bytes + sum(each.size.bytes for each in plan.layers.values() if not each.quantized)
+        buffers = sum(4 * each.numel() for each in module.buffers())
+        channels = sum(each.size.channels for each in plan.layers.values() if each.quantized)
+        extras = (max(widening, 1) - 1) * in_float + buffers + 6 * channels + _GRAPH_BYTES_PER_LAYER * len(plan.layers)
+        # Both decoder files hold the decoder's weights, and the encoder's file may hold its embedding too.
+        is_split = self._as_folder and getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        return (plan.totals.bytes_after + extras) * (3 if is_split else 1)
+
+    def write(self, model: QuantizedModel) -> list[str]:
+        self._plan, self._example = model.plan, model.example
+        return self._export(model, self.path)
+
+    def written_size(self) -> int:
+        from .check import size_of
+
+        return size_of(self.path)
+
+    def measure(self, batches: Sequence[Arguments], metric: str | Distance) -> RuntimeCheck:
+        from .check import check_export
+
+        module = self.original.module
+        check = check_export(self.path, module, self._plan, self._example, batches, metric, self._stopwatch)
+        figures = {"time": check.time}
+        if check.seconds_per_token:
+            figures["seconds_per_token"] = check.seconds_per_token
+        return RuntimeCheck(check.fidelity, check.float_size, figures, check.rows(), check.warnings)
+
+    def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
+        from .check import Stopwatch, opened
+
+        with tempfile.TemporaryDirectory() as folder:
+            self._export(model, path := Path(folder, "trial"))
+            runner = opened(path)
+            self._stopwatch = self._stopwatch or Stopwatch(self.original.module, model.example, runner)
+            return self._stopwatch.time(runner, batches)[0]
+
+    def _export(self, model: QuantizedModel, path: Path) -> list[str]:
+        from .files import Settings, write_model
+
+        assert model.example
+        settings = Settings(self._dynamic_axes, self._outputs, self._as_folder)
+        with model.prepared() as prepared:
+            model.quantization.check_calibrated()
+            return write_model(prepared, model.example, path, settings)
