@@ -134,8 +134,6 @@ class CompressedTensorsWriter(Writer):
                 tensors = {part: each.tensor for part, each in parts.items()}
                 saved = {f"{module}.{part}": each for module in modules for part, each in tensors.items()}
                 entries[weight] = TensorSet(name, saved)
-                    name, {f"{m}.{part}": each for m in modules for part, each in tensors.items()}
-                )
         return list(entries.values())
 
     def _shards(self, plan: Plan) -> dict[str, list[TensorSet]]:
