@@ -1,11 +1,20 @@
 """The one exception that means "bad input", and helpers for its messages."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+# On a CPU, and in ONNX Runtime, only the text tells.
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|Failed to allocate|bad.alloc")
 
 
 class QuantplanError(ValueError):
     """Something the user can put right. The message names the cause and the cure."""
+
+
+class OutOfMemory(QuantplanError):
+    """The machine or its accelerator has run out of memory."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -28,3 +37,25 @@ def brief(error: BaseException) -> str:
     if line.endswith(":"):  # it only announces the cause
         line = " ".join(lines[:2])
     return f"{type(error).__name__}: {line[:300].rstrip('.')}"
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For code that forgives or explains errors: a lack of memory is none of those, whatever it was wrapped in."""
+    if isinstance(error, OutOfMemory):
+        raise error
+    if isinstance(error, MemoryError) or (not isinstance(error, QuantplanError) and _NO_MEMORY.search(str(error))):
+        raise OutOfMemory(
+            f"There is not enough memory ({brief(error)}). Use shorter samples (--length), smaller batches, "
+            "or a device with more memory (--device)."
+        ) from error
+    if error.__cause__:
+        raise_if_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise

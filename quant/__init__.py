@@ -44,17 +44,16 @@ __all__ = [
 if TYPE_CHECKING:
     from .backends import check, export_plan
     from .evaluation import Evaluation, evaluate
-    from .pipeline import Outcome, quantize
+    from .pipeline import Outcome, quantize, tune
     from .report import draw, write_report
     from .rounding import calibrate
     from .runtime import prepare
     from .transforms import transform
-    from .tuning import tune
     from .writers.checkpoint import load, save
     from .writers.onnx import export_onnx
 else:
     _HOMES = {
-        ".pipeline": ("Outcome", "quantize"),
+        ".pipeline": ("Outcome", "quantize", "tune"),
         ".backends": ("check", "export_plan"),
         ".rounding": ("calibrate",),
         ".evaluation": ("Evaluation", "evaluate"),
@@ -62,7 +61,6 @@ else:
         ".report": ("draw", "write_report"),
         ".runtime": ("prepare",),
         ".transforms": ("transform",),
-        ".tuning": ("tune",),
         ".writers.checkpoint": ("load", "save"),
     }
 

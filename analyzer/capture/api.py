@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..collector import no_collection
-from ..errors import QuantplanError, brief
+from ..errors import QuantplanError, brief, raise_if_out_of_memory
 from ..ir.graph import Graph
 from .opaque import Opaque
 
@@ -68,6 +68,7 @@ def capture(
     except QuantplanError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         graph = recorded()  # if the example is at fault, this says so
         cause = error if isinstance(error, ModelError) else brief(error)
         if frontend == "jit":

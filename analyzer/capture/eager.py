@@ -58,11 +58,13 @@ class _Recorder(TorchDispatchMode):
     def enter(self, call: int) -> None:
         self._calls.append(call)
 
-    def leave(self, result: object) -> None:
+    def leave(self, result: object, arguments: object) -> None:
         call = self._calls.pop()
-        values = [self._known(tensor) for tensor in tensors_in(result)]
-        returned = tuple(value and self._run.builder.latest(value) for value in values)
-        self.finished[call] = ModuleCall(self._run.scopes[call], self._calls[-1], returned)
+        returned, left = tuple(self._latest(result)), frozenset(filter(None, self._latest(arguments)))
+        self.finished[call] = ModuleCall(self._run.scopes[call], self._calls[-1], returned, left)
+
+    def _latest(self, item: object) -> list[Value | None]:
+        return [value and self._run.builder.latest(value) for value in map(self._known, tensors_in(item))]
 
     def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any:
         with unoptimized():

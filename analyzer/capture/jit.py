@@ -24,7 +24,7 @@ def trace(run: Run) -> Graph:
     def traced(*_: Tensor) -> tuple[Tensor, ...]:
         tracer.enter(0)
         results = run.execute(tracer)
-        tracer.leave(results)
+        tracer.leave(results, ())
         ends.extend([len(results), len(results) + len(run.kept)])
         # The tracer drops what nothing reads, and that includes writes through views that it does not know of.
         return (*results, *run.kept, *run.written, torch.empty(()))
@@ -45,7 +45,7 @@ class _Tracer:
     def enter(self, call: int) -> None:
         torchscript.push_scope(str(call))
 
-    def leave(self, result: object) -> None:
+    def leave(self, result: object, arguments: object) -> None:
         torchscript.pop_scope()
 
     def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any:

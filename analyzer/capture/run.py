@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..draw.notebook import graph_html
-from ..errors import QuantplanError, brief
+from ..errors import QuantplanError, brief, raise_if_out_of_memory
 from ..ir.graph import Fork, Graph, ModuleCall, Slot, Value
 from .forks import ForkFinder
 from .graph_builder import GraphBuilder, Meta, Place
@@ -34,7 +34,7 @@ class ModelError(Exception):
 class FrontEnd(Protocol):
     def enter(self, call: int) -> None: ...
 
-    def leave(self, result: object) -> None: ...
+    def leave(self, result: object, arguments: object) -> None: ...
 
     def call_scripted(self, name: str, forward: Callable[..., Any], arguments: Arguments) -> Any: ...
 
@@ -100,6 +100,7 @@ class Run:
         except QuantplanError:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             if any("_higher_order_ops" in frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)):
                 raise QuantplanError(
                     "The model uses torch.cond or another higher-order operator, whose inside cannot be captured. "
@@ -126,8 +127,11 @@ class Run:
             bases={cls: base_names(module) for cls, module in examples.items()},
             frontend=frontend,
             to_html=graph_html,
-            calls=tuple(call._replace(returned=tuple(map(final.value, call.returned))) for call in calls),
-            writes_parameters=self._guard.saved_parameters,
+            calls=tuple(
+                call._replace(returned=tuple(map(final.value, call.returned)), left=frozenset(final.values(call.left)))
+                for call in calls
+            ),
+            writes_parameters=self._guard.saved_parameters or self.stand_ins.were_written,
             notes=tuple(f"{o.name} was declared opaque, but never ran." for o in self.opaque if o.name not in met),
             forks=tuple(self._passed_forks(final)),
             overwritten=frozenset(final.values(self.builder.overwritten())),
@@ -158,6 +162,7 @@ class Run:
         for tensor in tensors_in(target):
             self.written.append(tensor)
             self._guard.before_write(tensor)
+            self.stand_ins.before_write(tensor)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -222,7 +227,7 @@ class Run:
                 result = inner(*args, **kwargs)
             finally:
                 self._running.pop()
-                front_end.leave(result)
+                front_end.leave(result, (args, kwargs))
             if has_matrix and not self.hiding and isinstance(result, Tensor):
                 self.kept.append(result)
             return result

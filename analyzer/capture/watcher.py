@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,9 +13,6 @@ from torch.overrides import TorchFunctionMode
 from ..ir import ops
 from .markers import MARKERS
 from .torchscript import is_tracing
-
-if TYPE_CHECKING:
-    from .run import Run
 
 _ESCAPES = {
     **dict.fromkeys(("__bool__", "is_nonzero", "__contains__", "equal", "allclose", "__format__"), "branch"),
@@ -30,10 +28,24 @@ _RENORMALISING = (functional.embedding, functional.embedding_bag)
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
+class Watched(Protocol):
+    """The run that is told of what is seen."""
+
+    def escape(self, tensor: Tensor, how: str) -> None: ...
+
+    def hidden(self) -> AbstractContextManager[None]: ...
+
+    def mark(self, marker: Callable[..., Tensor], *operands: object) -> None: ...
+
+    def protect(self, target: object) -> None: ...
+
+    def whole(self, tag: int, func: object, args: object, kwargs: object) -> object: ...
+
+
 class Watcher(TorchFunctionMode):
     """Being active at all also keeps torch's fused transformer kernels, which hide their linears, from running."""
 
-    def __init__(self, run: "Run", opaque_functions: Mapping[Any, int]) -> None:
+    def __init__(self, run: Watched, opaque_functions: Mapping[Any, int]) -> None:
         super().__init__()
         self._run = run
         self._opaque = opaque_functions

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from .parameters import storage_of
+
 _MAX_REAL_ELEMENTS = 2**16
 
 
@@ -18,7 +20,8 @@ class StandIns:
     def __init__(self) -> None:
         self._hollow: dict[int, Tensor] = {}
         self._results: dict[Any, Any] = {}
-        self.active = False
+        self._parameters: dict[int, Tensor] = {}  # by storage
+        self.active = self.were_written = False
 
     def install(self, modules: Iterable[nn.Module]) -> None:
         """Replaces the meta tensors of modules whose attributes are on loan."""
@@ -31,7 +34,11 @@ class StandIns:
                         if id(tensor) not in made:
                             made[id(tensor)] = tensor, self._make(tensor, isinstance(tensor, nn.Parameter))
                         holder[key] = made[id(tensor)][1]
+        self._parameters |= {storage_of(each): each for _, each in made.values() if isinstance(each, nn.Parameter)}
         self.active |= bool(made)
+
+    def before_write(self, target: Tensor) -> None:
+        self.were_written |= self.active and storage_of(target) in self._parameters
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         if not any(id(tensor) in self._hollow for tensor in tensors):
@@ -47,6 +54,9 @@ class StandIns:
             except NotImplementedError:  # its shape depends on values, as with indexing by a mask
                 return op(*args, **kwargs)
         result = self._results[key]
+        if op.is_view and isinstance(result, Tensor) and storage_of(args[0]) in self._parameters:
+            view = self._make(result)  # a write to it is one to the weight
+            return self._parameters.setdefault(storage_of(view), view)
         return self._make(result) if isinstance(result, Tensor) else tree_map(self._make, result)
 
     def _make(self, like: Any, parameter: bool = False) -> Any:

@@ -1,13 +1,13 @@
 """Where the graph can be cut, so that one piece runs alone.
 
 A block is one call of a module. The code around the blocks, such as what makes masks and positions, is the glue.
-A block can run once the glue has been run again on what the earlier blocks returned.
+A block can run once the glue has been run again on what the earlier blocks returned, and left in their arguments.
 """
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir import ops
 from ..ir.graph import Graph, Node, Value
@@ -32,6 +32,12 @@ class Cuts:
     blocks: list[Block]  # in the order in which they run
     glue_parameters: frozenset[Value]
 
+    def keeping_all(self) -> "Cuts":
+        """The same, with every result needed until the end."""
+        last = len(self.blocks) - 1
+        blocks = [replace(each, needed_until=(last,) * len(each.needed_until)) for each in self.blocks]
+        return replace(self, blocks=blocks)
+
 
 def uncut() -> Cuts:
     """The whole model as one block."""
@@ -48,7 +54,9 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
     ends = [tree.nodes[call][-1].index for call in calls]
     stage = {node: min(bisect_left(ends, node.index), len(calls) - 1) for node in graph.nodes}
     inside = {node for call in calls for node in tree.nodes[call]}
-    needed = _needed_until(graph, stage, inside, len(calls) - 1)
+    left = {value for call in calls for value in graph.calls[call].left}
+    returned = {value for call in calls for value in graph.calls[call].returned}
+    needed = _needed_until(graph, stage, inside, left - returned, len(calls) - 1)
     macs: Counter[int] = Counter()
     for node, uses in flow.calls.items():
         macs[stage[node]] += sum(use.macs for use in uses)
@@ -70,12 +78,17 @@ def _parameters(nodes: list[Node]) -> frozenset[Value]:
     return frozenset(value for node in nodes for value in node.inputs if value.origin == "parameter")
 
 
-def _needed_until(graph: Graph, stage: dict[Node, int], inside: set[Node], last: int) -> dict[Value, int]:
-    """The glue runs again for every block, so a value is needed for as long as what the glue makes from it."""
+def _needed_until(
+    graph: Graph, stage: dict[Node, int], inside: set[Node], left: set[Value], last: int
+) -> dict[Value, int]:
+    """The glue runs again for every block, so a value is needed for as long as what the glue makes from it.
+
+    What a block has `left` in its arguments may be the very tensor that it was given, as after `atleast_2d`.
+    """
     needed: dict[Value, int] = defaultdict(int, dict.fromkeys(graph.outputs, last))
     for node in reversed(graph.nodes):
         until = stage[node]
-        if node not in inside:
+        if node not in inside or not left.isdisjoint(node.outputs):
             until = last if node.op == ops.ESCAPE else max([until, *(needed[value] for value in node.outputs)])
         for value in node.inputs:
             needed[value] = max(needed[value], until)
@@ -140,11 +153,12 @@ class _CallTree:
         return max(depths.values(), default=0)
 
     def _leaks(self, call: int) -> bool:
-        """Whether something that it computes is read later without being returned, as through a cache or a hook."""
-        inside, returned = set(self.nodes[call]), set(self.graph.calls[call].returned)
+        """Whether something that it computes gets out in a way that the driver cannot follow, as through a hook."""
+        inside, record = set(self.nodes[call]), self.graph.calls[call]
+        handed_on = record.left.union(record.returned)
         outputs = set(self.graph.outputs)
         return any(
-            value not in returned and (value in outputs or not inside.issuperset(value.users))
+            value not in handed_on and (value in outputs or not inside.issuperset(value.users))
             for node in inside
             for value in node.outputs
         )

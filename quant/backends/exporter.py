@@ -8,7 +8,8 @@ from pathlib import Path
 from analyzer import QuantplanError
 from analyzer.errors import listed
 
-from ..files import PathLike, write_text
+from ..files import PathLike
+from ..outputs.staging import write_text
 from ..plans.document import dump
 from ..plans.plan import LayerPlan, Plan, load_plan
 from .fallbacks import changed, quantized, reweighted

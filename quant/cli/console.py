@@ -9,6 +9,8 @@ from rich.text import Text
 
 from analyzer.draw.text import printable
 
+warned: set[str] = set()  # by this command. What is said early in a long run is in its outcome too.
+
 
 def say(text: str = "", style: str = "") -> None:
     """A result, on standard output."""
@@ -20,7 +22,9 @@ def note(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    _print(f"warning: {text}", "yellow", stderr=True)
+    if text not in warned:
+        warned.add(text)
+        _print(f"warning: {text}", "yellow", stderr=True)
 
 
 def error(text: str) -> None:

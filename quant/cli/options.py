@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from dataclasses import dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +14,7 @@ from .console import note, warn
 from .results import Command, Result
 
 if TYPE_CHECKING:
+    from ..sources.models.loading import NamedModel
     from ..sources.models.source import Source
 
 RecipeOption = Annotated[str, Option("-r", "--recipe", help="A built-in recipe's name, or a YAML file.")]
@@ -43,26 +44,21 @@ class ModelOptions:
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the model repository's code.")] = False
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Read pickled weights, which can run code.")] = False
 
-    def load(self, *, no_weights: bool = False, weights_matter: bool = False, lazy: bool = False) -> "Source":
+    @property
+    def named(self) -> "NamedModel":
+        from ..sources.models.loading import NamedModel
+
+        options = {key: value for key, value in asdict(self).items() if key != "model"}
+        return NamedModel(self.model, options | {"inputs": self.inputs or ()})
+
+    def load(self, *, no_weights: bool = False, weights_matter: bool = False) -> "Source":
         from ..sources.models.loading import load_model
 
-        source = load_model(
-            self.model,
-            inputs=self.inputs or (),
-            pretrained=self.pretrained,
-            checkpoint=self.checkpoint,
-            no_weights=no_weights,
-            trust_remote_code=self.trust_remote_code,
-            allow_pickle=self.allow_pickle,
-            revision=self.revision,
-            lazy=lazy,
-        )
+        source = load_model(self.model, **self.named.options, no_weights=no_weights)
         for text in source.notes:
             note(text)
-        for text in source.warnings:
+        for text in source.warnings_about_weights() if weights_matter else source.warnings:
             warn(text)
-        if weights_matter and source.weights == "random" and not source.missing:
-            warn(f"{source.name} has random weights, so the result means little. Add --pretrained or --checkpoint.")
         return source
 
 
@@ -93,14 +89,11 @@ class DataOptions:
     def __bool__(self) -> bool:
         return bool(self.data)
 
-    def read(self, source: "Source", samples: int, device: str | None = None) -> list[Any]:
-        """Batches from DATA. Without it, a language model writes its own on `device`, and any other is refused."""
-        from ..sources.data.own_text import write_batches
+    def read(self, source: "Source", samples: int) -> list[Any]:
         from ..sources.data.reading import read_batches
 
-        if self.data:
-            return read_batches(self.data, source, samples, length=self.length, columns=self.columns or (), tell=note)
-        return write_batches(source, samples, length=self.length, device=device, tell=note)
+        assert self.data
+        return read_batches(self.data, source, samples, length=self.length, columns=self.columns or (), tell=note)
 
 
 def takes_model(command: Command) -> Command:

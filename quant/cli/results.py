@@ -11,8 +11,10 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from ..files import write_text
-from .console import warn
+from analyzer.errors import reporting_memory
+
+from ..outputs.staging import write_text
+from .console import warn, warned
 
 Result = Mapping[str, object]  # with "exit_status", if that is not 0
 Command = Callable[..., Result | None]
@@ -27,7 +29,8 @@ def reporting(command: Command) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(json_file: Path | None, **given: object) -> None:
-        with warnings.catch_warnings():
+        warned.clear()
+        with warnings.catch_warnings(), reporting_memory():
             warnings.filterwarnings("default", module=r"quant\.")
             warnings.showwarning = lambda message, *_: warn(str(message))  # type: ignore[assignment]
             result = command(**given)

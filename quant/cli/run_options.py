@@ -9,10 +9,9 @@ from typer import Option
 
 from analyzer import QuantplanError
 
-from ..files import check_output
 from ..plans.plan import Plan
 from ..plans.recipe import Recipe
-from ..writers import FILE_FORMATS, file_format
+from ..writers import FILE_FORMATS
 from .console import note, say, warn
 from .options import DataOptions, ModelOptions
 from .plans import show_summary
@@ -46,20 +45,12 @@ class RunOptions:
         """Under torchrun, each rank has a GPU of its own."""
         return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if self.device == "cuda" else self.device
 
-    def check(self) -> None:
-        from ..evaluation.tasks import check_metric
-        from ..execution.weight_store import usable_device
-
-        check_metric(self.metric)
-        if self.own_device:
-            usable_device(self.own_device)
-
 
 @dataclass(frozen=True)
 class OutputOptions:
-    output: Annotated[Path, Option("-o", "--output", metavar="OUT", help="A folder, model.onnx or model.gguf.")]
+    output: Annotated[str, Option("-o", "--output", metavar="OUT", help="A folder, model.onnx or model.gguf.")]
     format: Annotated[
-        str | None, Option(metavar="|".join(FILE_FORMATS), help="By default the suffix of OUT tells.")
+        str | None, Option(metavar="|".join(FILE_FORMATS), help="By default OUT or the plan's target tells.")
     ] = None
     base: BaseOption = None
     dynamic_axes: Annotated[
@@ -71,7 +62,6 @@ class OutputOptions:
     no_check: Annotated[bool, Option("--no-check", help="Do not measure the result against the float model.")] = False
 
     def __post_init__(self) -> None:
-        check_output(self.output, file_format(self.format, self.output).is_folder(self.output))
         self.axes_by_input()
 
     def axes_by_input(self) -> dict[str, list[int]]:
@@ -99,13 +89,9 @@ def run_quantize(
     from ..execution.ranks import launched_group, rank
     from ..pipeline import quantize
 
-    run.check()
-    writer = file_format(out.format, out.output).writer
-    writer.check_setup(out.base)
-    source = model.load(weights_matter=True, lazy=writer.streams)
     with launched_group():
         outcome = quantize(
-            source,
+            model.named,
             data.data,
             out.output,
             recipe,
@@ -134,4 +120,4 @@ def run_quantize(
     say("\n".join(f"{label:17}{text}" for label, text in outcome.rows().items()))
     for warning in outcome.warnings:
         warn(warning)
-    return outcome.to_dict()
+    return outcome.to_dict() | {"exit_status": int(outcome.has_collapsed)}

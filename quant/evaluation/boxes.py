@@ -147,7 +147,7 @@ def _table(name: str, tensor: Tensor, is_detector: bool) -> Table | None:
 
 
 def _are_shares(tensor: Tensor) -> bool:
-    return bool(((tensor >= 0) & (tensor <= 1)).all())
+    return not tensor.numel() or bool(tensor.amin() >= 0 and tensor.amax() <= 1)
 
 
 def _are_corners(boxes: Tensor) -> bool:

@@ -1,19 +1,22 @@
 """Classes, tokens and masks: judged by KL and by how often the top choice stays."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import log, sqrt
 
 import torch
 from torch import Tensor
 
-from .judge import Finding, Judge, Sums, signed_sum, verdict_of
-from .numbers import LARGE_ERROR, MAX_ERROR
+from .judge import Finding, Judge, Sums, Verdict, signed_sum, verdict_of
+from .numbers import LARGE_ERROR, Numbers
 from .outputs import Outputs
 
 MIN_AGREEMENT = 0.7  # 8-bit language models keep about 0.85, since many of their predictions are near ties
 MAX_KL = 0.25
 _NOTABLE_KL = 0.05
 _NOTABLE_ERROR = 0.1
+_LEAST_CLASSES_TO_TELL = 8
+_ROWS_TO_TELL = 256
+_LEADS = (2, 50)  # of a trained classifier's best score over its mean one, in nats
 _MAX_LOG_RATIO = 60  # its exponential is still a float32
 
 
@@ -22,7 +25,6 @@ class Classes(Judge):
     """The damage is the KL from the float model's distribution, in nats per prediction."""
 
     names: list[str]
-    is_guess: bool = False  # the outputs look like logits, but may be a regression
     are_probabilities: bool = False
     metric = "KL"
 
@@ -36,7 +38,7 @@ class Classes(Judge):
             log_p = self._log_probabilities(expected[name])
             p, gap = log_p.exp(), self._log_probabilities(found[name]).sub_(log_p).clamp_(max=_MAX_LOG_RATIO)
             # Σ p (e^gap - 1 - gap) is the KL too, but no terms cancel, so float32 resolves a very small one.
-            total += float(torch.where(p > 0, gap.expm1().sub_(gap).mul_(p), 0).sum()) / (len(p) or 1)
+            total += float(torch.where(p == 0, 0, gap.expm1().sub_(gap).mul_(p)).sum()) / (len(p) or 1)
         return total / len(self.names)
 
     def probe(self, outputs: Outputs, generator: torch.Generator) -> Tensor:
@@ -67,24 +69,46 @@ class Classes(Judge):
         # Flat outputs, as of an untrained model, have near ties and almost no KL. There the error decides.
         strays = agreement < MIN_AGREEMENT and (damage > _NOTABLE_KL or error > LARGE_ERROR)
         is_kept = damage <= MAX_KL and not strays
-        warnings = []
-        if self.is_guess:
-            # A regression of large numbers has a huge KL at a tiny error, and one of small numbers has none at all.
-            if not is_kept and error <= _NOTABLE_ERROR:
-                warnings.append("If the output is logits, it is badly hurt: --metric kl gives that verdict.")
-            is_kept = error <= (MAX_ERROR if is_kept else _NOTABLE_ERROR)
-            if error > LARGE_ERROR:
-                warnings.append(f"The output is over {LARGE_ERROR:.0%} off. KL means something only for logits.")
         if sums["predictions"]:
             figures = {"agreement": agreement, "predictions": count}
         else:
             figures = {"pixel agreement": agreement, "pixels": count}
-        return Finding(verdict_of(is_kept), {**figures, "KL": damage}, warnings)
+        return Finding(verdict_of(is_kept), {**figures, "KL": damage})
 
     def _log_probabilities(self, scores: Tensor) -> Tensor:
         if self.are_probabilities:
             scores = scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
         return _rows(scores).log_softmax(-1)
+
+
+@dataclass
+class NumbersOrClasses(Numbers):
+    """Outputs that may be either. The damage is their error, which suits both, and the verdict must hold for both."""
+
+    def count(self, found: Outputs, expected: Outputs) -> Sums:
+        classes = Classes(self.names)
+        weight = classes.weight(expected)
+        return classes.count(found, expected) | {"KL": classes.damage(found, expected) * weight, "rows": weight}
+
+    def conclude(self, damage: float, sums: Sums, errors: dict[str, float]) -> Finding:
+        own = super().conclude(damage, sums, errors)
+        as_classes = Classes(self.names).conclude(sums["KL"] / (sums["rows"] or 1), sums, errors)
+        if own.verdict != "kept" or as_classes.verdict != "collapsed":
+            return Finding(own.verdict, as_classes.figures, own.warnings)
+        # A regression of large numbers has a huge KL at a tiny error.
+        verdict: Verdict = "kept" if max(errors.values()) <= _NOTABLE_ERROR else "unknown"
+        doubt = "If the output is class scores, it is badly hurt. Say which it is, with --metric kl or --metric error."
+        return Finding(verdict, as_classes.figures, [*own.warnings, doubt])
+
+
+def look_like_classes(scores: Tensor) -> bool:
+    """A trained classifier's best score stands out further from the others than the largest of as many chance draws."""
+    rows = _rows(scores.detach())
+    rows, classes = rows[:: len(rows) // _ROWS_TO_TELL + 1].float(), rows.shape[1]
+    if classes < _LEAST_CLASSES_TO_TELL:
+        return False
+    leads = rows.amax(1) - rows.mean(1)
+    return bool((leads / rows.std(1)).mean() > sqrt(2 * log(classes)) and _LEADS[0] < leads.mean() < _LEADS[1])
 
 
 def class_axis(scores: Tensor) -> int:

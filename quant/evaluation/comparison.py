@@ -1,85 +1,31 @@
-"""Compares two models batch by batch, and gives the figures and the verdict."""
+"""Compares a quantized model's outputs with the float model's, batch by batch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
-from itertools import chain
-from math import isfinite, sqrt
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import inf, sqrt
+from typing import NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor
 
-from analyzer import Opaque, QuantplanError, analyze, capture
-from analyzer.capture.inputs import Arguments
-
-from ..execution.batches import Batches, evaluating, run_batch
-from ..execution.padding import without_padding
+from ..execution.shelf import Shelf
+from .classes import Classes
 from .detections import Detections
-from .judge import Finding, Sums, Verdict
-from .metric import BROKEN, Distance, Metric, choose_metric, finite
+from .evaluation import Evaluation
+from .judge import Finding, Judge, Sums
+from .metric import BROKEN, Metric, finite
 from .numbers import energy, squared_gap
-from .outputs import paired
+from .outputs import Outputs, named_alike, outputs_of, widened
+
+ELEMENTS_AT_ONCE = 2**21  # of the logits
 
 _COLLAPSE = (
     "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it. "
     "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
 )
 _EMPTY = "The model's outputs were empty, so nothing was compared. Give data in which it finds something."
-# Each figure's line. The counts appear in the lines of their shares.
-_LINES = {
-    "agreement": "{agreement:.1%}",
-    "pixel agreement": "{pixel agreement:.1%} of {pixels:,.0f} pixels",
-    "KL": "{KL:.3g} nats per prediction",
-    "cosine": "{cosine:.4f}",
-    "matched": "{matched:.1%} of {detections:,.0f} confident detections",
-    "new detections": "{new detections:,.0f}",
-    "IoU": "{IoU:.3f} on average",
-    "score shift": "{score shift:.3f} on average",
-}
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metric: str
-    why: str  # that metric was chosen
-    damage: float  # lower is better
-    verdict: Verdict  # "unknown" where no metric that fits had anything to judge
-    figures: dict[str, float]  # the task's own, such as agreement, KL, cosine or IoU
-    errors: dict[str, float]  # by output: relative, in the Euclidean norm. Detections have none.
-    warnings: list[str]
-
-    @property
-    def has_collapsed(self) -> bool:
-        return self.verdict == "collapsed"
-
-    def to_dict(self) -> dict[str, object]:
-        """Plain data for JSON, which has no NaN: a figure that is not finite is None."""
-        tables = {"figures": self.figures, "errors": self.errors}
-        return asdict(self) | {
-            key: {name: value if isfinite(value) else None for name, value in table.items()}
-            for key, table in tables.items()
-        }
-
-    def rows(self) -> dict[str, str]:
-        """The figures in words, by label."""
-        rows = {"judged by": f"{self.metric}, as {self.why}"}
-        rows |= {name: line.format_map(self.figures) for name, line in _LINES.items() if name in self.figures}
-        if "predictions" in self.figures:
-            rows["agreement"] += f" of {self.figures['predictions']:,.0f} predictions"
-        if self.metric not in rows:
-            rows["damage"] = f"{self.damage:.3g}"
-        if self.errors:
-            first, *others = self.errors
-            rows["output error"] = f"{self.errors[first]:.2%} against the float model"
-            if others:
-                worst = max(others, key=self.errors.__getitem__)
-                rows["other outputs"] = f"at worst {self.errors[worst]:.2%}, in {worst}"
-        return rows
-
-    def __str__(self) -> str:
-        return "\n".join([*(f"{label:17}{text}" for label, text in self.rows().items()), *self.warnings])
+_FLOAT_NAN = "The float model itself gives NaN on this data. Check its weights, and the data."
+_INFINITE = "Both models give infinity in places, so they cannot be compared there. Check the weights, and the data."
 
 
 @dataclass
@@ -100,99 +46,97 @@ class _Tally:
         return self.damage / (self.weight or 1)
 
 
-class Comparison:
-    """Keeps only sums, so it takes any amount of data."""
+class _Reference(NamedTuple):
+    """A result of the float model. Large logits are not in it, but wait in pieces, most of them on disk."""
 
-    def __init__(self, metric: Metric) -> None:
-        self.metric = metric
-        self._tallies = [(judge, _Tally()) for judge in metric.judges]
-        self._own = _Tally()  # of the user's function
+    result: object
+    pieces: list[Tensor]
+
+
+class Comparison(Shelf):
+    """Keeps only sums, so it takes any amount of data. `choose` gives the metric for a result of the float model."""
+
+    def __init__(self, choose: Callable[[object], Metric]) -> None:
+        super().__init__(share=1 / 4)
+        self._choose = choose
+        self.metric: Metric | None = None
+        self._tallies: dict[int, _Tally] = defaultdict(_Tally)  # by the id of the judge, or of the user's function
         self._noise: Sums = defaultdict(float)
         self._signal: Sums = defaultdict(float)
+        self._flaws: set[str] = set()
 
-    def add(self, output: object, float_output: object) -> None:
-        found, expected = paired(output, float_output)
-        for judge, tally in self._tallies:
-            tally.add(judge.damage(found, expected), judge.weight(expected), judge.count(found, expected))
-        if self.metric.function:
+    def add(self, run: Callable[[], object], run_in_float: Callable[[], object]) -> None:
+        """Runs one batch through both models, with only one's logits in memory at a time."""
+        metric, (float_output, pieces) = self._reference(run_in_float())
+        output = run()
+        found, expected = named_alike(output, float_output)
+        judges = metric.judges
+        if pieces:
+            classes, *judges = judges
+            [name] = classes.names
+            del expected[name]
+            for piece in _in_pieces(found[name]):
+                self._count([classes], {name: piece}, {name: pieces.pop(0)})
+        self._count(judges, found, expected)
+        if metric.function:
             samples = next((len(tensor) for tensor in expected.values() if tensor.dim()), 1)
-            self._own.add(self.metric(output, float_output), samples or 1, {})
-        unordered = [judge for judge in self.metric.judges if isinstance(judge, Detections)]
+            self._tallies[id(metric.function)].add(metric(output, float_output), samples or 1, {})
+
+    def _reference(self, result: object) -> tuple[Metric, _Reference]:
+        self.metric = metric = self.metric or self._choose(result)
+        outputs, judge = outputs_of(result), next(iter(metric.judges), None)
+        if isinstance(judge, Classes) and len(judge.names) == 1:
+            logits = outputs[judge.names[0]]
+            if logits.dim() <= 3 and logits.numel() > ELEMENTS_AT_ONCE:
+                pieces = [self.keep(piece) for piece in _in_pieces(logits)]
+                return metric, _Reference(outputs | {judge.names[0]: logits.new_empty(0)}, pieces)
+        return metric, _Reference(result, [])
+
+    def _count(self, judges: Sequence[Judge], found: Outputs, expected: Outputs) -> None:
+        found, expected = widened(found, expected)
+        for judge in judges:
+            self._tallies[id(judge)].add(
+                judge.damage(found, expected), judge.weight(expected), judge.count(found, expected)
+            )
+        unordered = [judge for judge in judges if isinstance(judge, Detections)]
         for name, tensor in expected.items():
-            is_ordered = not any(judge.reads(name) for judge in unordered)
-            if tensor.is_floating_point() and is_ordered and (tensor.numel() or found[name].numel()):
+            if not tensor.is_floating_point():
+                continue
+            self._flaws |= _flaws(found[name], tensor)
+            if not any(judge.reads(name) for judge in unordered) and (tensor.numel() or found[name].numel()):
                 self._noise[name] += squared_gap(found[name], tensor)
                 self._signal[name] += energy(tensor)
 
     def result(self) -> Evaluation:
+        assert self.metric
         errors = {name: sqrt(noise / (self._signal[name] or 1)) for name, noise in self._noise.items()}
-        findings = [
-            judge.conclude(tally.mean, tally.sums, {name: errors[name] for name in errors if judge.reads(name)})
-            for judge, tally in self._tallies
-        ] or [Finding("unknown")]
-        damage = finite(self._own.mean + sum(tally.mean for _, tally in self._tallies))
+        findings = [self._finding(judge, errors) for judge in self.metric.judges] or [Finding("unknown")]
+        damage = BROKEN if _COLLAPSE in self._flaws else finite(sum(each.mean for each in self._tallies.values()))
         figures = {name: value for finding in findings for name, value in finding.figures.items()}
         verdict, warnings = findings[0].verdict, [warning for finding in findings for warning in finding.warnings]
         if damage == BROKEN or any(finding.verdict == "collapsed" for finding in findings):
-            verdict, warnings = "collapsed", [_COLLAPSE]
+            verdict, warnings = "collapsed", [_COLLAPSE, *self._flaws & {_FLOAT_NAN}]
+        elif _INFINITE in self._flaws:
+            verdict, warnings = "unknown", [*warnings, _INFINITE]
         elif not (errors or figures or self.metric.function):
             warnings = [_EMPTY]
         return Evaluation(self.metric.name, self.metric.why, damage, verdict, figures, errors, warnings)
 
-
-def evaluate(
-    model: nn.Module,
-    quantized: Callable[..., object],
-    batches: Iterable[Any],
-    metric: str | Distance = "auto",
-    *,
-    to_inputs: Callable[[Any], Any] | None = None,
-    opaque: Sequence[Opaque] = (),
-) -> Evaluation:
-    """How well `quantized` keeps to `model`, which runs in float32 whatever its own type. Both stay as they were.
-
-    `metric` is auto, kl, error, cosine, boxes, or a function of the quantized and the float model's outputs.
-    """
-    comparison = None
-    with ExitStack() as modes:
-        for each in (model, quantized):
-            if isinstance(each, nn.Module):
-                modes.enter_context(evaluating(each))
-        for part, expected in _references(model, Batches(batches, to_inputs)):
-            if comparison is None:
-                facts = analyze(capture(model, part, "eager", opaque=opaque)) if isinstance(metric, str) else None
-                comparison = Comparison(choose_metric(metric, expected, facts))
-            placed = part.for_model(quantized) if isinstance(quantized, nn.Module) else part
-            comparison.add(run_batch(quantized, placed), expected)
-    if comparison is None:
-        raise QuantplanError("There are no batches to evaluate on. Give at least one.")
-    return comparison.result()
+    def _finding(self, judge: Judge, errors: dict[str, float]) -> Finding:
+        tally = self._tallies[id(judge)]
+        return judge.conclude(tally.mean, tally.sums, {name: errors[name] for name in errors if judge.reads(name)})
 
 
-def _references(model: nn.Module, batches: Iterable[Arguments]) -> Iterator[tuple[Arguments, object]]:
-    """Each batch in parts without padding, with the float32 model's result."""
-    tensors = chain(model.named_parameters(), model.named_buffers())
-    widened = {name: each.float() for name, each in tensors if each.dtype in (torch.float16, torch.bfloat16)}
+def _in_pieces(logits: Tensor) -> Sequence[Tensor]:
+    return logits.flatten(0, -2).split(max(ELEMENTS_AT_ONCE // logits.shape[-1], 1))
 
-    def in_float32(*args: object, **kwargs: object) -> object:
-        return torch.func.functional_call(model, widened, args, kwargs)
 
-    def run(part: Arguments) -> object:
-
-        if not widened:
-            return run_batch(model, part.for_model(model))
-        device = next(iter(widened.values())).device
-        precise = part.map(lambda each: each.to(device, torch.float32 if each.is_floating_point() else None, copy=True))
-        return run_batch(in_float32, precise)
-
-    for batch in batches:
-        parts = without_padding(batch, model)
-        for index, part in enumerate(parts):
-            try:
-                expected = run(part)
-            except QuantplanError:
-                if index or part is batch:
-                    raise
-                yield batch, run(batch)  # the model is written for one length
-                break
-            yield part, expected
+def _flaws(found: Tensor, expected: Tensor) -> set[str]:
+    """What is not finite. Minus infinity that both models give, beside finite numbers, is a mask and no flaw."""
+    if expected.isnan().any():
+        return {_COLLAPSE, _FLOAT_NAN}
+    if (is_finite := found.isfinite()).all():
+        return set()
+    if found.shape != expected.shape or not (found == expected)[~is_finite].all():
+        return {_COLLAPSE}
+    return {_INFINITE} if found.amax() == inf or not is_finite.any() else set()

@@ -6,7 +6,7 @@ from math import isfinite
 from typing import Any, SupportsFloat
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from analyzer import Facts, QuantplanError
 from analyzer.errors import brief
@@ -57,13 +57,32 @@ class Metric:
             ) from error
 
 
-def choose_metric(wanted: str | Distance, output: object, facts: Facts | None = None) -> Metric:
-    """`output` is one result of the float model. Without facts, only its names, shapes and values tell the task."""
+@dataclass
+class MetricChoice:
+    """Gives the metric, once it is called with a result of the float model."""
+
+    wanted: str | Distance
+    facts: Facts | None  # without them, only the outputs' names, shapes and values tell the task
+    has_logits: bool | None = None  # if that is known already
+
+    @classmethod
+    def of(cls, model: nn.Module, wanted: str | Distance, facts: Facts | None) -> "MetricChoice":
+        """transformers calls a regression's output logits too, and only its config tells them apart."""
+        is_regression = getattr(getattr(model, "config", None), "problem_type", None) == "regression"
+        return cls(wanted, facts, False if is_regression else None)
+
+    def __call__(self, output: object) -> Metric:
+        return choose_metric(self.wanted, output, self.facts, self.has_logits)
+
+
+def choose_metric(
+    wanted: str | Distance, output: object, facts: Facts | None = None, has_logits: bool | None = None
+) -> Metric:
     if isinstance(wanted, Metric):
         return wanted
     if callable(wanted):
         return Metric(getattr(wanted, "__name__", type(wanted).__name__), "it was given", function=wanted)
-    judges, why = Task(output, facts).judges(wanted)
+    judges, why = Task(output, facts, has_logits).judges(wanted)
     return Metric(" + ".join(judge.metric for judge in judges), why, judges)
 
 

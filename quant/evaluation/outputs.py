@@ -17,7 +17,11 @@ def outputs_of(result: object) -> Outputs:
 
 
 def paired(result: object, float_result: object) -> tuple[Outputs, Outputs]:
-    """Both results under the float model's names, on its device. A runtime's may have no names, but the same order."""
+    return widened(*named_alike(result, float_result))
+
+
+def named_alike(result: object, float_result: object) -> tuple[Outputs, Outputs]:
+    """Both results under the float model's names. A runtime's may have no names, but the same order."""
     found, expected = outputs_of(result), outputs_of(float_result)
     is_by_position = isinstance(result, list | tuple) and found.keys() != expected.keys()
     if is_by_position or not found.keys() <= expected.keys():
@@ -27,7 +31,12 @@ def paired(result: object, float_result: object) -> tuple[Outputs, Outputs]:
                 "Compare a model with its own quantized copy."
             )
         found = dict(zip(expected, found.values(), strict=True))
-    expected = {name: _widened(tensor) for name, tensor in expected.items() if name in found}
+    return found, {name: tensor for name, tensor in expected.items() if name in found}
+
+
+def widened(found: Outputs, expected: Outputs) -> tuple[Outputs, Outputs]:
+    """The expected ones and their counterparts, in float32 and on one device."""
+    expected = {name: _widened(tensor) for name, tensor in expected.items()}
     return {name: _widened(found[name]).to(tensor.device) for name, tensor in expected.items()}, expected
 
 

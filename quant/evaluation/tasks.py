@@ -6,7 +6,7 @@ from analyzer.ir import ops
 from analyzer.ir.search import upstream
 
 from .boxes import find_layout
-from .classes import Classes, class_axis, has_classes
+from .classes import Classes, NumbersOrClasses, class_axis, has_classes, look_like_classes
 from .detections import Detections
 from .embeddings import Embeddings
 from .judge import Judge
@@ -33,8 +33,8 @@ def check_metric(wanted: object) -> None:
 class Task:
     """One result of the float model, with what the graph knows of each of its tensors."""
 
-    def __init__(self, result: object, facts: Facts | None) -> None:
-        self.outputs, self.facts = outputs_of(result), facts
+    def __init__(self, result: object, facts: Facts | None, has_logits: bool | None) -> None:
+        self.outputs, self.facts, self._has_logits = outputs_of(result), facts, has_logits
         self.floats = {name: tensor for name, tensor in self.outputs.items() if tensor.is_floating_point()}
         self.values: dict[str, Value] = {}
         tensors = tensors_in(result)
@@ -51,7 +51,8 @@ class Task:
             return [self._asked_for(wanted)], "it was asked for"
         if not self.floats:
             return [Labels(list(self.outputs))], "the outputs are whole numbers"
-        reading = self._detections() or self._named_logits() or self._embeddings() or self._bare_scores()
+        logits = None if self._has_logits is False else self._named_logits()
+        reading = self._detections() or logits or self._embeddings() or self._bare_scores()
         if reading is None:
             return [Numbers(list(self.floats))], "the outputs are not logits, embeddings or boxes"
         judge, why = reading
@@ -103,26 +104,43 @@ class Task:
         return node.op in _NORMS | _POOLS or bool(self.facts and self.facts.flow.is_layer(node))
 
     def _bare_scores(self) -> Chosen | None:
-        """Nothing but the user knows whether these are logits or a regression."""
+        """What comes straight from a layer may be class scores or a regression. It takes evidence to be the first."""
         names = list(self.floats)
         if not all(has_classes(tensor) for tensor in self.floats.values()):
             return None
         if len(names) == 1 and self._is_softmax(names[0]):
             return Classes(names, are_probabilities=True), "the output comes from a softmax"
-        if all(map(self._is_mask, names)):
-            return Classes(names, is_guess=True), "a map of the image's size, straight from a layer, reads as masks"
+        last = self._behind(names[0], ops.MOVES)
+        if len(names) == 1 and last and last.op.endswith("log_softmax"):
+            return Classes(names), "the output comes from a softmax"
         rank, kind = self.floats[names[0]].dim(), self._scoring_layer(names[0])
-        if len(names) == 1 and kind and (rank == 2 or (rank == 3 and kind == "linear")):
-            return Classes(names, is_guess=True), "a lone row of scores, straight from a layer, reads as logits"
-        return None
+        is_row = len(names) == 1 and kind and (rank == 2 or (rank == 3 and kind == "linear"))
+        if not (is_row or all(map(self._is_mask, names))):
+            return None
+        if is_row and self._scores_tokens(names[0]):
+            return Classes(names), "the output has a score for each token"
+        if self._is_like_an_input(names[0]):  # as a denoiser's is
+            return None
+        if all(map(look_like_classes, self.floats.values())) if self._has_logits is None else self._has_logits:
+            return Classes(names), "the output looks like class scores"
+        return NumbersOrClasses(names), "the output may be a regression or class scores"
+
+    def _scores_tokens(self, name: str) -> bool:
+        """Whether it is as wide as a table in which the model looks up tokens."""
+        assert self.facts
+        tables = (layer.weights.values() for layer in self.facts.layers.values() if layer.kind == "embedding")
+        heights = {weight.shape[0] for weights in tables for weight in weights if weight.shape}
+        return self.floats[name].shape[-1] in heights and all(each.is_integer for each in self.facts.graph.inputs)
+
+    def _is_like_an_input(self, name: str) -> bool:
+        assert self.facts
+        return any(each.shape == self.values[name].shape and not each.is_integer for each in self.facts.graph.inputs)
 
     def _is_mask(self, name: str) -> bool:
-        shape = tuple(self.floats[name].shape)
-        if not (self.facts and len(shape) > 3 and self._scoring_layer(name)):
+        if not (self.facts and self.floats[name].dim() > 3 and self._scoring_layer(name)):
             return False
         traced = self.values[name].shape or ()
-        images = [each.shape for each in self.facts.graph.inputs if each.shape and each.shape[2:] == traced[2:]]
-        return bool(images) and all(image[1] != shape[1] for image in images)  # or else it is an image again
+        return any(each.shape and each.shape[2:] == traced[2:] for each in self.facts.graph.inputs)
 
     def _is_softmax(self, name: str) -> bool:
         node, tensor = self._behind(name, ops.COPIES | ops.RESHAPES | ops.PERMUTES), self.floats[name].detach()

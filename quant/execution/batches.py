@@ -11,20 +11,25 @@ from torch.utils.data import DataLoader
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, read_example, without_labels
-from analyzer.errors import brief
+from analyzer.errors import brief, raise_if_out_of_memory
+
+
+def calls_in(batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> Iterator[Arguments]:
+    """The user's batches as calls of the model, each read only when it is asked for."""
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise QuantplanError(f"`batches` is one {type(batches).__name__}. Give a list of examples or a DataLoader.")
+    to_inputs = to_inputs or (without_labels if isinstance(batches, DataLoader) else None)
+    return (read_example(batch, to_inputs) for batch in batches)
 
 
 class Batches:
-    """The user's batches as calls of the model. They can be read more than once."""
+    """The same calls, in a form that can be read more than once."""
 
     def __init__(self, batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> None:
-        if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
-            raise QuantplanError(f"`batches` is one {type(batches).__name__}. Give a list of examples or a DataLoader.")
-        self._batches = list(batches) if isinstance(batches, Iterator) else batches
-        self._to_inputs = to_inputs or (without_labels if isinstance(batches, DataLoader) else None)
+        self._batches, self._to_inputs = list(batches) if isinstance(batches, Iterator) else batches, to_inputs
 
     def __iter__(self) -> Iterator[Arguments]:
-        return (read_example(batch, self._to_inputs) for batch in self._batches)
+        return calls_in(self._batches, self._to_inputs)
 
 
 def without_cache(model: torch.nn.Module, batch: Arguments) -> Arguments:
@@ -40,9 +45,20 @@ def run_batch(model: Callable[..., Any], batch: Arguments) -> Any:
     except QuantplanError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise QuantplanError(
             f"The model failed on a batch ({batch.describe()}) with {brief(error)}. Give batches like the example."
         ) from error
+
+
+def succeeds(run: Callable[[], object]) -> bool:
+    """Whether a model takes a batch. It may be written for one length or one batch size."""
+    try:
+        run()
+    except QuantplanError as fault:
+        raise_if_out_of_memory(fault)
+        return False
+    return True
 
 
 @contextmanager

@@ -1,22 +1,27 @@
 """Names for kept results, which change whenever the result might."""
 
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from analyzer import Graph
-from analyzer.capture.inputs import Arguments, tensors_in
+import analyzer
+from analyzer.capture.holders import contents, reachable
+from analyzer.capture.inputs import Arguments
 
 from ..progress import track
 from .weight_store import Read
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, bytes, type(None))
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def digest(parts: Iterable[Tensor | str]) -> str:
@@ -30,39 +35,87 @@ def digest(parts: Iterable[Tensor | str]) -> str:
     return state.hexdigest()[:32]
 
 
-def model_digest(model: nn.Module, read: Read, graph: Graph) -> str:
-    """Of the weights, and of the code: the ops that ran, the modules' settings, and the files that define them."""
-    names = [name for name, _ in chain(model.named_parameters(), model.named_buffers())]
-    tensors = map(read, track(names, "Reading the weights", len(names)))
-    steps = [(node.op, node.scope, [arg for arg in node.args.values() if type(arg) is float]) for node in graph]
-    return digest(chain([torch.__version__, repr(steps)], _settings(model), _sources(model), tensors))
+class HashingReader:
+    """A `Read` that hashes each of the model's tensors the first time that it is read, for whatever purpose."""
+
+    def __init__(self, model: nn.Module, read: Read) -> None:
+        self._model, self._read = model, read
+        self._hashes = {name: "" for name, _ in chain(model.named_parameters(), model.named_buffers())}
+
+    def __call__(self, name: str) -> Tensor:
+        tensor = self._read(name)
+        if self._hashes.get(name) == "":
+            self._hashes[name] = digest([tensor])
+        return tensor
+
+    def model_digest(self) -> str:
+        """Of the weights, of every setting that the model's code can reach, and of that code and ours."""
+        unread = [name for name, known in self._hashes.items() if not known]
+        for name in track(unread, "Reading the weights", len(unread)):
+            self(name)
+        own = {id(each) for each in chain(self._model.parameters(), self._model.buffers())}
+        return digest(chain([repr(self._hashes), _our_code()], _described(self._model, own), _code_of(self._model)))
 
 
 def data_digest(batches: Iterable[Arguments]) -> str:
-    def parts(batch: Arguments) -> list[Tensor | str]:
-        others = [repr(each) for each in (*batch.args, *batch.kwargs.values()) if isinstance(each, _PLAIN)]
-        return [repr(list(batch.kwargs)), *others, *tensors_in((batch.args, batch.kwargs))]
-
-    return digest(part for batch in batches for part in parts(batch))
+    return digest(part for batch in batches for part in _described((batch.args, batch.kwargs), set()))
 
 
-def _settings(model: nn.Module) -> Iterator[Tensor | str]:
-    for name, module in model.named_modules():
-        attributes = {key: item for key, item in vars(module).items() if key != "training"}
-        yield repr((name, type(module), {key: item for key, item in attributes.items() if isinstance(item, _PLAIN)}))
-        yield from (item for item in attributes.values() if isinstance(item, Tensor) and not item.is_meta)
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        for item in (*attributes.values(), *vars(type(module)).values(), *hooks):  # code in a notebook has no file
-            if isinstance(code := getattr(item, "__code__", None), CodeType):
-                yield repr((code.co_code, code.co_names, [each for each in code.co_consts if isinstance(each, _PLAIN)]))
+def _described(root: object, known: set[int]) -> Iterator[Tensor | str]:
+    """All that an object holds, however deep in containers, classes, closures or globals, apart from what is known."""
+    seen: dict[int, tuple[int, object]] = {}  # it keeps each alive, so that no id is used again
+    pending = [root]
+    while pending:
+        item = pending.pop()
+        if type(item) in _PLAIN:
+            yield repr(item)
+        elif id(item) in seen or id(item) in known:
+            yield f"again {seen[id(item)][0]}" if id(item) in seen else "known"
+        else:
+            seen[id(item)] = len(seen), item
+            label, parts = _opened(item)
+            yield label
+            pending += parts
 
 
-def _sources(model: nn.Module) -> Iterator[str]:
-    """The model's files, and our own, since another release may round differently."""
-    modules = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    files = {Path(path) for module in modules if (path := getattr(module, "__file__", None))}
-    ours = Path(__file__).parents[1]
-    files |= {
-        path for folder in ("calibration", "formats", "runtime", "tuning") for path in (ours / folder).rglob("*.py")
-    }
-    return (hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(files) if path.is_file())
+def _opened(item: object) -> tuple[Tensor | str, list[object]]:
+    """What an object is by itself, and its parts."""
+    if isinstance(item, Tensor):
+        return repr(item.shape) if item.is_meta else item, []
+    if isinstance(item, np.ndarray):
+        return f"{item.dtype} {item.shape}", [item.tolist() if item.dtype.hasobject else _hash(item.tobytes())]
+    if isinstance(item, CodeType):  # code in a notebook has no file
+        return repr((item.co_code, item.co_names)), list(item.co_consts)
+    if isinstance(item, set | frozenset):
+        return repr(sorted(map(_text, item))), []
+    held = contents(item)
+    parts = list(reachable(item, held))
+    if isinstance(item, FunctionType):
+        parts += [item.__code__, item.__kwdefaults__]
+    if isinstance(item, nn.Module):
+        hooks = chain(item._forward_hooks.values(), item._forward_pre_hooks.values())
+        parts += [*hooks, *item._parameters.values()]
+    return _text(list(held) or item), parts
+
+
+def _text(item: object) -> str:
+    return _ADDRESS.sub("", repr(item))
+
+
+def _code_of(model: nn.Module) -> Iterator[str]:
+    names = sorted({"torch", *(cls.__module__ for module in model.modules() for cls in type(module).__mro__)})
+    for name in names:
+        yield str(getattr(sys.modules.get(name.partition(".")[0]), "__version__", ""))
+        if (path := Path(getattr(sys.modules.get(name), "__file__", None) or "")).is_file():
+            yield _hash(path.read_bytes())
+
+
+@cache
+def _our_code() -> str:
+    """All of it, since any change may round or score differently."""
+    folders = Path(__file__).parents[1], Path(analyzer.__file__).parent
+    return digest(_hash(path.read_bytes()) for folder in folders for path in sorted(folder.rglob("*.py")))
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

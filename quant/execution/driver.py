@@ -1,28 +1,31 @@
 """Runs a model one block at a time, over all the data.
 
 Each run calls the model itself, so its own code makes the masks, positions and other inputs of the block. The blocks
-before it are not computed: they give what they gave last time. The run stops as soon as the block has returned.
+before it are not computed: they give what they gave last time, and do to their arguments what they did then. The run
+stops as soon as the block has returned.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, map_tensors, tensors_in
-from analyzer.errors import brief
+from analyzer.errors import OutOfMemory, brief
 from analyzer.passes.blocks import Block, Cuts
 
 from ..progress import Progress
 from .batches import evaluating, run_batch
 from .interceptor import Forward
+from .lanes import Lane, Returned, Visit
+from .proof import Sketch, agree, has_nan, sketch
+from .shared_state import ArgumentWatch
 from .shelf import Shelf
 from .snapshot import Caches, Snapshot
 from .weight_store import WeightStore, stand_in
@@ -34,31 +37,8 @@ class UnexpectedPath(QuantplanError):
     """The model did not run as it did when the cuts were found."""
 
 
-@dataclass
-class Lane:
-    """What the blocks have returned so far, for each batch. Each version of a model runs in a lane of its own."""
-
-    keeps_all: bool = False  # also what no later block needs, so that the way can be gone again
-    results: dict[int, dict[int, Any]] = field(default_factory=dict)  # by batch, then by block
-
-    def fork(self, block: Block) -> "Lane":
-        """A lane that goes on from just before the block."""
-        earlier = range(block.index)
-        return Lane(results={batch: {i: known[i] for i in earlier} for batch, known in self.results.items()})
-
-
-@dataclass
-class Visit:
-    """One run of one block on one batch."""
-
-    block: Block
-    known: dict[int, Any]
-    takes_gradients: bool = False
-    reached: int = 0  # how many blocks have been called
-    is_inside: bool = False
-    given: dict[Tensor, Tensor] = field(default_factory=dict)  # each kept tensor's copy in this run
-    leaves: dict[Tensor, Tensor] = field(default_factory=dict)  # where each kept tensor's gradient arrives
-    result: Any = None  # of the block; of the whole model, if the block is the last
+class Diverged(UnexpectedPath):
+    """A block got other inputs than in the plain model. A stand-in for a result that was let go may be the cause."""
 
 
 class _Done(BaseException):
@@ -75,9 +55,10 @@ class Driver:
         batches: Iterable[Arguments],
         store: WeightStore,
         carry: Callable[[Tensor, Tensor], None],
+        shelf: Shelf,
     ) -> None:
         self.model, self.blocks, self.store, self._carry = model, cuts.blocks, store, carry
-        self._shelf = Shelf()
+        self._shelf = shelf
         # A loader may give another order each time, and a lane goes by position.
         self.batches = [batch.map(self._shelf.keep) for batch in batches] if len(self.blocks) > 1 else batches
         self._modules = [model.get_submodule(block.module) for block in self.blocks]
@@ -89,6 +70,8 @@ class Driver:
             for name in names - self._glue:
                 self._readers[name].append(block)
         self._visit: Visit | None = None
+        self._plain: list[Sketch] | None = None  # while the plain model runs
+        self._expected: dict[int, Sketch] = {}  # by block, until the first batch has been held to it
         self._tick: Callable[[], None] = _nothing
         self._stand_ins: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self.device = next(model.parameters(), torch.empty(0)).device
@@ -97,6 +80,28 @@ class Driver:
     def is_due(self) -> bool:
         """Whether the run has passed the earlier blocks. Until then it only repeats the glue, in part on stand-ins."""
         return self._visit is None or self._visit.reached >= self._visit.block.index
+
+    @property
+    def is_proved(self) -> bool:
+        return not self._expected
+
+    def hold_to_plain_model(self) -> None:
+        """Runs the model once from end to end, with each block's weights put in as it is reached.
+
+        The first run of each block on the first batch must then give the same, so it must be in float.
+        """
+        if len(self.blocks) == 1:
+            return
+        sketches: list[Sketch] = []
+        self._plain = sketches
+        try:
+            with self.opened():
+                output = run_batch(self.model, next(iter(self.batches)).for_model(self.model))
+        finally:
+            self._plain = None
+        if len(sketches) != len(self.blocks):
+            raise self._unexpected(f"it never called {self.blocks[len(sketches)].module}")
+        self._expected = dict(enumerate([*sketches[:-1], sketch(output)]))
 
     @contextmanager
     def through(self, description: str, passes: int = 1, backwards: bool = False) -> Iterator[Iterator[Block]]:
@@ -139,6 +144,10 @@ class Driver:
         """The block after which these parameters have met all the data."""
         return max((self._readers.get(name, self.blocks)[-1] for name in names), key=lambda block: block.index)
 
+    def parameters_of(self, block: Block) -> set[str]:
+        """All that must be in place while it runs."""
+        return self._own[block.index] | self._glue
+
     def loaded(self, block: Block) -> AbstractContextManager[None]:
         return self.store.loaded(self._own[block.index])
 
@@ -166,49 +175,80 @@ class Driver:
 
     def visit(self, block: Block, lane: Lane, position: int, batch: Arguments, takes_gradients: bool = False) -> Visit:
         self._visit = visit = Visit(block, lane.results.setdefault(position, {}), takes_gradients)
+        visit.expected = None if position else self._expected.get(block.index)
         try:
-            with torch.set_grad_enabled(takes_gradients):
+            with torch.set_grad_enabled(takes_gradients), suppress(_Done):
                 visit.result = run_batch(self.model, batch.for_model(self.model))
-        except _Done:
-            return visit
+                if len(self.blocks) > 1 and visit.reached != len(self.blocks):
+                    raise self._unexpected(f"it never called {self.blocks[visit.reached].module}")
+        except (UnexpectedPath, OutOfMemory):
+            raise
         except QuantplanError as fault:
-            if block.index and not visit.is_inside and fault.__cause__ and not isinstance(fault, UnexpectedPath):
-                raise UnexpectedPath(
-                    f"The code around the model's blocks failed with {brief(fault.__cause__)}."
-                ) from fault
+            # The plain model has run this batch, or the fault lies where only the driver's results are used.
+            is_ours = fault.__cause__ and (visit.expected is not None or (block.index and not visit.is_inside))
+            if is_ours or visit.has_met_a_stand_in():
+                raise Diverged(f"Block by block, the model fails with {brief(fault.__cause__ or fault)}.") from fault
             raise
         finally:
             self._visit = None
-        if len(self.blocks) > 1 and visit.reached != len(self.blocks):
-            raise self._unexpected(f"it never called {self.blocks[visit.reached].module}")
+        self._check(visit)
         return visit
 
-    def stop(self) -> NoReturn:
-        """Ends the run of the last block early, and without a result."""
-        raise _Done
+    def _check(self, visit: Visit) -> None:
+        name = visit.block.module
+        if visit.has_stand_ins and (visit.result is None or has_nan(visit.result)) and visit.has_met_a_stand_in():
+            raise Diverged(f"On some batches, {name} needs a result that it did not need on the example.")
+        if visit.expected is not None:
+            if not agree(sketch(visit.result), visit.expected):
+                raise Diverged(f"Run by itself, {name} gives another result than it does in the whole model.")
+            del self._expected[visit.block.index]
+
+    def stop(self) -> None:
+        """Ends the run of the last block early and without a result, unless the proof needs that."""
+        if self._visit and self._visit.expected is None:
+            raise _Done
 
     def call_block(self, gate: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._plain is not None:
+            return self._call_plainly(self._plain, gate, args, kwargs)
         visit = self._visit
         if visit is None or visit.is_inside:
             return gate.__wrapped__(*args, **kwargs)
-        index, visit.reached = visit.reached, visit.reached + 1
+        block, visit.reached = self._block_at(visit.reached, gate), visit.reached + 1
+        if block is not visit.block:
+            result, effects = map_tensors(visit.known[block.index], lambda kept: self._given(kept, visit))
+            if effects.repeat((args, kwargs)):
+                self._stand_ins.clear()  # one may have been written to
+            return result
+        visit.is_inside, visit.arguments, watch = True, (args, kwargs), ArgumentWatch((args, kwargs))
+        result = gate.__wrapped__(*args, **kwargs)
+        visit.is_inside, visit.gave_nan = False, visit.has_stand_ins and has_nan(result)
+        if block is self.blocks[-1]:
+            return result
+        if len(tensors_in(result)) != len(block.needed_until):
+            raise self._unexpected(f"{block.module} returned another number of tensors")
+        visit.result = Returned(result, watch.effects())
+        raise _Done
+
+    def _call_plainly(
+        self, sketches: list[Sketch], gate: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self._plain, watch = None, ArgumentWatch((args, kwargs))  # what the block calls is no block
+        with self.loaded(self._block_at(len(sketches), gate)):
+            result = gate.__wrapped__(*args, **kwargs)
+        sketches.append(sketch(Returned(result, watch.effects())))
+        self._plain = sketches
+        return result
+
+    def _block_at(self, index: int, gate: Forward) -> Block:
         if index >= len(self.blocks) or gate.module is not self._modules[index]:
             raise self._unexpected("it called its modules in another order")
-        if index < visit.block.index:
-            return map_tensors(visit.known[index], lambda kept: self._given(kept, visit))
-        visit.is_inside = True
-        result = gate.__wrapped__(*args, **kwargs)
-        visit.is_inside = False
-        if visit.block is self.blocks[-1]:
-            return result
-        if len(tensors_in(result)) != len(visit.block.needed_until):
-            raise self._unexpected(f"{visit.block.module} returned another number of tensors")
-        visit.result = result
-        raise _Done
+        return self.blocks[index]
 
     def _given(self, kept: Tensor, visit: Visit) -> Tensor:
         """A copy, since the model may write to it."""
         if kept.is_meta:
+            visit.has_stand_ins = True
             if (key := (kept.shape, kept.dtype)) not in self._stand_ins:
                 self._stand_ins = dict(list(self._stand_ins.items())[-_MAX_STAND_INS:])
                 self._stand_ins[key] = stand_in(*key, self.device).clone()
@@ -234,7 +274,7 @@ class Driver:
                 visit.known[block.index] = _without_the_spent(visit.known[block.index], block, visit.block.index)
 
     def _unexpected(self, what: str) -> UnexpectedPath:
-        return UnexpectedPath(f"The model takes another path on some batches than on the first: {what}.")
+        return UnexpectedPath(f"The model takes another path on some batches than on the example: {what}.")
 
 
 class _Gate(Forward):
@@ -250,10 +290,11 @@ def _nothing() -> None:
     pass
 
 
-def _without_the_spent(result: Any, block: Block, now: int) -> Any:
-    """Only the shapes stay of the tensors that no later block needs."""
+def _without_the_spent(returned: Returned, block: Block, now: int) -> Returned:
+    """Only the shapes stay of the results that no later block needs."""
     needs = iter(block.needed_until)
-    return map_tensors(result, lambda tensor: tensor if next(needs) > now else tensor.to("meta"))
+    result = map_tensors(returned.result, lambda tensor: tensor if next(needs) > now else tensor.to("meta"))
+    return returned._replace(result=result)
 
 
 def _parameter_names(block: Block, module: nn.Module) -> set[str]:

@@ -1,12 +1,39 @@
 """Takes padding out of a batch. What is not there cannot set a range, in any layer of any model."""
 
+import warnings
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from analyzer.capture.inputs import Arguments
+
+
+class Unpadded:
+    """The batches with their padding taken out, unless the model needs it. `takes` tries the model on a batch."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Arguments], takes: Callable[[Arguments], bool]) -> None:
+        self._model, self._batches, self._takes = model, batches, takes
+        self._may_trim: bool | None = None
+
+    def __iter__(self) -> Iterator[Arguments]:
+        for batch in self._batches:
+            parts = without_padding(batch, self._model)
+            if parts and parts[0] is not batch and self._may_trim is None:
+                self._may_trim = self._tolerates(batch, parts)
+            yield from [batch] if self._may_trim is False else parts
+
+    def _tolerates(self, batch: Arguments, parts: list[Arguments]) -> bool:
+        def length(part: Arguments) -> float:
+            return min(tensor.shape[1] if tensor.dim() > 1 else inf for _, tensor in part.named_tensors(self._model))
+
+        if self._takes(min(parts, key=length)) or not self._takes(batch):
+            return True
+        warnings.warn("The model needs its inputs at full length, so padding counts as data.", stacklevel=2)
+        return False
 
 
 def without_padding(batch: Arguments, model: nn.Module) -> list[Arguments]:

@@ -1,8 +1,7 @@
 """Where activations wait between blocks: in main memory up to a limit, and then in temporary files."""
 
-import shutil
-import tempfile
 import weakref
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
@@ -11,44 +10,44 @@ from torch import Tensor
 
 from analyzer import QuantplanError
 
+from ..outputs.scratch import scratch_folder
+
 MAX_BYTES_IN_MEMORY = 2**29
 
 
-class Shelf:
-    def __init__(self) -> None:
-        self._held = 0
+class Shelf(ExitStack):
+    """Its files go when its `with` block ends."""
+
+    def __init__(self, share: float = 1) -> None:
+        """`share` is its part of the usual room in memory."""
+        super().__init__()
+        self._room = share * MAX_BYTES_IN_MEMORY
         self._folder: Path | None = None
         self._numbers = count()
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A copy on the CPU. Its room is given back when nothing refers to it any more."""
         size = tensor.nbytes
-        if size and self._held + size > MAX_BYTES_IN_MEMORY:
+        if size > self._room:
             return self._in_file(tensor)
         kept = tensor.detach().to("cpu", copy=True)
-        self._held += size
+        self._room -= size
         weakref.finalize(kept, self._release, size)
         return kept
 
     def _release(self, size: int) -> None:
-        self._held -= size
+        self._room += size
 
     def _in_file(self, tensor: Tensor) -> Tensor:
-        if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="quantplan-"))
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        path = self._folder / str(next(self._numbers))
         try:  # written first, since a mapped page that finds the disk full kills the process
+            self._folder = self._folder or self.enter_context(scratch_folder())
+            path = self._folder / str(next(self._numbers))
             path.write_bytes(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         except OSError as error:
             raise QuantplanError(
-                f"Cannot keep activations in {self._folder.parent}: {error.strerror}. "
+                f"Cannot keep activations in a temporary file: {error.strerror}. "
                 "Use fewer samples, or set TMPDIR to a folder with more room."
             ) from error
         kept = torch.from_file(str(path), shared=True, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
-        weakref.finalize(kept, self._remove, path)
+        weakref.finalize(kept, path.unlink, missing_ok=True)
         return kept
-
-    def _remove(self, path: Path) -> None:
-        """A method, so that the folder outlives every tensor in it."""
-        path.unlink(missing_ok=True)

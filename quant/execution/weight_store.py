@@ -52,6 +52,10 @@ class WeightStore:
     def __init__(self, model: nn.Module) -> None:
         self.read = reader_of(model)
 
+    def current(self, name: str) -> Tensor:
+        """A weight's values in whatever type and place cost no further read."""
+        return self.read(name)
+
     @contextmanager
     def loaded(self, names: Iterable[str]) -> Iterator[None]:
         yield
@@ -85,6 +89,10 @@ class HollowStore(WeightStore):
                 parameter.data = stand_in(parameter.shape, parameter.dtype, parameter.device)
                 self._present.discard(parameter)
             release_free_memory()
+
+    def current(self, name: str) -> Tensor:
+        parameter = self._parameters[name]
+        return parameter.detach() if parameter in self._present else self.read(name)
 
     def _emptied(self, name: str, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):

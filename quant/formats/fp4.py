@@ -30,9 +30,12 @@ class Fp4(NumberFormat):
 
     def unpack(self, packed: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Scales]:
         nibbles = unpack_bits(packed["codes"], 4, layout.height * layout.width, signed=False).view(layout.height, -1)
-        values = torch.tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)], device=nibbles.device)
-        codes = torch.cat([values[nibbles[band].long()].to(FP8) for band in bands(nibbles)])
-        return codes, {name: tensor for name, tensor in packed.items() if name != "codes"}
+        return codes_of(nibbles), {name: tensor for name, tensor in packed.items() if name != "codes"}
+
+
+def codes_of(nibbles: Tensor) -> Tensor:
+    values = torch.tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)], device=nibbles.device)
+    return torch.cat([values[nibbles[band].long()].to(FP8) for band in bands(nibbles)])
 
 
 def nibbles_of(codes: Tensor) -> Tensor:

@@ -54,13 +54,29 @@ class QuantizedTensor:
         return cls(spec, layout, *format_of(spec).unpack(own, layout), packed.get("balance"))
 
 
+def fit_scales(
+    rows: Tensor,
+    spec: "WeightSpec",
+    balance: Tensor | None,
+    importance: Tensor | None = None,
+    peak: Tensor | None = None,
+) -> Scales:
+    """`importance` weighs each column's error, and `peak` is the largest of the weights that share a scale.
+
+    Both are of the weight as it is. Under a balance, the scales are those of the balanced weight.
+    """
+    if balance is None:
+        return format_of(spec).fit(rows, importance, peak)
+    return format_of(spec).fit(rows * balance, None if importance is None else importance / balance.square())
+
+
 def round_to_nearest(
     weight: Tensor, spec: "WeightSpec", layout: Layout, scales: Scales | None = None, balance: Tensor | None = None
 ) -> QuantizedTensor:
     """Without `scales`, they are chosen to just cover the weight."""
     rows, number_format = layout.rows(weight.detach()), format_of(spec)
     if scales is None:
-        scales = number_format.fit(rows if balance is None else rows * balance)
+        scales = fit_scales(rows, spec, balance)
     codes, grid = torch.empty(rows.shape, dtype=number_format.code_type, device=rows.device), number_format.grid(scales)
     for band in bands(rows):
         spread = grid.band(band).spread(spec.group_size, layout.width, balance)

@@ -2,5 +2,6 @@
 
 from .outcome import Outcome
 from .quantize import quantize
+from .tune import tune
 
-__all__ = ["Outcome", "quantize"]
+__all__ = ["Outcome", "quantize", "tune"]

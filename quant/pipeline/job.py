@@ -1,108 +1,171 @@
-"""Carries out a plan: calibrates block by block, writes the result, and checks it."""
+"""What one run has exactly one of: the model, its working copy, its hash, its data, and a folder to work in."""
 
-import glob
-import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
-from analyzer import Opaque
-from analyzer.capture.inputs import Arguments, read_example
+from analyzer import Opaque, QuantplanError
+from analyzer.capture.inputs import Arguments, read_example, sample_count
+from analyzer.capture.isolation import unwrap
+from analyzer.errors import listed
 
-from ..evaluation import Distance
-from ..execution.division import Samples, count, divide
-from ..execution.ranks import rank
+from ..evaluation import Distance, MetricChoice
+from ..evaluation.tasks import check_metric
+from ..execution.batches import Batches, calls_in
+from ..execution.digests import HashingReader
+from ..execution.division import Samples, divide, with_those_aside
+from ..execution.weight_store import reader_of, usable_device
+from ..files import PathLike
+from ..outputs.cache import cache_folder, trim
 from ..plans.plan import Plan
-from ..rounding.spool import Spool, tuned_folder
+from ..plans.summary import in_bytes
+from ..progress import Tell, silent
 from ..rounding.streamed import StreamedModel
+from ..rounding.working_copy import WorkingCopy
+from ..sources.data.own_text import batch_like_own_text, can_write_text, write_batches
+from ..sources.data.reading import check_data, read_batches
+from ..sources.data.samples import check_count
+from ..sources.models.loading import NamedModel, load_model, source_of
 from ..sources.models.source import Source
-from ..transforms import Instrument
-from ..writers.writer import QuantizedModel, Writer
-from .outcome import Outcome
+from ..writers.writer import FloatModel, Writer
 
-_MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
+Model = nn.Module | str | NamedModel | Source
+Data = PathLike | Iterable[Any] | None
 
 
 @dataclass(frozen=True)
-class Job:
-    source: Source
-    writer: Writer
-    format: str
-    samples: int
-    device: torch.device | None
-    metric: str | Distance
-    check: bool
-    cache: Path | None
-    opaque: Sequence[Opaque]
-    instruments: Sequence[Instrument]
-    tell: Callable[[str], None]
+class Settings:
+    """How a job reads its data and runs. Mistakes in them are refused before any model is loaded."""
 
-    def apply(self, plan: Plan, batches: Sequence[Arguments]) -> Outcome:
-        example = read_example(self.source.example)
-        data, origin = self._divided(batches, example)
-        exported = self.writer.example_for(example, batches)
-        model = StreamedModel(
-            self.source.model,
-            plan,
-            example,
-            data.fit,
-            read=self.source.read,
-            device=self.device,
-            opaque=self.opaque,
-            instruments=self.instruments,
-        )
-        outcome = Outcome(self.writer.path, self.format, plan, model.block_count, float_size=plan.totals.bytes_before)
-        if model.block_count == 1 and self.source.read:
-            self.tell("The model cannot be cut into blocks, so all of its weights are in memory at once.")
-        with model.spool(self._folder(model.key(data.fit))) as spool:
-            outcome.warnings += model.quantize(data.fit, spool).warnings
-            if rank() == 0:
-                outcome.warnings += self.writer.write(
-                    QuantizedModel(model.quantization, model.store, spool.get, exported)
-                )
-                outcome.size = self.writer.written_size()
-                self.tell(f"Wrote {self.writer.path}." + (f" Checking it on {origin}." if self.check else ""))
-                if self.check:
-                    self._check(model, spool, data.aside, outcome)
-                    outcome.checked_on = origin
-                spool.remove()
-                self._remove_abandoned()
-        return outcome
+    data: Data
+    samples: int = 64
+    length: int | None = None
+    columns: Sequence[str] = ()
+    to_inputs: Callable[[Any], Any] | None = None
+    metric: str | Distance = "auto"
+    device: str | torch.device | None = None
+    cache: PathLike | bool = True
+    opaque: Sequence[Opaque] = ()
+    tell: Tell = silent
 
-    def _divided(self, batches: Sequence[Arguments], example: Arguments) -> tuple[Samples, str]:
-        """With what the check then runs on, in words."""
-        if not batches:
-            return Samples([], [example]), "the example alone; add --data for figures that mean more"
-        if len(batches) < 2 or count(batches) <= min(self.samples, _MIN_SAMPLES_TO_SET_SOME_ASIDE):
-            return Samples([*batches], [*batches]), "the calibration data, as there is too little to set some aside"
-        return divide(batches), "data that calibration did not see"
-
-    def _folder(self, key: str) -> Path:
-        """Where the rounded weights wait: where tuning left them, or else beside the output."""
-        if self.cache and (tuned := tuned_folder(self.cache, key)).is_dir():
-            self.tell("Using the weights that tuning has already rounded.")
-            return tuned
-        folder = self.writer.path.resolve().with_name(f"{self._prefix}{key}")
-        if folder.is_dir():
-            self.tell("Going on from an interrupted run.")
-        return folder
+    def __post_init__(self) -> None:
+        check_metric(self.metric)
+        check_count(self.samples)
+        if self.data_path:
+            check_data(self.data_path, self.length, self.columns)
+        if self.device is not None:
+            usable_device(self.device)
 
     @property
-    def _prefix(self) -> str:
-        return f".{self.writer.path.resolve().name}.quantplan-"
+    def data_path(self) -> str | None:
+        return os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else None
 
-    def _remove_abandoned(self) -> None:
-        """What interrupted runs with another plan or other data have left for the same output."""
-        for folder in self.writer.path.resolve().parent.glob(f"{glob.escape(self._prefix)}*"):
-            shutil.rmtree(folder, ignore_errors=True)
 
-    def _check(self, model: StreamedModel, spool: Spool, batches: list[Arguments], outcome: Outcome) -> None:
-        if measured := self.writer.measure(batches, self.metric):
-            outcome.evaluation, outcome.float_size = measured.evaluation, measured.float_size
-            outcome.figures, outcome.runtime_rows = measured.figures, measured.rows
-            outcome.warnings += measured.warnings
-        else:
-            outcome.evaluation = model.compare(batches, spool, self.metric)
-        outcome.warnings += outcome.evaluation.warnings
+class Job:
+    """Its steps come in this order: `read_data`, `copy_model`, `divide_data` and `stream`."""
+
+    def __init__(self, model: Model, example: object, settings: Settings, workspace: Path, lazy: bool) -> None:
+        """With `lazy`, a named model's weights stay on disk where they can."""
+        self.settings, self.tell, self._workspace = settings, settings.tell, workspace
+        self.cache = cache_folder(settings.cache)
+        self._device = None if settings.device is None else usable_device(settings.device)
+        self.batches = None if settings.data is None or settings.data_path else _given_batches(settings)
+        given = None if example is None else read_example(example, settings.to_inputs)
+        self.source = _source(model, given, self.batches, lazy)
+        for text in self.source.notes:
+            self.tell(text)
+        self.warnings = list(self.source.warnings_about_weights())
+        for text in self.warnings:
+            warnings.warn(text, stacklevel=2)  # now, and not only after a long run
+        module = unwrap(self.source.model)
+        self._reader = HashingReader(module, reader_of(module, self.source.read))
+        self.original = FloatModel(module, self._reader, self.source.repository)
+
+    @cached_property
+    def digest(self) -> str:
+        return self._reader.model_digest()
+
+    def read_data(self, writer: Writer | None) -> None:
+        settings = self.settings
+        if path := settings.data_path:
+            count = with_those_aside(settings.samples)
+            read = partial(read_batches, path, samples=count, length=settings.length, columns=settings.columns)
+            self.batches = list(Batches(read(self.source, tell=self.tell)))
+            if writer and os.path.isdir(path) and not writer.takes_all(self.batches):
+                self.tell(
+                    f"The file takes one size, so all images get the first one's ({self.batches[0].describe()}). "
+                    "Choose another with --input."
+                )
+                self.source = replace(self.source, example=self.batches[0], example_given=True)
+                self.batches = list(Batches(read(self.source)))
+        if writer:
+            writer.fit_inputs(read_example(self.source.example), self.batches or [])
+
+    def copy_model(self, tunes: bool) -> WorkingCopy:
+        """Tuning counts MACs on the first batch, so for that the model is captured on one."""
+        example = self.source.example
+        if tunes and self.batches is None:
+            self._check_can_write(["tuning"])
+            example = batch_like_own_text(self.source, self.settings.length)
+        elif tunes and self.batches:
+            example = self.batches[0]
+        return WorkingCopy(self.original.module, self._reader, read_example(example), self.settings.opaque)
+
+    def divide_data(self, copy: WorkingCopy, needed_for: list[str], least_batches: int = 2) -> Samples:
+        """Without data, a language model writes its own if any is needed."""
+        if self.batches is None and needed_for:
+            self._check_can_write(needed_for)
+            settings, count = self.settings, with_those_aside(self.settings.samples)
+            write = partial(write_batches, length=settings.length, device=self._device, tell=self.tell)
+            self.batches = list(Batches(write(self.source, count, cache=self.cache, model_digest=self.digest)))
+        if not self.batches and needed_for:
+            raise QuantplanError(f"There are no batches, and {listed(needed_for, 3)} needs some. Give at least two.")
+        return divide(self.batches or [], copy.model, copy.takes, least_batches)
+
+    def stream(self, copy: WorkingCopy, plan: Plan, batches: Sequence[Arguments]) -> tuple[StreamedModel, MetricChoice]:
+        model = StreamedModel(copy, plan, batches, self._workspace, self.digest, self._device, self.tell)
+        if self.source.read:
+            pieces = f"in {model.block_count} blocks" if model.block_count > 1 else "whole, as it cannot be cut"
+            self.tell(f"The model runs {pieces}. Its weights take up to {in_bytes(model.bytes_at_once)} of memory.")
+        return model, MetricChoice.of(copy.original, self.settings.metric, copy.facts)
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.cache:
+            trim(self.cache)
+
+    def _check_can_write(self, needed_for: list[str]) -> None:
+        if not can_write_text(self.source):
+            raise QuantplanError(f"The plan needs calibration data, for {listed(needed_for)}. Add --data.")
+
+
+def _given_batches(settings: Settings) -> list[Arguments]:
+    """A list is in memory already, and is taken whole. Of a loader, only as much is read as the samples need."""
+    data: Any = settings.data
+    batches, count = [], 0
+    for batch in calls_in(data, settings.to_inputs):
+        batches.append(batch)
+        count += sample_count(batch)
+        if count >= with_those_aside(settings.samples) and not isinstance(data, Sequence):
+            break
+    return batches
+
+
+def _source(model: Model, example: Arguments | None, batches: list[Arguments] | None, lazy: bool) -> Source:
+    if isinstance(model, str | NamedModel):
+        name, options = NamedModel(model) if isinstance(model, str) else model
+        model = load_model(name, **options, lazy=lazy)
+    if isinstance(model, Source):
+        return model if example is None else replace(model, example=example)
+    if not isinstance(model, nn.Module):
+        raise QuantplanError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
+    return source_of(model, example or (batches[0] if batches else None))

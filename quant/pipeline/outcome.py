@@ -10,22 +10,30 @@ from ..plans.summary import in_bytes
 
 @dataclass
 class Outcome:
-    path: Path
+    path: Path  # beside the one that was asked for, if a collapsed result would have replaced an earlier one
     format: str
     plan: Plan
-    blocks: int  # how many pieces the model was run in
+    blocks: int = 0  # how many pieces the model was run in
     size: int = 0  # of what was written, in bytes
     float_size: int = 0
     evaluation: Evaluation | None = None  # None if the check was skipped
-    checked_on: str = ""  # which data, in words
+    checked_by: str = ""  # how the file was run, in words
+    checked_on: str = ""  # and on which data
     figures: dict[str, float] = field(default_factory=dict)  # from the real runtime, such as the share of float's time
     runtime_rows: dict[str, str] = field(default_factory=dict)  # the same in words
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def has_collapsed(self) -> bool:
+        return self.evaluation is not None and self.evaluation.has_collapsed
+
     def rows(self) -> dict[str, str]:
         """The figures in words, by label."""
-        size = f"{in_bytes(self.size)} (float: {in_bytes(self.float_size)})"
-        return {**(self.evaluation.rows() if self.evaluation else {}), "size": size, **self.runtime_rows}
+        size = {"size": f"{in_bytes(self.size)} (float: {in_bytes(self.float_size)})"}
+        if self.evaluation is None:
+            return size
+        method = {"checked by": self.checked_by, "checked on": self.checked_on}
+        return method | self.evaluation.rows() | size | self.runtime_rows | {"verdict": self.evaluation.verdict}
 
     def to_dict(self) -> dict[str, object]:
         """Plain data, for JSON."""
@@ -38,10 +46,12 @@ class Outcome:
             "size": self.size,
             "float_size": self.float_size,
             "evaluation": self.evaluation and self.evaluation.to_dict(),
+            "checked_by": self.checked_by,
             "checked_on": self.checked_on,
             **self.figures,
             "warnings": self.warnings,
         }
 
     def __str__(self) -> str:
-        return "\n".join([*(f"{label:17}{text}" for label, text in self.rows().items()), *self.warnings])
+        rows = (f"{label:17}{text}" for label, text in self.rows().items())
+        return "\n".join([*rows, *dict.fromkeys([*self.plan.warnings, *self.warnings])])

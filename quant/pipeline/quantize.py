@@ -1,49 +1,37 @@
-"""`quantize`: plans or tunes, applies and checks."""
+"""`quantize`: refuses what it can at once, and then takes a job from the model to the checked file."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from analyzer import Opaque, QuantplanError, analyze, capture
-from analyzer.capture.inputs import Arguments, read_example
-from analyzer.capture.isolation import unwrap
-from analyzer.errors import listed
+from analyzer import Opaque, QuantplanError
+from analyzer.errors import reporting_memory
 
 from ..evaluation import Distance
-from ..evaluation.tasks import check_metric
-from ..execution.batches import Batches
-from ..execution.division import with_those_aside
-from ..execution.ranks import rank
-from ..execution.weight_store import reader_of, usable_device
-from ..files import PathLike, cache_folder, check_output
-from ..planning.planner import make_plan
+from ..execution.ranks import gathered, rank
+from ..files import PathLike
+from ..outputs.destination import Destination
+from ..outputs.guard import check_outputs, inputs_named_by
+from ..outputs.scratch import scratch_folder
 from ..plans.plan import Plan, load_plan
-from ..plans.recipe import Recipe, RecipeLike, load_recipe
+from ..plans.recipe import RecipeLike, load_recipe, recipe_files
 from ..progress import Tell, silent
-from ..sources.data.own_text import can_write_text, write_batches
-from ..sources.data.reading import read_batches
-from ..sources.models.loading import load_model, source_of
-from ..sources.models.source import Source
 from ..transforms import Instrument
 from ..tuning.goals import optional_goal
-from ..tuning.search import Tuning
-from ..writers import FileFormat, file_format
-from ..writers.writer import FloatModel, Writer
-from .default_recipe import default_recipe
-from .job import Job
+from ..writers import file_format
+from .delivery import deliver
+from .job import Data, Job, Model, Settings
 from .outcome import Outcome
+from .steps import Request, plan_and_round
 
-Data = PathLike | Iterable[Any] | None
 
-
+@reporting_memory()
 def quantize(
-    model: nn.Module | str | Source,
+    model: Model,
     data: Data,
     output: PathLike,
     recipe: RecipeLike | None = None,
@@ -80,91 +68,41 @@ def quantize(
     goal = optional_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size, max_time=max_time)
     if plan is not None and (recipe is not None or goal):
         raise QuantplanError("A plan has no need of a recipe or a goal. Give one or the other.")
-    carried_out = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
+    given = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
     wanted = None if recipe is None else load_recipe(recipe)
-    kind, place = file_format(format, output), None if device is None else usable_device(device)
-    check_metric(metric)
-    check_output(output, is_folder=kind.is_folder(output))
+    kind = file_format(format, output, next((each.target for each in (given, wanted) if each), "any"))
+    options = kind.own_options(base=base, dynamic_axes=dynamic_axes, outputs=outputs)
+    settings = Settings(data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell)
+    check_outputs([Path(output)], _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe))
+    destination = kind.destination(output)
+    kind.writer.check_setup(**options)
 
-    batches = None if data is None or isinstance(data, str | os.PathLike) else list(Batches(data, to_inputs))
-    source = _source(model, read_example(example, to_inputs) if example is not None else None, batches, kind)
-    original = FloatModel(unwrap(source.model), reader_of(unwrap(source.model), source.read), source.repository)
-    writer = kind.writer(Path(output), original, None if base is None else Path(base))
-    writer.declare(dynamic_axes, outputs)
-    if carried_out is None:
-        wanted = _recipe(source, kind, wanted, bool(goal), opaque, tell)
-    else:
-        writer.check(carried_out)
-
-    if isinstance(data, str | os.PathLike):
-        read = partial(read_batches, os.fspath(data), samples=with_those_aside(samples), length=length, columns=columns)
-        batches = list(Batches(read(source, tell=tell)))
-        if os.path.isdir(data) and not writer.takes_all(batches):
-            source = _at_size_of(batches[0], source, tell)
-            batches = list(Batches(read(source)))
-    if carried_out is None:
-        assert wanted
-        carried_out = make_plan(source.model, source.example, wanted, opaque=opaque)
-        writer.check(carried_out)
-    if batches is None:
-        batches = _own_data(source, carried_out, bool(goal), with_those_aside(samples), length, place, tell)
-    folder = cache_folder() if cache is True else Path(cache) if cache else None
-    if goal and wanted:
-        carried_out = Tuning(source, wanted, goal, opaque, writer=writer).run(batches, metric, folder, place, tell)
-        writer.check(carried_out)
-
-    job = Job(source, writer, kind.name, samples, place, metric, check, folder, opaque, instruments, tell)
-    outcome = job.apply(carried_out, batches)
-    if plan is None and rank() == 0:
-        _keep_plan(carried_out, writer, tell)
-    return outcome
+    with _workspace(destination) as workspace, Job(model, example, settings, workspace, kind.writer.streams) as job:
+        writer = kind.writer(Path(output), job.original, **options)
+        if copied := writer.copied_files():
+            destination.claim_copies(copied)
+        product = plan_and_round(job, writer, Request(kind, wanted, given, goal, instruments))
+        outcome = Outcome(Path(output), kind.name, product.plan, warnings=job.warnings)
+        if rank() == 0:
+            deliver(product, writer, destination, outcome, check=check, is_new_plan=plan is None, tell=tell)
+        return outcome
 
 
-def _source(
-    model: nn.Module | str | Source, example: Arguments | None, batches: list[Arguments] | None, kind: FileFormat
-) -> Source:
-    if isinstance(model, str):
-        model = load_model(model, lazy=kind.writer.streams)
-    if isinstance(model, Source):
-        return model if example is None else replace(model, example=example)
-    if not isinstance(model, nn.Module):
-        raise QuantplanError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
-    return source_of(model, example or (batches[0] if batches else None))
+def _input_paths(**arguments: object) -> dict[Path, str]:
+    named = {key: os.fspath(value) for key, value in arguments.items() if isinstance(value, str | os.PathLike)}
+    paths = {key: recipe_files(name) if key == "recipe" else inputs_named_by(key, name) for key, name in named.items()}
+    return {path: key for key, found in paths.items() for path in found}
 
 
-def _recipe(
-    source: Source, kind: FileFormat, wanted: Recipe | None, tunes: bool, opaque: Sequence[Opaque], tell: Tell
-) -> Recipe:
-    if wanted is None:
-        name, why = default_recipe(analyze(capture(source.model, source.example, "eager", opaque=opaque)), kind)
-        tell(f"Using the recipe {name}, as {why}. Choose another with -r.")
-        return load_recipe(name)
-    target = load_recipe(kind.recipe).target
-    if tunes and target not in (Recipe().target, wanted.target):  # or it would pick what the file cannot hold
-        tell(f"Tuning for the target {target}, as the format is {kind.name}.")
-        return wanted.model_copy(update={"target": target})
-    return wanted
+@contextmanager
+def _workspace(destination: Destination) -> Iterator[Path]:
+    """The first rank's is the destination's. If it is refused that, all ranks stop."""
+    with ExitStack() as stack:
 
+        def opened() -> Path:
+            if rank():
+                return stack.enter_context(scratch_folder())
+            stack.enter_context(destination.opened())
+            return destination.workspace
 
-def _at_size_of(batch: Arguments, source: Source, tell: Tell) -> Source:
-    shapes = batch.describe()
-    tell(f"The file takes one size, so all images get the first one's ({shapes}). Choose another with --input.")
-    return replace(source, example=batch, example_given=True)
-
-
-def _own_data(
-    source: Source, plan: Plan, tunes: bool, samples: int, length: int | None, device: torch.device | None, tell: Tell
-) -> list[Arguments]:
-    """Without data, a language model writes its own if any is needed."""
-    needs = ["tuning"] if tunes else plan.in_need_of_data()
-    if not needs:
-        return []
-    if not can_write_text(source):
-        raise QuantplanError(f"The plan needs calibration data, for {listed(needs)}. Add --data.")
-    return list(Batches(write_batches(source, samples, length=length, device=device, tell=tell)))
-
-
-def _keep_plan(plan: Plan, writer: Writer, tell: Tell) -> None:
-    path = writer.path / "plan.yaml" if writer.path.is_dir() else writer.path.with_suffix(".plan.yaml")
-    plan.save(path)
-    tell(f"The plan is in {path}.")
+        yield gathered(opened)[rank()]

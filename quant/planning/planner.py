@@ -10,7 +10,7 @@ from analyzer.passes.scaling import find_scalings
 
 from ..plans.edits import Smoothing, TransformRecord
 from ..plans.plan import Plan
-from ..plans.recipe import RecipeLike, load_recipe
+from ..plans.recipe import Recipe, RecipeLike, load_recipe
 from .decisions import decide
 from .fingerprint import fingerprint, library_versions
 
@@ -32,14 +32,19 @@ def make_plan(
 
     The plan describes the model after the recipe's transforms, and has the fingerprint of the model before them.
     """
+    wanted = load_recipe(recipe)
+    with examined(model, example, wanted.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as found:
+        facts, records = found
+    return plan_for(model, facts, wanted, records)
+
+
+def plan_for(model: "nn.Module", facts: Facts, recipe: Recipe, records: list[TransformRecord]) -> Plan:
+    """`model` is as it was before the transforms, and `facts` are of after them."""
     from analyzer.capture.isolation import unwrap
 
     from ..sources.models.saved_layout import saved_weights
 
-    wanted = load_recipe(recipe)
-    with examined(model, example, wanted.transforms, frontend, to_inputs=to_inputs, opaque=opaque) as found:
-        facts, records = found
-    plan = decide(facts, wanted, fingerprint(model), saved_weights(unwrap(model)))
+    plan = decide(facts, recipe, fingerprint(model), saved_weights(unwrap(model)))
     plan.transforms, plan.smoothing = records, smoothing_of(facts)
     plan.model.libraries = library_versions(model)
     plan.model.kept_in_float = sorted(getattr(unwrap(model), "_keep_in_fp32_modules", None) or [])

@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from analyzer import QuantplanError
 from analyzer.errors import suggest
 
-from ..files import PathLike, write_text
+from ..files import PathLike
+from ..outputs.staging import write_text
 from .document import Document, Inline, Lines, dump, read_document
 from .edits import Smoothing, TransformRecord
 from .measured import Measured

@@ -11,7 +11,9 @@ from analyzer.draw.text import printable
 from analyzer.draw.views import View
 from analyzer.errors import listed
 
-from ..files import PathLike, check_writable, write_text
+from ..files import PathLike
+from ..outputs.guard import check_writable
+from ..outputs.staging import write_text
 from ..plans.plan import Bounds, Plan
 from ..plans.recipe import RecipeLike
 from ..plans.summary import in_bytes, in_units

@@ -10,7 +10,9 @@ from analyzer.draw.dot import Wording
 from analyzer.draw.drawing import Drawing
 from analyzer.draw.views import View
 
-from ..files import PathLike, check_writable, replacing
+from ..files import PathLike
+from ..outputs.guard import check_writable
+from ..outputs.staging import replacing
 from ..plans.plan import Plan
 from ..plans.recipe import RecipeLike
 from ..plans.summary import in_bytes

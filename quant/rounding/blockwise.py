@@ -1,19 +1,23 @@
-"""Sets up the block driver for a model that has quantizers."""
+"""Sets up the block driver for a model that has quantizers, and falls back where the driver's proof fails."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from math import inf
+from dataclasses import dataclass
 from typing import TypeVar
+
+from torch import nn
 
 from analyzer import QuantplanError, capture
 from analyzer.capture.inputs import Arguments
 from analyzer.passes.blocks import Cuts, find_blocks, uncut
 from analyzer.passes.flow import trace_flow
 
-from ..execution.batches import evaluating, run_batch, without_cache
-from ..execution.driver import Driver, UnexpectedPath
-from ..execution.padding import without_padding
+from ..execution.batches import evaluating, run_batch, succeeds, without_cache
+from ..execution.driver import Diverged, Driver, UnexpectedPath
+from ..execution.padding import Unpadded
+from ..execution.shelf import Shelf
 from ..execution.weight_store import WeightStore
+from ..plans.summary import in_bytes
 from ..runtime.quantization import Quantization
 from ..runtime.runners import Float, running
 from ..runtime.scopes import uninstalled
@@ -23,74 +27,75 @@ Result = TypeVar("Result")
 
 
 class Blockwise:
-    """`cut` is where the model can be cut, or whether to find that out from the first batch."""
+    """Without `cuts`, they are found from the first batch."""
 
-    def __init__(self, quantization: Quantization, store: WeightStore, cut: Cuts | bool) -> None:
-        self.quantization, self.store, self._cut = quantization, store, cut
+    def __init__(self, quantization: Quantization, store: WeightStore, cuts: Cuts | None) -> None:
+        self.quantization, self.store, self.cuts = quantization, store, cuts
+        self.warnings: list[str] = []
+        self._is_proved = self._keeps_all = False
 
     def drive(self, batches: Iterable[Arguments], work: Callable[[Driver], Result]) -> Result:
-        """Does the work on the batches without their padding, in blocks if every batch takes the same path."""
-        parts = _Unpadded(self, batches)
+        """Does the work on the batches without their padding. It must begin with a pass in float."""
+        parts = self.unpadded(batches)
         if (first := next(iter(parts), None)) is None:
             raise QuantplanError("There are no batches to calibrate on. Give at least one.")
-        try:
-            return work(self._driver(self._cuts(first), parts))
-        except UnexpectedPath as fault:
-            warnings.warn(f"{fault} So it is run as one block, with all of its weights in memory.", stacklevel=2)
-            self._cut = False
-        return work(self._driver(uncut(), parts))
+        self.cuts = self.cuts or self._find_cuts(first)
+        while True:
+            try:
+                return self._attempt(self.cuts, parts, work)
+            except UnexpectedPath as fault:
+                self.cuts, self._is_proved = self._safer(self.cuts, fault), False
 
-    def takes(self, batch: Arguments) -> bool:
-        """Whether the float model takes the batch. It may be written for one length or one batch size."""
+    def unpadded(self, batches: Iterable[Arguments]) -> Iterable[Arguments]:
+        return Unpadded(self.quantization.model, _WithoutCache(self.quantization.model, batches), self._takes)
+
+    def _attempt(self, cuts: Cuts, parts: Iterable[Arguments], work: Callable[[Driver], Result]) -> Result:
+        with Shelf() as shelf:
+            driver = Driver(self.quantization.model, cuts, parts, self.store, self.quantization.carry, shelf)
+            if not self._is_proved:
+                with running(Float(self.quantization)):
+                    driver.hold_to_plain_model()
+            self._is_proved = True  # for work that drives other batches meanwhile
+            result = work(driver)
+            self._is_proved = driver.is_proved
+            return result
+
+    def _safer(self, cuts: Cuts, fault: UnexpectedPath) -> Cuts:
+        if len(cuts.blocks) == 1:
+            raise fault
+        if isinstance(fault, Diverged) and not self._keeps_all:
+            self._keeps_all = True
+            return cuts.keeping_all()
+        size = in_bytes(sum(each.nbytes for each in self.quantization.model.parameters()))
+        self.warnings.append(f"{fault} So it is run as one block, whose weights take {size} of memory.")
+        warnings.warn(self.warnings[-1], stacklevel=2)
+        return uncut()
+
+    def _takes(self, batch: Arguments) -> bool:
         model = self.quantization.model
         with evaluating(model), running(Float(self.quantization)):
-            try:
-                run_batch(model, batch.for_model(model))
-            except QuantplanError:
-                return False
-        return True
+            return succeeds(lambda: run_batch(model, batch.for_model(model)))
 
-    def _cuts(self, first: Arguments) -> Cuts:
-        if self._cut is True:
-            with uninstalled(self.quantization.model):
-                graph = capture(self.quantization.model, first, "eager", opaque=self.quantization.opaque)
-            self._cut = find_blocks(graph, trace_flow(graph))
-        return self._cut or uncut()
-
-    def _driver(self, cuts: Cuts, parts: Iterable[Arguments]) -> Driver:
-        return Driver(self.quantization.model, cuts, parts, self.store, self.quantization.carry)
+    def _find_cuts(self, first: Arguments) -> Cuts:
+        with uninstalled(self.quantization.model):
+            graph = capture(self.quantization.model, first, "eager", opaque=self.quantization.opaque)
+        return find_blocks(graph, trace_flow(graph))
 
 
-class _Unpadded:
-    """The batches with their padding taken out, unless the model needs it."""
+@dataclass
+class _WithoutCache:
+    """Unlike a generator, it can be read again."""
 
-    def __init__(self, blockwise: Blockwise, batches: Iterable[Arguments]) -> None:
-        self._blockwise, self._batches = blockwise, batches
-        self._may_trim: bool | None = None
+    model: nn.Module
+    batches: Iterable[Arguments]
 
     def __iter__(self) -> Iterator[Arguments]:
-        model = self._blockwise.quantization.model
-        for given in self._batches:
-            batch = without_cache(model, given)
-            parts = without_padding(batch, model)
-            if parts and parts[0] is not batch and self._may_trim is None:
-                self._may_trim = self._tolerates(batch, parts)
-            yield from [batch] if self._may_trim is False else parts
-
-    def _tolerates(self, batch: Arguments, parts: list[Arguments]) -> bool:
-        def length(part: Arguments) -> float:
-            tensors = part.named_tensors(self._blockwise.quantization.model)
-            return min(tensor.shape[1] if tensor.dim() > 1 else inf for _, tensor in tensors)
-
-        if self._blockwise.takes(min(parts, key=length)) or not self._blockwise.takes(batch):
-            return True
-        warnings.warn("The model needs its inputs at full length, so padding counts in the ranges.", stacklevel=2)
-        return False
+        return (without_cache(self.model, batch) for batch in self.batches)
 
 
 def smooth(quantization: Quantization, batches: Iterable[Arguments]) -> None:
     """Sets the scales of the plan's `smooth` transform, if it has one. The model must have its weights."""
     if any(record.name == "smooth" for record in quantization.plan.transforms):
-        parts = _Unpadded(Blockwise(quantization, WeightStore(quantization.model), cut=False), batches)
+        parts = Blockwise(quantization, WeightStore(quantization.model), uncut()).unpadded(batches)
         with running(Float(quantization)), evaluating(quantization.model):
             update_smoothing(quantization.model, parts)

@@ -4,13 +4,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from analyzer.errors import listed
-from analyzer.passes.blocks import Block
+from analyzer.passes.blocks import Block, uncut
 
 from ..execution.batches import Batches
 from ..execution.driver import Driver
@@ -24,17 +24,10 @@ from ..runtime.quantizers import WeightQuantizer
 from .blockwise import Blockwise, smooth
 from .gathering import Gathering
 from .gptq import Feedback, by_row, round_compensating
+from .spool import Spool
 from .statistics import source_of, width_of
 
-
-class Rounded(Protocol):
-    """Where rounded weights go: a dict, or a folder."""
-
-    def __contains__(self, quantizer: WeightQuantizer, /) -> bool: ...
-
-    def __setitem__(self, quantizer: WeightQuantizer, tensor: QuantizedTensor, /) -> None: ...
-
-    def get(self, quantizer: WeightQuantizer, /) -> QuantizedTensor | None: ...
+Filling = Spool | dict[str, QuantizedTensor]  # gets the rounded weights, by the names that they have in a checkpoint
 
 
 class Findings(NamedTuple):
@@ -75,13 +68,14 @@ def calibrate(
     smooth(quantization, data)
     stored = quantization.stored_weights()
     # Without statistics to hold, one plain pass over the data needs the least memory.
-    blockwise = Blockwise(quantization, WeightStore(quantization.model), cut=any(map(_wants_statistics, stored)))
+    cuts = None if any(map(_wants_statistics, stored)) else uncut()
+    blockwise = Blockwise(quantization, WeightStore(quantization.model), cuts)
 
     def work(driver: Driver) -> Findings:
-        rounded: dict[WeightQuantizer, QuantizedTensor] = {}
+        rounded: dict[str, QuantizedTensor] = {}
         findings = Calibrator(quantization, driver, rounded).run()
-        for quantizer, tensor in rounded.items():
-            quantizer.adopt(tensor, quantization.parameter_of(stored[quantizer].parameter))
+        for quantizer, weight in stored.items():
+            quantizer.adopt(rounded[weight.name], quantization.parameter_of(weight.parameter))
         return findings
 
     findings = blockwise.drive(data, work)
@@ -90,11 +84,11 @@ def calibrate(
     return findings.never_fired
 
 
-def round_without_data(quantization: Quantization, store: WeightStore, rounded: Rounded) -> None:
+def round_without_data(quantization: Quantization, store: WeightStore, rounded: Filling) -> None:
     nearest, stored = Nearest(quantization, store.read), quantization.stored_weights()
     for quantizer, weight in track(stored.items(), "Rounding weights", len(stored)):
-        if quantizer not in rounded:
-            rounded[quantizer] = nearest.round(quantizer, store.read(weight.parameter))
+        if weight.name not in rounded:
+            rounded[weight.name] = nearest.round(quantizer, store.read(weight.parameter))
 
 
 class Calibrator:
@@ -103,9 +97,10 @@ class Calibrator:
     Every block sees what the float blocks before it give. Feeding it the quantized ones measured no better.
     """
 
-    def __init__(self, quantization: Quantization, driver: Driver, rounded: Rounded) -> None:
+    def __init__(self, quantization: Quantization, driver: Driver, rounded: Filling) -> None:
         self._driver, self._rounded = driver, rounded
-        self._read, self._stored = driver.store.read, quantization.stored_weights()
+        self._read, self._stored = driver.store.current, quantization.stored_weights()
+        self._names = quantization.stored_names
         self._nearest = Nearest(quantization, self._read)
 
         # A tied weight goes by its product, and waits for the last block that reads it.
@@ -114,7 +109,7 @@ class Calibrator:
         for quantizer, weight in self._stored.items():
             names = [name for layer in weight.layers for name, each in layer.weights.items() if each is quantizer]
             self._jobs[driver.last_reader(names)].append(quantizer)
-        missing = gathered(lambda: [quantizer not in rounded for quantizer in self._stored])[0]
+        missing = gathered(lambda: [each.name not in rounded for each in self._stored.values()])[0]
         self._missing = {quantizer for quantizer, is_missing in zip(self._stored, missing, strict=True) if is_missing}
 
         # Each rank sees all the data, but gathers statistics only for its own layers.
@@ -127,15 +122,15 @@ class Calibrator:
         with self._driver.through("Calibrating", passes=2) as blocks:
             for block in blocks:
                 for tensors in gathered(partial(self._calibrate, block)):
-                    for index, tensor in tensors.items():
-                        if tensor and self._jobs[block][index] not in self._rounded:
-                            self._rounded[self._jobs[block][index]] = tensor
+                    for name, tensor in tensors.items():
+                        if name not in self._rounded:
+                            self._rounded[name] = tensor
         self._observing.set_quantizers(self._read)
         seen = self._observing
         return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
-    def _calibrate(self, block: Block) -> dict[int, QuantizedTensor | None]:
-        """Rounds this rank's share of the block. Returns what the other ranks lack, by the job's number."""
+    def _calibrate(self, block: Block) -> dict[str, QuantizedTensor]:
+        """Rounds this rank's share of the block. Returns what the other ranks lack."""
         jobs = self._jobs[block]
         own = [each for each in jobs if each in self._missing and source_of(self._layers[each]) in self._own]
         by_source = defaultdict(list)
@@ -144,12 +139,12 @@ class Calibrator:
         due = {source: self._layers[quantizers[0]] for source, quantizers in by_source.items()}
         for source, inputs in self._gathering.run(block, due):
             for quantizer in by_source[source]:
-                self._rounded[quantizer] = self._round(quantizer, inputs).to("cpu")
+                self._rounded[self._names[quantizer]] = self._round(quantizer, inputs).to("cpu")
             del inputs  # before the next is made
         if ranks() == 1:
             return {}
         from_before = [each for each in jobs if each not in self._missing and rank() == 0]
-        return {jobs.index(each): self._rounded.get(each) for each in (*own, *from_before)}
+        return {self._names[each]: self._rounded[self._names[each]] for each in (*own, *from_before)}
 
     def _round(self, quantizer: WeightQuantizer, inputs: Feedback | None) -> QuantizedTensor:
         spec, layout = quantizer.spec, quantizer.layout

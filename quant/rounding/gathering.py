@@ -7,8 +7,9 @@ from torch import Tensor
 from analyzer.passes.blocks import Block
 
 from ..calibration.observing import Observing
-from ..execution.driver import Driver, Lane
+from ..execution.driver import Driver
 from ..execution.interceptor import Call
+from ..execution.lanes import Lane
 from ..runtime.quantization import PreparedLayer, Quantization
 from ..runtime.runners import running
 from .gptq import Feedback

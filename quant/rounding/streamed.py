@@ -1,130 +1,111 @@
 """A model under a plan, with only one block's weights in memory at a time."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from analyzer import Opaque
 from analyzer.capture.inputs import Arguments
 from analyzer.capture.isolation import lacks_weights
 from analyzer.passes.blocks import find_blocks
 
-from ..evaluation import Comparison, Distance, Evaluation, choose_metric
-from ..execution.batches import without_cache
-from ..execution.copies import copy_model
-from ..execution.digests import data_digest, digest, model_digest
-from ..execution.driver import Driver, Lane
-from ..execution.ranks import gathered, rank
-from ..execution.weight_store import HollowStore, Read, fill, reader_of
+from ..execution.digests import data_digest, digest
+from ..execution.ranks import gathered
+from ..execution.weight_store import HollowStore, reader_of
 from ..plans.plan import Plan
-from ..runtime.preparation import check_model, transformed
+from ..progress import Tell, silent
+from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.quantization import Quantization
-from ..runtime.runners import Decoding, Float, running
 from ..runtime.scopes import install
-from ..transforms import Instrument
 from .blockwise import Blockwise, smooth
-from .calibrator import Calibrator, Findings, round_without_data
+from .calibrator import Calibrator, round_without_data
+from .rounded import QuantizedModel, Rounded
 from .spool import Spool
+from .working_copy import WorkingCopy
+
+_SPOOL = "rounded-"
 
 
 class StreamedModel:
-    """The user's model is never changed. `read` gives the weights that it has only on the meta device."""
+    """It takes over the working copy, and empties it."""
 
     def __init__(
         self,
-        model: nn.Module,
+        copy: WorkingCopy,
         plan: Plan,
-        example: Arguments,
         batches: Sequence[Arguments],
-        *,
-        read: Read | None = None,
+        workspace: Path,
+        model_digest: str,
         device: torch.device | None = None,
-        opaque: Sequence[Opaque] = (),
-        instruments: Sequence[Instrument] = (),
+        tell: Tell = silent,
     ) -> None:
-        """`batches` are for the `smooth` transform, which changes the weights before anything else is done."""
-        model = check_model(model, plan)
-        read = reader_of(model, read)
-        self.example = without_cache(model, example)
-        smooths = any(record.name == "smooth" for record in plan.transforms)
-        twin = copy_model(model, share_weights=not smooths)
-        if plan.transforms:
-            fill(twin, read)
-        self.facts = transformed(twin, plan, self.example, opaque, instruments)
-        cuts = find_blocks(self.facts.graph, self.facts.flow)
-        if lacks_weights(twin) and (len(cuts.blocks) == 1 or self.facts.graph.writes_parameters):
-            fill(twin, read)  # it will be in memory anyway, and with real values it may take another path
-            self.facts = transformed(twin, plan, self.example, opaque)
-        if smooths:
-            smooth(Quantization(twin, plan, self.facts), batches)
-
-        weights = reader_of(twin, read)
-        first = next(twin.parameters(), torch.empty(0))
+        """`batches` are for the `smooth` transform. Rounded weights wait in `workspace`."""
+        model, facts = copy.model, copy.facts
+        self._workspace, self._tell, self._has_rounded = workspace, tell, False
+        self.holds_all_weights = not lacks_weights(model)
+        if copy.records:
+            smooth(Quantization(model, plan, facts), batches)
+        first = next(model.parameters(), torch.empty(0))
         self.device = device or (torch.device("cpu") if first.is_meta else first.device)
+        read = reader_of(model, copy.read)
         # A CPU is slow in half precision.
-        self.store = HollowStore(twin, weights, self.device, widen=self.device.type == "cpu")
-        self.digest = digest([model_digest(twin, weights, self.facts.graph), self.device.type])
-        self.quantization = Quantization(twin, plan, self.facts, tuple(opaque))
+        self.store = HollowStore(model, read, self.device, widen=self.device.type == "cpu")
+        self.weight_bytes = sum(each.nbytes for each in model.parameters())
+        smoothed_on = data_digest(batches) if copy.records else ""
+        self.digest = digest([model_digest, repr(copy.records), smoothed_on, str(facts.graph), self.device.type])
+        self.quantization = Quantization(model, plan, facts, copy.opaque)
         install(self.quantization)
-        self.blockwise, self.block_count = Blockwise(self.quantization, self.store, cuts), len(cuts.blocks)
+        self.blockwise = Blockwise(self.quantization, self.store, find_blocks(facts.graph, facts.flow))
 
-    def key(self, batches: Sequence[Arguments]) -> str:
+    @property
+    def block_count(self) -> int:
+        assert self.blockwise.cuts
+        return len(self.blockwise.cuts.blocks)
+
+    @property
+    def bytes_at_once(self) -> int:
+        """The most that the weights take while a block runs."""
+        assert self.blockwise.cuts
+        cuts, parameters = self.blockwise.cuts, dict(self.quantization.model.named_parameters())
+        if self.holds_all_weights or len(cuts.blocks) == 1:
+            return self.weight_bytes
+        largest = (block.parameters | cuts.glue_parameters for block in cuts.blocks)
+        return max(sum(parameters[value.name].nbytes for value in values) for values in largest)
+
+    def key(self, plan: Plan, batches: Sequence[Arguments]) -> str:
         """Stands for all that the rounded weights depend on."""
-        plan = self.quantization.plan
-        layers = [
-            (name, each.weight, each.input, each.input_range) for name, each in plan.layers.items() if each.quantized
-        ]
+        layers = [(name, each.model_copy(update={"why": ""})) for name, each in plan.layers.items() if each.quantized]
         products = [(name, each.left, each.right) for name, each in plan.matmuls.items() if each.quantized]
         settings = plan.target, plan.integer_ops, layers, products, plan.shared_inputs
         return digest([self.digest, data_digest(batches), repr(settings)])
 
-    @contextmanager
-    def spool(self, folder: Path | None) -> Iterator[Spool]:
-        """The first rank's is kept in the folder. Without one, and on other ranks, it is temporary."""
-        if folder is not None and rank() == 0:
-            yield Spool(folder, self.quantization)
-            return
-        with tempfile.TemporaryDirectory(prefix="quantplan-", ignore_cleanup_errors=True) as scratch:
-            yield Spool(Path(scratch), self.quantization)
+    def round(self, plan: Plan, batches: Sequence[Arguments]) -> Rounded:
+        """Goes on from what an interrupted run of the very same work has left. All ranks must call it."""
+        self.quantization.configure(plan)
+        spool = self._spool(self.key(plan, batches))
+        if not all(gathered(lambda: spool.is_finished)):
+            warnings = []
+            if batches and (plan.in_need_of_data() or self.quantization.stored_activations()):
+                found = self.blockwise.drive(batches, lambda driver: Calibrator(self.quantization, driver, spool).run())
+                warnings = found.warnings
+            else:
+                round_without_data(self.quantization, self.store, spool)
+            spool.finish(dict(activation_tensors(self.quantization)), warnings)
+        return Rounded(spool, *spool.findings())
 
-    def quantize(self, batches: Sequence[Arguments], spool: Spool) -> Findings:
-        """Fills the spool, and sets the input quantizers."""
-        findings = spool.restore()
-        if all(gathered(lambda: findings is not None)) and findings is not None:
-            return findings
-        if batches and (self.quantization.plan.in_need_of_data() or self.quantization.stored_activations()):
-            findings = self.blockwise.drive(batches, lambda driver: Calibrator(self.quantization, driver, spool).run())
-        else:
-            round_without_data(self.quantization, self.store, spool)
-            findings = Findings([], [], [])
-        spool.finish(findings)
-        return findings
+    def quantized(self, plan: Plan, rounded: Rounded) -> QuantizedModel:
+        """The model as that plan has made it, until the next call."""
+        self.quantization.configure(plan)
+        restore_activations(self.quantization, lambda name, like: rounded.activations[name].to(like.device, copy=True))
+        return QuantizedModel(self.quantization, self.store, rounded.weights)
 
-    def compare(self, batches: Sequence[Arguments], spool: Spool, metric: str | Distance) -> Evaluation:
-        """The quantized model against the float one, side by side through the blocks."""
-
-        def work(driver: Driver) -> Evaluation:
-            comparison, float_lane, quantized_lane = None, Lane(), Lane()
-            with driver.through("Comparing with the float model") as blocks:
-                for block in blocks:
-                    reading = Decoding(self.quantization, spool.get)
-                    for position, batch in driver.each_batch(block):
-                        with driver.forgetting(block), running(Float(self.quantization)):
-                            expected = driver.run(block, float_lane, position, batch)
-                        with driver.forgetting(block), running(reading):
-                            found = driver.run(block, quantized_lane, position, batch)
-                        if block is driver.blocks[-1]:
-                            comparison = comparison or Comparison(choose_metric(metric, expected, self.facts))
-                            comparison.add(found, expected)
-            assert comparison
-            return comparison.result()
-
-        measure = partial(self.blockwise.drive, batches, work)
-        return (
-            spool.evaluation(digest([data_digest(batches), metric]), measure) if isinstance(metric, str) else measure()
-        )
+    def _spool(self, key: str) -> Spool:
+        folder = self._workspace / f"{_SPOOL}{key}"
+        if not self._has_rounded:
+            for other in set(self._workspace.glob(f"{_SPOOL}*")) - {folder}:  # of a run with other settings
+                shutil.rmtree(other)
+            if folder.is_dir():
+                self._tell("Going on from an interrupted run.")
+        self._has_rounded = True
+        return Spool(folder, self.quantization)

@@ -5,8 +5,8 @@ from torch import Tensor
 from analyzer import QuantplanError
 
 from ..execution.weight_store import Read
-from ..formats.number_format import Scales, format_of, peak_of
-from ..formats.tensor import QuantizedTensor, round_to_nearest
+from ..formats.number_format import Scales, peak_of
+from ..formats.tensor import QuantizedTensor, fit_scales, round_to_nearest
 from .quantization import Quantization
 from .quantizers import WeightQuantizer
 
@@ -35,9 +35,6 @@ class Nearest:
     ) -> Scales:
         """Layers that the target runs as one product share any scale that spans a whole tensor."""
         rows = quantizer.layout.rows(weight)
-        if balance is not None:
-            rows = rows * balance
-            importance = None if importance is None else importance / balance.square()
         peak = peak_of(rows)
         if not peak.isfinite():
             name = self._stored[quantizer].parameter
@@ -45,4 +42,4 @@ class Nearest:
         if quantizer.spec.blocks and quantizer.spec.blocks.bytes_per_tensor:
             for other in self._fused.get(quantizer, ()):
                 peak = peak.maximum(peak_of(self._read(self._stored[other].parameter)).to(peak.device))
-        return format_of(quantizer.spec).fit(rows, importance, peak)
+        return fit_scales(rows, quantizer.spec, balance, importance, peak)

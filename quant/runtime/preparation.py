@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from analyzer import Facts, Opaque, QuantplanError, analyze, capture
-from analyzer.capture.inputs import Arguments, read_example
-from analyzer.capture.isolation import lacks_weights, unwrap
+from analyzer import Facts, Opaque, QuantplanError
+from analyzer.capture.inputs import read_example
+from analyzer.capture.isolation import unwrap
 from analyzer.capture.torchscript import is_scripted
 from analyzer.errors import suggest
 
@@ -20,7 +20,8 @@ from ..files import PathLike
 from ..planning.fingerprint import check_layers, check_made_for
 from ..plans.plan import Plan, load_plan
 from ..transforms import Instrument
-from ..transforms.pipeline import replay
+from ..transforms.core import Subject
+from ..transforms.pipeline import replay_on
 from .nearest import Nearest
 from .quantization import Quantization, find_quantization
 from .scopes import install
@@ -40,12 +41,16 @@ def prepare(
     `instruments` watch the plan's transforms.
     """
     plan = plan.model_copy(deep=True) if isinstance(plan, Plan) else load_plan(plan)
-    model = check_model(model, plan)
+    model = check_editable(model)
+    check_made_for(model, plan)
     prepared = copy_model(model)
     fill(prepared, reader_of(model))
-    facts = transformed(prepared, plan, read_example(example, to_inputs), opaque, instruments)
+    subject = Subject(prepared, read_example(example, to_inputs), None, opaque)
+    replay_on(subject, plan.transforms, instruments)
+    settle(subject)
+    check_plan(plan, subject.facts)
 
-    quantization = Quantization(prepared, plan, facts, tuple(opaque))
+    quantization = Quantization(prepared, plan, subject.facts, tuple(opaque))
 
     def read(name: str) -> Tensor:
         return quantization.parameter_of(name).detach()
@@ -57,35 +62,37 @@ def prepare(
     return prepared
 
 
-def check_model(model: nn.Module, plan: Plan) -> nn.Module:
+def check_editable(model: nn.Module) -> nn.Module:
     """Returns the model inside any wrappers."""
     model = unwrap(model)
     if find_quantization(model):
         raise QuantplanError("This model is already prepared. Pass the original one.")
     if any(map(is_scripted, model.modules())):
         raise QuantplanError("TorchScript code can be planned but not changed. Give the model's Python class.")
-    check_made_for(model, plan)
     return model
 
 
-def transformed(
-    model: nn.Module, plan: Plan, call: Arguments, opaque: Sequence[Opaque], instruments: Sequence[Instrument] = ()
-) -> Facts:
-    """Makes the plan's edits to a model that is ours to change, and holds the plan to the facts that then are."""
-    replay(model, plan.transforms, call, instruments, opaque=opaque)
-    graph = capture(model, call, "eager", opaque=opaque)
-    # Some models rescale their weights on the first call, which must come before any scale is set.
-    if graph.writes_parameters and not lacks_weights(model):
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()  # it may be the memory of the user's own model
-        with evaluating(model):
-            call.for_model(model)(model)
-        graph = capture(model, call, "eager", opaque=opaque)
-    facts = analyze(graph)
+def settle(subject: Subject) -> bool:
+    """Some models rescale their weights on the first call, which must come before any scale is set.
+
+    The model must be ours to change, and have its weights. Returns whether any of them changed.
+    """
+    if not subject.graph.writes_parameters:
+        return False
+    before = {parameter: parameter.data for parameter in subject.model.parameters()}
+    for parameter, data in before.items():
+        parameter.data = data.clone()  # it may be the memory of the user's own model
+    with evaluating(subject.model):
+        subject.example.for_model(subject.model)(subject.model)
+    subject.changed()
+    return not all(parameter.equal(data) for parameter, data in before.items())
+
+
+def check_plan(plan: Plan, facts: Facts) -> None:
+    """Holds a plan to the facts about the model after its transforms."""
     check_layers(plan, facts)
     _check_products(plan, facts)
     _check_claims(plan, facts)
-    return facts
 
 
 def _check_products(plan: Plan, facts: Facts) -> None:

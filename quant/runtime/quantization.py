@@ -150,6 +150,7 @@ class Quantization(nn.Module):
         self._set_outputs(made)
         used: list[Quantizer] = [*self.stored_weights(), *self.stored_activations()]
         self.quantizers = nn.ModuleList(used)
+        self.stored_names = {quantizer: stored.name for quantizer, stored in self.stored_weights().items()}
 
     def _set_layer(self, layer: PreparedLayer, wanted: LayerPlan | None, made: "_Quantizers") -> None:
         place = layer.place

@@ -15,6 +15,8 @@ from .kernels import integer_convolution
 from .quantization import PreparedLayer, Quantization, Tap
 from .quantizers import WeightQuantizer
 
+Find = Callable[[PreparedLayer, str], QuantizedTensor | Tensor]
+
 
 class Runner:
     """Simulates the plan."""
@@ -81,24 +83,24 @@ class Float(Runner):
 
 
 class Decoding(Runner):
-    """Takes the quantized weights from elsewhere, and decodes each once. One that `find` lacks stays in float."""
+    """Takes the quantized weights from elsewhere, by layer and parameter, and decodes each once."""
 
-    def __init__(self, quantization: Quantization, find: Callable[[WeightQuantizer], QuantizedTensor | None]) -> None:
+    def __init__(self, quantization: Quantization, find: Find) -> None:
         super().__init__(quantization)
         self._find = find
-        self._decoded: dict[WeightQuantizer, Tensor] = {}
+        self._decoded: dict[tuple[str, str], Tensor] = {}
         self._scales: dict[WeightQuantizer, Tensor] = {}
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
-        quantizer = layer.weights.get(name)
-        if quantizer is None:
+        if name not in layer.weights:
             return weight
-        if quantizer not in self._decoded:
-            if (tensor := self._find(quantizer)) is None:
-                return weight
-            self._decoded[quantizer] = tensor.to(weight.device).dequantize(weight.dtype)
-            self._scales[quantizer] = tensor.grid.scale
-        return self._decoded[quantizer]
+        if (layer.name, name) not in self._decoded:
+            found = self._find(layer, name).to(weight.device)
+            if isinstance(found, QuantizedTensor):
+                self._scales[layer.weights[name]] = found.grid.scale
+                found = found.dequantize(weight.dtype)
+            self._decoded[layer.name, name] = found.to(weight.dtype)
+        return self._decoded[layer.name, name]
 
     def weight_scale(self, quantizer: WeightQuantizer) -> Tensor:
         return self._scales[quantizer]

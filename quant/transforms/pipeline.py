@@ -94,25 +94,27 @@ def transform(
     return result
 
 
-def replay(
-    model: nn.Module,
-    records: Sequence[TransformRecord],
-    example: Any,
-    instruments: Iterable[Instrument] = (),
-    *,
-    verify: bool = True,
-    opaque: Sequence[Opaque] = (),
-) -> list[Step]:
-    """Makes a plan's edits in place, for good, and without data: `smooth` waits for `update_smoothing`."""
-    if not records:
+def replay_on(
+    subject: Subject, requests: Sequence[TransformRecord], instruments: Iterable[Instrument] = ()
+) -> list[TransformRecord]:
+    """Makes a recipe's or a plan's edits in place, for good, and without data: `smooth` waits for `update_smoothing`.
+
+    Returns the records of what was done.
+    """
+    if not requests:
         return []
-    model = _editable(model)
+    model = _editable(subject.model)
     modes = {name: module.training for name, module in model.named_modules()}
-    try:  # a plan describes the model in eval mode
-        return _run(resolve(records), Subject(model.eval(), read_example(example), None, opaque), instruments, verify)
+    model.eval()  # a plan describes the model in eval mode
+    try:
+        steps = _run(resolve(requests), subject, instruments, verify=True)
     finally:
         for name, module in model.named_modules():
             module.training = modes.get(name, False)
+    return [
+        request.model_copy(update={"only": None, "edits": step.edits})
+        for request, step in zip(requests, steps, strict=True)
+    ]
 
 
 @contextmanager
@@ -120,13 +122,10 @@ def replayed(
     model: nn.Module, requests: Sequence[TransformRecord], example: Any, opaque: Sequence[Opaque] = ()
 ) -> Iterator[list[TransformRecord]]:
     """The model has the edits for the length of the block, which gets their records. No weight is copied."""
-    snapshot = Snapshot(_editable(model), contents=False)  # without data, built-in transforms write to no tensor
+    model = _editable(model)
+    snapshot = Snapshot(model, contents=False)  # without data, built-in transforms write to no tensor
     try:
-        steps = replay(model, requests, example, opaque=opaque)
-        yield [
-            request.model_copy(update={"only": None, "edits": step.edits})
-            for request, step in zip(requests, steps, strict=True)
-        ]
+        yield replay_on(Subject(model, read_example(example), None, opaque), requests)
     finally:
         snapshot.restore()
 
@@ -184,5 +183,6 @@ def _apply(propose: Proposer, step: Step, subject: Subject) -> None:
             else:
                 proposal.apply()
                 step.edits.append(list(proposal.layers))
-    subject.changed()
+    if step.edits:
+        subject.changed()
     step.seconds = time.perf_counter() - start

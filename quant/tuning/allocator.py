@@ -39,7 +39,12 @@ class Trial:
 
 
 class Allocator:
-    def __init__(self, base: Plan, options: dict[Unit, list[Option]], goal: Goal, runs: WholeRuns) -> None:
+    """With `check_follows`, the written file will be measured, so a costly plan without a close rival is not run."""
+
+    def __init__(
+        self, base: Plan, options: dict[Unit, list[Option]], goal: Goal, runs: WholeRuns, check_follows: bool = False
+    ) -> None:
+        self._check_follows = check_follows
         self.base, self.options, self.goal, self._runs = base, options, goal, runs
         self._costs = [[goal.cost(unit, each.setting) for each in menu] for unit, menu in options.items()]
         self._damages = [[each.damage for each in menu] for menu in options.values()]
@@ -75,8 +80,9 @@ class Allocator:
         if self._runs.are_cheap:
             solved, others = self._run(best), [self._run(choice) for choice in rivals]
         else:
-            solved = self._run(best, only_if_known=self._runs.scores_were_kept)
-            is_close = bool(rivals) and self.predicted(rivals[0]) < _CLEAR_LEAD * solved.predicted
+            is_close = bool(rivals) and self.predicted(rivals[0]) < _CLEAR_LEAD * self.predicted(best)
+            can_wait = self._check_follows and not (is_close and rivals[0] != best)
+            solved = self._run(best, only_if_known=self._runs.scores_were_kept or can_wait)
             is_due = is_close and solved.measured is not None
             others = [self._run(choice, only_if_known=not is_due) for choice in rivals[:1]]
         uniform = min(others, key=lambda trial: trial.damage, default=None)

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from analyzer.capture.inputs import Arguments, tensors_in
+from analyzer.errors import raise_if_out_of_memory
 from analyzer.passes.blocks import Block
 
-from ..execution.driver import Driver, Lane, Visit
+from ..execution.driver import Driver
+from ..execution.lanes import Lane, Visit
 from ..execution.shelf import Shelf
 from ..rounding.statistics import width_of
 from ..runtime.quantization import PreparedLayer, Quantization, Tap
@@ -59,12 +61,12 @@ class Backward:
     ) -> None:
         self._quantization, self._driver, self._lane = quantization, driver, lane
         self._wanted, self._on_input = wanted, on_input
-        self._shelf = Shelf()
+        self._shelf = Shelf()  # open while `run` lasts
         self._waiting: dict[Tensor, Tensor] = {}  # the gradient of each kept result, until its block's turn
         self.curvatures: dict[tuple[str, str], Curvature] = {}  # by layer and parameter
 
     def run(self, probe: Probe) -> None:
-        with self._driver.through("Taking gradients", backwards=True) as blocks:
+        with self._shelf, self._driver.through("Taking gradients", backwards=True) as blocks:
             for block in blocks:
                 for position, batch in self._driver.each_batch(block):
                     runner = _Recording(self._quantization, self._driver, self._wanted)
@@ -83,6 +85,7 @@ class Backward:
         try:
             torch.autograd.backward(tensors, gradients, inputs=leaves)
         except (RuntimeError, NotImplementedError) as error:
+            raise_if_out_of_memory(error)
             raise NoGradient(str(error)) from error
         for kept, leaf in visit.leaves.items():
             if leaf.grad is not None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..formats.layout import Layout
 from ..formats.number_format import format_of, peak_of
+from ..formats.tensor import fit_scales
 from ..plans.specs import WeightSpec
 from ..rounding.gptq import Feedback, by_row
 from .curvature import Curvature
@@ -44,10 +45,7 @@ class WeightDamage:
         number_format, importance = format_of(spec), None
         if spec.rounding == "gptq":
             importance = by_row(self._inputs.energy, len(rows)) if self._inputs else torch.ones_like(rows[:1])
-        if balance is None:
-            scales = number_format.fit(rows, importance, self._peak)
-        else:
-            scales = number_format.fit(rows * balance, None if importance is None else importance / balance.square())
+        scales = fit_scales(rows, spec, balance, importance, self._peak)
         spread = number_format.grid(scales).spread(spec.group_size, rows.shape[1], balance)
         return spread.values(number_format.nearest(spread.steps(rows))) - rows
 

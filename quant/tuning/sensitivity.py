@@ -12,8 +12,9 @@ from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.passes.blocks import Block
 
 from ..calibration.observing import Observing, balance_for
-from ..evaluation import Distance, Metric, choose_metric
-from ..execution.driver import Driver, Lane
+from ..evaluation import Metric, MetricChoice
+from ..execution.driver import Driver
+from ..execution.lanes import Lane
 from ..execution.ranks import gathered, share
 from ..plans.specs import InputSpec, WeightSpec
 from ..rounding.gathering import Gathering
@@ -42,8 +43,8 @@ class _Wish(NamedTuple):
 class Scorer:
     """`model` must be set to the widest plan, under which every input is observed."""
 
-    def __init__(self, model: StreamedModel, menus: list[Menu], metric: str | Distance, scores: Scores) -> None:
-        self._model, self._menus, self._wanted_metric, self._scores = model, menus, metric, scores
+    def __init__(self, model: StreamedModel, menus: list[Menu], metric: MetricChoice, scores: Scores) -> None:
+        self._model, self._menus, self._choose_metric, self._scores = model, menus, metric, scores
         self._quantization = model.quantization
         self._wishes: dict[str, _Wish] = defaultdict(lambda: _Wish({}, {}))
         for menu in menus:
@@ -70,6 +71,7 @@ class Scorer:
 
     def _measure(self, driver: Driver, others: list[Arguments]) -> None:
         self._driver, lane, menus = driver, Lane(keeps_all=True), self.missing()
+        self._quantizers.clear()  # the driver may have begun again
         metric = self._forward(lane)
         self._scores.set_metric(metric.name, metric.why)
         own = {name for menu in share(menus) for name in menu.unit.layers}
@@ -90,7 +92,7 @@ class Scorer:
                 for position, batch in driver.each_batch(block):
                     output = driver.run(block, lane, position, batch)
                     if block is driver.blocks[-1] and any(tensor.numel() for tensor in tensors_in(output)):
-                        metric = metric or choose_metric(self._wanted_metric, output, self._model.facts)
+                        metric = metric or self._choose_metric(output)
         if metric is None:
             raise QuantplanError(
                 "The model's outputs are empty, so no damage would show. Give data that it responds to."
@@ -152,7 +154,7 @@ class Scorer:
         for parameter, layout in layer.place.weights.items():
             curvature = self._curvatures.pop((name, parameter), None)
             if curvature or is_blind:  # or else nothing reads its result
-                weight = self._driver.store.read(parameter).to(self._driver.device)
+                weight = self._driver.store.current(parameter).to(self._driver.device)
                 damage = WeightDamage(weight, layout, None if is_blind else curvature, inputs)
                 balances = {part: self._balance(layer, part) for part in {part for _, part in wish.weights}}
                 for spec, part in wish.weights:
@@ -183,4 +185,4 @@ class Scorer:
             return None
         siblings = [each for each in self._quantization.layers.values() if each.input.point == layer.input.point]
         readers = [each for each in siblings if each.place.can_balance]
-        return balance_for(readers, seen.channel_peaks, part, self._driver.store.read).to(self._driver.device)
+        return balance_for(readers, seen.channel_peaks, part, self._driver.store.current).to(self._driver.device)

@@ -10,7 +10,8 @@ from torch import Tensor
 from analyzer.passes.blocks import Block
 
 from ..evaluation import Metric
-from ..execution.driver import Driver, Lane
+from ..execution.driver import Driver
+from ..execution.lanes import Lane
 from ..execution.ranks import gathered, ranks, share
 from ..formats.tensor import round_to_nearest
 from ..plans.specs import InputSpec, WeightSpec

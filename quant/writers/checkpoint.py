@@ -16,21 +16,27 @@ from torch import Tensor, nn
 from analyzer import Opaque, QuantplanError
 from analyzer.errors import brief
 
-from ..files import PathLike, replacing_files
+from ..files import PathLike
 from ..formats.tensor import QuantizedTensor
+from ..outputs.declarations import CHECKPOINT as WEIGHTS
+from ..outputs.declarations import PLAN
+from ..outputs.destination import FolderDestination
+from ..outputs.staging import writing
 from ..plans.compare import diff_plans
 from ..plans.document import parse_document
 from ..plans.plan import LayerPlan, Plan, load_plan, plan_from
 from ..progress import track
+from ..rounding.rounded import QuantizedModel
+from ..rounding.side_by_side import SideBySide
 from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.preparation import prepare
-from ..runtime.quantization import Quantization, quantization_of
+from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
+from ..sources.models.shards import Shards
 from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
-from .writer import QuantizedModel, Writer
+from .writer import DECODED, FileCheck, FloatModel, Writer
 
 FORMAT = "quantplan-model/2"
 FIRST_FORMAT = "quantplan-model/1"  # the same tensors, with no checksum and no copy of the plan
-PLAN, WEIGHTS = "plan.yaml", "quantized.safetensors"
 
 _HEADER_BYTES_PER_TENSOR = 90  # beside its name
 _HEADER_BYTES = 200
@@ -53,23 +59,41 @@ class CheckpointWriter(Writer):
         state = sum(self.original.read(name).nbytes for name in buffers) + balances + 8 * len(inputs)
         return plan.totals.bytes_after + state + header + len(_embedded(plan))
 
-    def write(self, model: QuantizedModel) -> list[str]:
+    def write(self, model: QuantizedModel, path: Path) -> list[str]:
         """The weights' file holds the plan too, and goes in first. So a kill at any moment leaves a whole model."""
         model.quantization.check_calibrated()
         metadata = {"format": FORMAT, "plan": _embedded(model.plan), "replaces": _mark_of(self.path / PLAN)}
-        with replacing_files(self.path, [WEIGHTS, PLAN]) as scratch:
-            model.plan.save(scratch / PLAN)
-            write_safetensors(scratch / WEIGHTS, partial(_tensors, model), metadata, with_checksum=True)
+        (path / PLAN).write_bytes(model.plan.to_yaml().encode())
+        write_safetensors(path / WEIGHTS, partial(_tensors, model), metadata, with_checksum=True)
         return []
 
-    def written_size(self) -> int:
-        return (self.path / WEIGHTS).stat().st_size
+    def written_size(self, path: Path) -> int:
+        return (path / WEIGHTS).stat().st_size
+
+    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
+        file, quantization = Shards([path / WEIGHTS]), model.quantization
+        in_float = {name for name, _ in _floats(quantization)}
+        restore_activations(quantization, lambda name, like: file.read(name).to(like.device))
+        parts: dict[str, dict[str, str]] = defaultdict(dict)  # of each quantized weight, by its name
+        for key in file.outline:
+            weight, _, part = key.rpartition(":")
+            parts[weight][part] = key
+
+        def weight_of(layer: PreparedLayer, name: str) -> QuantizedTensor:
+            quantizer = layer.weights[name]
+            packed = {part: file.read(key) for part, key in parts[quantization.stored_names[quantizer]].items()}
+            return QuantizedTensor.unpack(quantizer.spec, quantizer.layout, packed)
+
+        return FileCheck(trial.decoding(weight_of, lambda name: file.read(name) if name in in_float else None), DECODED)
 
 
 def save(prepared: nn.Module, folder: PathLike) -> None:
-    """Write the folder, or replace the two files in it. Other files there stay."""
-    model = QuantizedModel.of(prepared)
-    CheckpointWriter(Path(folder), model.original).write(model)
+    """Write the folder, or replace an earlier result in it. Other files there stay."""
+    model, destination = QuantizedModel.of(prepared), FolderDestination(folder, [WEIGHTS])
+    writer = CheckpointWriter(Path(folder), FloatModel(model.quantization.model, model.read))
+    with destination.opened(), writing(folder):
+        writer.write(model, destination.staged)
+        destination.commit()
 
 
 def load(
@@ -118,11 +142,11 @@ def load(
 
 def _tensors(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
     quantization = model.quantization
-    yield from ((name, model.store.read(name)) for name, _ in _floats(quantization))
+    yield from ((name, model.read(name)) for name, _ in _floats(quantization))
     yield from activation_tensors(quantization)
-    weights = quantization.stored_weights()
-    for quantizer, stored in track(weights.items(), "Packing the weights", len(weights)):
-        yield from ((f"{stored.name}:{key}", tensor) for key, tensor in model.tensor(quantizer).pack().items())
+    weights = quantization.stored_names
+    for name in track(weights.values(), "Packing the weights", len(weights)):
+        yield from ((f"{name}:{key}", tensor) for key, tensor in model.weights[name].pack().items())
 
 
 def _floats(quantization: Quantization) -> Iterator[tuple[str, Tensor]]:

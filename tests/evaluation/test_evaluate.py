@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import quant
 from analyzer import analyze, capture
-from quant.evaluation import Comparison, choose_metric, outputs_of
+from quant.evaluation import Comparison, MetricChoice, choose_metric, outputs_of
 from tests.zoo import Lambda
 
 CORNERS = torch.tensor([[0.0, 0, 30, 40], [100, 100, 200, 200], [50, 0, 90, 30], [300, 300, 320, 380]])
@@ -15,8 +15,8 @@ FOUND = {"boxes": CORNERS, "scores": torch.tensor([0.9, 0.8, 0.7, 0.6]), "labels
 
 
 def compared(output, float_output, metric="auto"):
-    comparison = Comparison(choose_metric(metric, float_output))
-    comparison.add(output, float_output)
+    comparison = Comparison(MetricChoice(metric, None))
+    comparison.add(lambda: output, lambda: float_output)
     return comparison.result()
 
 
@@ -68,9 +68,9 @@ def test_only_other_heads_join_the_damage():
 
 def test_kl_and_agreement_are_per_prediction_over_all_batches():
     expected, found = torch.randn(2, 12, 7)
-    comparison = Comparison(choose_metric("kl", expected))
+    comparison = Comparison(MetricChoice("kl", None))
     for rows in (slice(2), slice(2, None)):
-        comparison.add(found[rows], expected[rows])
+        comparison.add(found[rows].clone, expected[rows].clone)
     figures = comparison.result().figures
     kl = functional.kl_div(found.log_softmax(-1), expected.softmax(-1), reduction="batchmean")
     assert figures["KL"] == pytest.approx(float(kl), rel=1e-5)

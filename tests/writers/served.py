@@ -10,7 +10,8 @@ import transformers
 import quant
 from quant.execution.weight_store import reader_of
 from quant.writers.compressed_tensors import CompressedTensorsWriter
-from quant.writers.writer import FloatModel, QuantizedModel
+from quant.writers.writer import FloatModel
+from quant.rounding.rounded import QuantizedModel
 from tests import zoo
 from tests.backends.cases import FAMILIES, relative_error
 
@@ -100,8 +101,9 @@ def write(model, example, recipe, folder):
     plan, writer = quant.make_plan(model, example, recipe, "eager"), writer_for(model, folder)
     writer.check(plan)
     prepared = prepare(model, plan, example)
-    notes = writer.write(QuantizedModel.of(prepared))
-    assert writer.size(plan) == writer.written_size()
+    folder.mkdir(exist_ok=True)
+    notes = writer.write(QuantizedModel.of(prepared), folder)
+    assert writer.size(plan) == writer.written_size(folder)
     return prepared, plan, notes
 
 

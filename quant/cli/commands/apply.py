@@ -18,7 +18,7 @@ def command(
     run: RunOptions,
     show_transforms: Annotated[bool, Option("--show-transforms", help="Show what each transform changed.")] = False,
 ) -> Result | None:
-    """Quantize a model as its plan says, write it, and measure the result."""
+    """Quantize a model as its plan says, write it, and measure it. The exit status is 1 on a collapse."""
     plan = load_plan(plan_path)
 
     from ...transforms import ConstantDiffer, GraphDiffer, Summary, Timing, Verifier

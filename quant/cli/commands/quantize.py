@@ -20,7 +20,7 @@ def command(
         str | None, Option("-r", "--recipe", help="A built-in recipe or a YAML file. By default one is picked.")
     ] = None,
 ) -> Result | None:
-    """Plan, or tune to a goal, then write the quantized model and measure it."""
+    """Plan or tune, then write the quantized model and measure it. The exit status is 1 on a collapse."""
     from ...tuning.goals import optional_goal
 
     optional_goal(**asdict(goal))

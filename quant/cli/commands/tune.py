@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ...files import cache_folder
 from ...plans.recipe import load_recipe
 from ..console import note
 from ..options import DataOptions, ModelOptions, takes_model
@@ -26,19 +25,24 @@ def command(
     output: Annotated[Path | None, Option("-o", "--output", help="Write the plan here.")] = None,
 ) -> Result | None:
     """Measure which layers hurt, and spend a budget on them."""
-    from ...execution.division import with_those_aside
     from ...execution.ranks import launched_group, rank
+    from ...pipeline.job import Settings
+    from ...pipeline.tune import tuned_plan
     from ...tuning.goals import read_goal
-    from ...tuning.search import Tuning
 
-    wanted = load_recipe(recipe or ("gguf" if base else "int8"))
-    aim = read_goal(**asdict(goal))
-    run.check()
-    source = model.load(weights_matter=True, lazy=True)
-    tuning = Tuning(source, wanted, aim, base=base)
-    batches = data.read(source, with_those_aside(run.samples), run.own_device)
+    wanted, aim = load_recipe(recipe or ("gguf" if base else "int8")), read_goal(**asdict(goal))
+    settings = Settings(
+        data.data,
+        run.samples,
+        data.length,
+        data.columns or (),
+        metric=run.metric,
+        device=run.own_device,
+        cache=run.cache or True,
+        tell=note,
+    )
     with launched_group():
-        plan = tuning.run(batches, run.metric, run.cache or cache_folder(), run.own_device, tell=note)
+        plan = tuned_plan(model.named, wanted, aim, base, settings)
         if rank():
             return None
     if output:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from analyzer import QuantplanError
-from analyzer.errors import brief
+from analyzer.errors import brief, raise_if_out_of_memory
 
 from ...progress import Tell, track
 from ..models import hub
@@ -65,6 +65,7 @@ def with_decoder_inputs(samples: Sequence[Sample], source: Source, tell: Tell) -
         try:
             written = [ids for group in track(groups, "Decoding the data") for ids in _written(model, group, names)]
         except Exception as error:
+            raise_if_out_of_memory(error)
             tell(f"{source.name} cannot generate ({brief(error)}), so its decoder is not fed its own words.")
     return [
         {**sample, "decoder_input_ids": ids[None], "decoder_attention_mask": torch.ones_like(ids[None])}

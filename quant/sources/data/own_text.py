@@ -1,7 +1,6 @@
 """Calibration text that a language model writes itself. It spans what the model knows, not one file's subject."""
 
 import copy
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from analyzer import QuantplanError
 from analyzer.errors import brief
 
 from ...execution.digests import digest
-from ...files import PathLike, cache_folder, replacing
+from ...outputs.staging import replacing
 from ...progress import Tell, silent, track
 from ..models.source import Source
 from .generating import runnable
@@ -25,7 +24,6 @@ from .tokens import is_causal, opening, tokenizer_of, window_length
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_METHOD = "own text 1"  # part of the cache's key: change it with the method
 _TOP_P = 0.98
 _COMMON_WORDS = 1000
 _TOKENS_PER_BATCH = 32 * 512  # bounds the memory of keys and values
@@ -42,11 +40,38 @@ def write_batches(
     length: int | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
-    cache: PathLike | None = None,
+    cache: Path | None = None,
+    model_digest: str = "",
     tell: Tell = silent,
 ) -> list[Any]:
-    """Batches like those of `read_batches`. Each sample starts from one common word, and the model continues it."""
+    """Batches like those of `read_batches`. Each sample starts from one common word, and the model continues it.
+
+    The text is kept in the folder `cache`, under a name that `model_digest` goes into.
+    """
     check_count(samples)
+    tokenizer, length = _tokenizer_and_length(source, length)
+    generator = torch.Generator().manual_seed(seed)
+    prompts = _prompts(tokenizer, samples, generator)
+    path = cache and cache / f"text-{digest([model_digest, f'{length} {seed}', prompts])}.safetensors"
+    if path and (ids := _kept(path, (samples, length))) is not None:
+        tell(f"Using the text that {source.name} wrote before: {samples} samples of {length} tokens.")
+    else:
+        tell(f"{source.name} is writing its own text: {samples} samples of {length} tokens. For yours, add --data.")
+        model = runnable(source, device)
+        parts = prompts.split(max(1, _TOKENS_PER_BATCH // length))
+        ids = torch.cat([_continued(model, part, length, generator) for part in parts])
+        if path:
+            _keep(ids, path, tell)
+    return batches_like(source, [token_sample(row) for row in ids.tolist()], "the model's own text")
+
+
+def batch_like_own_text(source: Source, length: int | None) -> Any:
+    """Of the shape that `write_batches` will give, and made at once."""
+    tokenizer, length = _tokenizer_and_length(source, length)
+    return batches_like(source, [token_sample([index % len(tokenizer) for index in range(length)])], "text")[0]
+
+
+def _tokenizer_and_length(source: Source, length: int | None) -> tuple["PreTrainedTokenizerBase", int]:
     if not can_write_text(source):
         raise QuantplanError(f"{source.name} is no model of text alone, so it cannot write its own data. Add --data.")
     try:
@@ -55,20 +80,7 @@ def write_batches(
         raise QuantplanError(
             f"Without --data, the model writes text of its own, and needs its tokenizer. {error}"
         ) from error
-    length = window_length(source, tokenizer, length)
-    generator = torch.Generator().manual_seed(seed)
-    prompts = _prompts(tokenizer, samples, generator)
-    key = digest(_all_that_matters(source, prompts, length, seed))
-    path = Path(cache or cache_folder(), f"text-{key}.safetensors")
-    if (ids := _kept(path, (samples, length))) is not None:
-        tell(f"Using the text that {source.name} wrote before: {samples} samples of {length} tokens.")
-    else:
-        tell(f"{source.name} is writing its own text: {samples} samples of {length} tokens. For yours, add --data.")
-        model = runnable(source, device)
-        parts = prompts.split(max(1, _TOKENS_PER_BATCH // length))
-        ids = torch.cat([_continued(model, part, length, generator) for part in parts])
-        _keep(ids, path, tell)
-    return batches_like(source, [token_sample(row) for row in ids.tolist()], "the model's own text")
+    return tokenizer, window_length(source, tokenizer, length)
 
 
 def _prompts(tokenizer: "PreTrainedTokenizerBase", count: int, generator: torch.Generator) -> Tensor:
@@ -85,14 +97,6 @@ def _prompts(tokenizer: "PreTrainedTokenizerBase", count: int, generator: torch.
     words = words or ordinary  # a tokenizer of bytes has no words
     order, start = torch.randperm(len(words), generator=generator).tolist(), opening(tokenizer)
     return torch.tensor([[*start, words[order[index % len(words)]]] for index in range(count)])
-
-
-def _all_that_matters(source: Source, prompts: Tensor, length: int, seed: int) -> Iterator[Tensor | str]:
-    model: PreTrainedModel = source.model
-    yield from (_METHOD, f"{length} {seed}", prompts, model.config.to_json_string())
-    for name, parameter in model.named_parameters():
-        yield from (name, source.read(name) if source.read else parameter)
-    yield from model.buffers()
 
 
 def _continued(model: "PreTrainedModel", prompts: Tensor, length: int, generator: torch.Generator) -> Tensor:

@@ -2,8 +2,9 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,7 +25,12 @@ from .shapes import example_from, random_tensor
 from .shards import Shards
 from .source import Library, Source, Weights
 
-__all__ = ["Source", "load_model"]
+
+class NamedModel(NamedTuple):
+    """A model that is yet to be loaded."""
+
+    name: str
+    options: Mapping[str, Any] = {}  # those of `load_model`
 
 
 def load_model(

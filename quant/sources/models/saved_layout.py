@@ -1,12 +1,14 @@
 """How a Hugging Face model's tensors are saved: the reverse of `saved_names`, by the same rules of transformers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
 from ...plans.plan import SavedWeight
-from .saved_names import Conversion
+from .saved_names import Conversion, conversions
+from .shards import SavedTensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -61,6 +63,23 @@ class SavedLayout:
             for expert, matrix in enumerate(read(conversion.first_name))
             for name, rows in zip(names, matrix.T.chunk(len(names)), strict=True)
         }
+
+    def reader(self, saved: SavedTensors, names: Iterable[str]) -> Callable[[str], Tensor]:
+        """The reverse of `tensors`: reads the model's tensors from those that are saved under these names."""
+        made_by = {
+            name: conversion
+            for conversion in conversions(self._model, names)
+            for name in conversion.apply(self._model, saved.outline.__getitem__)
+        }
+
+        def read(name: str) -> Tensor:
+            if name not in self._unstacked:
+                return made_by[name].apply(self._model, saved.read)[name]
+            experts, parts = range(len(self._model.get_parameter(name))), self._projections(name)
+            rows = ([saved.read(f"{part.replace('*', str(expert))}.weight") for part in parts] for expert in experts)
+            return torch.stack([torch.cat(each).T for each in rows])
+
+        return read
 
     def renamed(self, name: str) -> str:
         from transformers.core_model_loading import rename_source_key

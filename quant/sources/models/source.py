@@ -30,3 +30,10 @@ class Source:
     missing: list[str] = field(default_factory=list)  # tensors that its files lack
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def warnings_about_weights(self) -> list[str]:
+        """Its warnings, for a use in which the weights' values matter."""
+        if self.weights != "random" or self.missing:
+            return self.warnings
+        random = f"{self.name} has random weights, so the result means little. Add --pretrained or --checkpoint."
+        return [*self.warnings, random]

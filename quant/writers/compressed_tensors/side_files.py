@@ -1,7 +1,6 @@
 """What a folder holds beside its weights: the config, the tokenizer and the preprocessors."""
 
 import copy
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from ...sources.models.repository import Repository
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
 _COPIED = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
@@ -29,16 +28,14 @@ def write_config(folder: Path, model: "PreTrainedModel", dtype: str, quantizatio
     config.quantization_config = quantization
     config.to_json_file(folder / CONFIG)
     if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
 
 
-def copy_preprocessing(folder: Path, model: "PreTrainedModel", repository: Repository | None) -> bool:
-    """Copies the files as they are. Returns whether there was a tokenizer or a preprocessor."""
+def preprocessing_files(model: "PreTrainedModel", repository: Repository | None) -> list[Path]:
+    """Those of the source that are copied as they are."""
     if repository is None:
-        return False
+        return []
     files = [path for name in _COPIED if (path := repository.find(name))]
     if getattr(model.config, "auto_map", None) and (config := repository.find(CONFIG)):
         files += [path for pattern in _OF_OWN_CODE for path in config.parent.glob(pattern)]
-    for path in files:
-        shutil.copyfile(path, folder / path.name)
-    return any(path.name != "generation_config.json" for path in files)
+    return files

@@ -1,28 +1,34 @@
 """Writes the folder, with one layer in memory at a time."""
 
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from analyzer import QuantplanError
 
-from ...files import replacing_files
 from ...plans.plan import LayerPlan, Plan
-from ...sources.models.repository import Repository, read_json
+from ...rounding.rounded import QuantizedModel
+from ...rounding.side_by_side import SideBySide
+from ...rounding.working_copy import WorkingCopy
+from ...runtime.quantization import PreparedLayer
+from ...sources.models.repository import Repository
 from ...sources.models.saved_layout import SavedLayout, is_from_transformers
 from ...sources.models.saved_names import Conversion
+from ...sources.models.shards import Shards
 from ...targets.vllm import Vllm
 from ..safetensors_file import safetensors_size, write_safetensors
-from ..writer import FloatModel, QuantizedModel, Writer
-from .config import METHOD, quantization_config
+from ..writer import DECODED, FileCheck, FloatModel, Writer
+from .config import quantization_config
 from .limits import refuse_what_is_not_held
-from .side_files import CONFIG, copy_preprocessing, write_config
-from .tensors import module_tensors, outline
+from .side_files import GENERATION_CONFIG, preprocessing_files, write_config
+from .tensors import decoded_input, decoded_rows, module_tensors, outline
 from .transformers_loading import TransformersLoading
 
 if TYPE_CHECKING:
@@ -43,18 +49,26 @@ class TensorSet:
 
 
 class CompressedTensorsWriter(Writer):
-    def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
-        super().__init__(path, original, base)
+    def __init__(self, path: Path, original: FloatModel) -> None:
+        super().__init__(path, original)
         if not is_from_transformers(original.module):
             raise QuantplanError(
                 f"compressed-tensors is for models of transformers, and {type(original.module).__name__} is none. "
                 "Choose another --format."
             )
-        if (path / CONFIG).is_file() and not _is_compressed(read_json(path / CONFIG)):
-            raise QuantplanError(f"{path} holds another model, which would be lost. Give -o a new folder.")
         self._model: PreTrainedModel = original.module
         self._layout = SavedLayout(self._model)
         self._state = self._model.state_dict(keep_vars=True)
+
+    def check_model(self, model: WorkingCopy) -> None:
+        if model.rewrites_weights:
+            raise QuantplanError(
+                f"{type(self._model).__name__} rewrites its own weights as it runs, and would do so again after "
+                "loading, so it cannot be compressed-tensors. Choose another --format."
+            )
+
+    def copied_files(self) -> list[Path]:
+        return preprocessing_files(self._model, self._repository())
 
     def check(self, plan: Plan) -> None:
         refuse_what_is_not_held(self._as_saved(plan))
@@ -65,26 +79,44 @@ class CompressedTensorsWriter(Writer):
         outlines = ({name: tensor for entry in shard for name, tensor in entry.outline.items()} for shard in shards)
         return sum(safetensors_size(each, _METADATA) for each in outlines)
 
-    def written_size(self) -> int:
-        return sum(file.stat().st_size for file in self.path.glob("model*.safetensors"))
+    def written_size(self, path: Path) -> int:
+        return sum(file.stat().st_size for file in path.glob("*.safetensors"))
 
-    def write(self, model: QuantizedModel) -> list[str]:
+    def write(self, model: QuantizedModel, path: Path) -> list[str]:
         model.quantization.check_calibrated()
         loading = self._loading(model.plan)
         shards, notes = self._shards(loading.plan), [*Vllm().warnings(model.plan), *loading.warnings()]
-        with replacing_files(self.path, list(shards)) as folder:
-            for filename, entries in shards.items():
-                write_safetensors(folder / filename, partial(self._tensors, model, loading.plan, entries), _METADATA)
-            if len(shards) > 1:
-                (folder / _INDEX).write_text(json.dumps(_index(shards), indent=2) + "\n")
-            write_config(folder, self._model, loading.dtype, quantization_config(loading))
-            if not copy_preprocessing(folder, self._model, self._repository()):
-                notes.append(f"The model came with no tokenizer. Save yours in {self.path} before you serve it.")
-            written = {file.name for file in folder.iterdir()}
-        for stale in (*self.path.glob("model*.safetensors"), self.path / _INDEX):
-            if stale.name not in written:  # a loader might prefer it
-                stale.unlink(missing_ok=True)
+        for filename, entries in shards.items():
+            write_safetensors(path / filename, partial(self._tensors, model, loading.plan, entries), _METADATA)
+        if len(shards) > 1:
+            (path / _INDEX).write_text(json.dumps(_index(shards), indent=2) + "\n")
+        write_config(path, self._model, loading.dtype, quantization_config(loading))
+        copied = {shutil.copyfile(file, path / file.name).name for file in self.copied_files()}
+        if not copied - {GENERATION_CONFIG}:
+            notes.append(f"The model came with no tokenizer. Save yours in {self.path} before you serve it.")
         return notes
+
+    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
+        files, plan = Shards(path.glob("*.safetensors")), self._loading(model.plan).plan
+        in_float = [(each.source, each.outline) for each in self._entries(plan) if isinstance(each.source, Conversion)]
+        read = self._layout.reader(files, [name for _, saved in in_float for name in saved])
+        # A tied tensor is saved under one of its names.
+        saved_as = {self._state[name]: name for conversion, _ in in_float for name in conversion.patterns}
+
+        def parts_of(module: str) -> Callable[[str], Tensor]:
+            return lambda part: files.read(f"{module}.{part}")
+
+        def weight_of(layer: PreparedLayer, name: str) -> Tensor:
+            rows = [decoded_rows(plan.layers[layer.name], parts_of(each)) for each in self._modules(layer.name)]
+            return layer.place.weights[name].stored(torch.cat(rows) if len(rows) > 1 else rows[0])
+
+        def float_of(name: str) -> Tensor | None:
+            return read(saved_as[self._state[name]]) if self._state.get(name) in saved_as else None
+
+        for name, layer in model.quantization.layers.items():
+            if layer.weights and (given := layer.input.quantizer):
+                layer.input.quantizer = decoded_input(plan.layers[name], given, parts_of(self._modules(name)[0]))
+        return FileCheck(trial.decoding(weight_of, float_of), DECODED)
 
     def _loading(self, plan: Plan) -> TransformersLoading:
         return TransformersLoading(self._model, plan, self._layout).as_written()
@@ -153,23 +185,18 @@ class CompressedTensorsWriter(Writer):
     def _tensors(self, model: QuantizedModel, plan: Plan, entries: list[TensorSet]) -> Iterator[tuple[str, Tensor]]:
         for entry in entries:
             if isinstance(entry.source, Conversion):
-                yield from self._layout.tensors(entry.source, model.original.read).items()
+                yield from self._layout.tensors(entry.source, model.read).items()
             else:
                 yield from self._layer_tensors(model, entry.source, plan.layers[entry.source])
 
     def _layer_tensors(self, model: QuantizedModel, name: str, layer: LayerPlan) -> Iterator[tuple[str, Tensor]]:
-        (weight,) = model.weights(name).values()
+        weight = model.only_weight(name)
         modules, dtype = self._modules(name), self._state[self._weight_of(name)].dtype
         height = weight.layout.height // len(modules)
         for index, module in enumerate(modules):
             rows = slice(index * height, (index + 1) * height)
             for part, tensor in module_tensors(layer, weight, rows, model.input(name), dtype).items():
                 yield f"{module}.{part}", tensor
-
-
-def _is_compressed(config: dict[str, object]) -> bool:
-    settings = config.get("quantization_config")
-    return isinstance(settings, dict) and settings.get("quant_method") == METHOD
 
 
 def _index(shards: dict[str, list[TensorSet]]) -> dict[str, object]:

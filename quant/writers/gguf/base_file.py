@@ -58,12 +58,18 @@ class BaseTensor:
         return np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
 
     def bands(self) -> Iterator[Tensor]:
-        """The rows of a tensor of floats, a few at a time."""
+        """Its rows, a few at a time. The `gguf` package decodes those that are quantized."""
         step, row_bytes = max(1, _ELEMENTS_AT_ONCE // self.width), self.nbytes // self.height
         for start in range(0, self.height, step):
             count = min(step, self.height - start)
             raw = np.fromfile(self.path, np.uint8, count * row_bytes, offset=self.offset + start * row_bytes)
-            yield torch.from_numpy(raw).view(FLOAT_TYPES[self.type]).view(count, self.width)
+            if self.type in FLOAT_TYPES:
+                yield torch.from_numpy(raw).view(FLOAT_TYPES[self.type]).view(count, self.width)
+            else:
+                yield torch.from_numpy(gguf.dequantize(raw.reshape(count, row_bytes), self.type)).view(count, -1)
+
+    def flat(self) -> Tensor:
+        return torch.cat(list(self.bands())).float().flatten()
 
 
 @dataclass(frozen=True)
@@ -109,13 +115,21 @@ def read_base(path: Path) -> BaseFile:
         metadata = {key: _value(field) for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
         raise QuantplanError(f"The base {path} is damaged or cut short ({brief(error)}). {HOW_TO_MAKE_ONE}.") from error
-    tensors = [
+    base = BaseFile(path, metadata, _tensors(path, reader), int(reader.alignment))
+    _check(base)
+    return base
+
+
+def tensors_in_file(path: Path) -> dict[str, BaseTensor]:
+    """Of a file that we wrote."""
+    return {tensor.name: tensor for tensor in _tensors(path, _Reader(path))}
+
+
+def _tensors(path: Path, reader: _Reader) -> list[BaseTensor]:
+    return [
         BaseTensor(path, each.name, each.tensor_type, tuple(each.shape.tolist()[::-1]), each.data_offset, each.n_bytes)
         for each in reader.tensors
     ]
-    base = BaseFile(path, metadata, tensors, int(reader.alignment))
-    _check(base)
-    return base
 
 
 def _value(field: gguf.ReaderField) -> GGUFValue:
@@ -140,5 +154,8 @@ def _check(base: BaseFile) -> None:
     if gguf.Keys.General.ARCHITECTURE not in base.metadata or not any(each.is_matrix for each in base.tensors):
         raise QuantplanError(f"The base {base.path} holds no model. {HOW_TO_MAKE_ONE}.")
     for tensor in base.tensors:
-        if tensor.type in FLOAT_TYPES and tensor.nbytes and any(band.isnan().any() for band in tensor.bands()):
-            raise QuantplanError(f"The base {base.path} is damaged: {tensor.name} holds NaN. {HOW_TO_MAKE_ONE}.")
+        if tensor.type in FLOAT_TYPES and tensor.nbytes and not all(band.isfinite().all() for band in tensor.bands()):
+            raise QuantplanError(
+                f"The base {base.path} is damaged: {tensor.name} holds NaN or infinity. "
+                f"{HOW_TO_MAKE_ONE}, or with bf16 if the weights are too large for f16."
+            )

@@ -1,6 +1,5 @@
 """Writes a GGUF file one tensor at a time, and knows its size beforehand."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from ...outputs.scratch import scratch_folder
 from .base_file import BaseFile, BaseTensor
 
 Types = Mapping[str, Type]  # by tensor name
@@ -35,7 +35,7 @@ class Container:
     @cached_property
     def _header_bytes(self) -> int:
         """It does not depend on the types."""
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             path = Path(folder, "header.gguf")
             self.write(path, {tensor.name: tensor.type for tensor in self.base.tensors}, ())
             return self._padded(path.stat().st_size)

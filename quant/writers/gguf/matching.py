@@ -7,7 +7,7 @@ row. ggml quantizes row by row, so each row's blocks can simply be moved to wher
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import prod
+from math import inf, prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,7 +72,7 @@ class _Index:
 
 def match(base: BaseFile, model: FloatModel) -> dict[str, list[Piece]]:
     """The pieces of each of the base's matrices; none for one that was not found. Refuses another model's base."""
-    matrices = sorted((tensor for tensor in base.tensors if tensor.is_matrix), key=_in_block_order)
+    matrices = sorted((tensor for tensor in base.tensors if tensor.is_matrix), key=in_block_order)
     sources = list(_sources(model, base, {tensor.width for tensor in matrices}))
     index = _Index(sources)
     digests = {tensor.name: digest(tensor.bands(), base.precision) for tensor in matrices}
@@ -80,7 +80,7 @@ def match(base: BaseFile, model: FloatModel) -> dict[str, list[Piece]]:
 
     sizes = {tensor.name: prod(tensor.shape) for tensor in matrices}
     if sum(size for name, size in sizes.items() if pieces[name]) < _MOST * sum(sizes.values()):
-        raise _another_model(base, "most of its weights are not this model's")
+        raise another_model(base, "most of its weights are not this model's")
     used = {piece.parameter for found in pieces.values() for piece in found}
     unused = [source for source in sources if source.parameter not in used]
     leftovers = {(source.parameter, source.layout) for source in sources if source.is_free.any()}
@@ -91,7 +91,7 @@ def match(base: BaseFile, model: FloatModel) -> dict[str, list[Piece]]:
         or (not pieces[tensor.name] and _was_trained(tensor, digests[tensor.name], unused))
     ]
     if changed:
-        raise _another_model(base, f"the weights differ in {listed(changed, 3)}")
+        raise another_model(base, f"the weights differ in {listed(changed, 3)}")
     return pieces
 
 
@@ -141,11 +141,13 @@ def _was_trained(tensor: BaseTensor, found: Digest, unused: list[_Source]) -> bo
     return bool(alike) and all(each.digest.negatives != found.negatives for each in alike)
 
 
-def _in_block_order(tensor: BaseTensor) -> list[int]:
-    return [int(number) for number in re.findall("[0-9]+", tensor.name)]
+def in_block_order(tensor: BaseTensor) -> list[float]:
+    """What is in no block comes first, apart from the last norm."""
+    numbers = [float(number) for number in re.findall("[0-9]+", tensor.name)]
+    return [inf] if tensor.name.startswith("output_norm") else numbers
 
 
-def _another_model(base: BaseFile, cause: str) -> QuantplanError:
+def another_model(base: BaseFile, cause: str) -> QuantplanError:
     return QuantplanError(
         f"The base {base.path} is another model or fine-tune, or is damaged: {cause}. "
         f"{HOW_TO_MAKE_ONE}, from the very weights that you quantize."

@@ -14,18 +14,25 @@ from torch import Tensor
 
 from analyzer import QuantplanError
 
-from ...files import replacing
+from ...evaluation import Evaluation
+from ...files import PathLike
 from ...formats.ggml.types import mxfp4_blocks
 from ...formats.layout import Layout
 from ...formats.tensor import QuantizedTensor, round_to_nearest
 from ...plans.name_patterns import named
 from ...plans.plan import Plan
+from ...rounding.rounded import QuantizedModel
+from ...rounding.side_by_side import SideBySide
+from ...rounding.working_copy import WorkingCopy
 from ...targets.llama_cpp import LlamaCpp
-from ..writer import FloatModel, QuantizedModel, Writer
+from ..writer import FileCheck, FloatModel, Writer
 from .base_file import HOW_TO_MAKE_ONE, BaseTensor, check_is_gguf, read_base
+from .check import check_file
 from .container import Container, bytes_of
+from .decoding import FileTensors
 from .matching import match
 from .tensor_types import Choice, choose
+from .vectors import match_vectors, tensors_read
 
 _ROUNDED_AGAIN = "These tensors cannot take all of our codes as they are, so plain rounding fills them in"
 _ABSENT = "No tensor of the base matches these layers, so their settings are not used"
@@ -40,23 +47,26 @@ class _Blocks(NamedTuple):
 
 
 class GgufWriter(Writer):
-    def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
-        super().__init__(path, original, base)
+    def __init__(self, path: Path, original: FloatModel, base: PathLike | None = None) -> None:
+        super().__init__(path, original)
+        self.check_setup(base=base)
         assert base
-        if path.exists() and path.samefile(base):
-            raise QuantplanError(f"{path} is the base itself. Write to another file.")
-        self.base = read_base(base)
+        self.base = read_base(Path(base))
         self.pieces = match(self.base, original)
         self.container = Container(self.base)
 
     @classmethod
-    def check_setup(cls, base: Path | None) -> None:
-        if base is None:
+    def check_setup(cls, **options: object) -> None:
+        if not (base := options.get("base")):
             raise QuantplanError(
                 "A GGUF file takes its metadata and tokenizer from a base file. "
                 f"{HOW_TO_MAKE_ONE}, and give it as --base F16.gguf."
             )
-        check_is_gguf(base)
+        check_is_gguf(Path(str(base)))
+
+    def check_model(self, model: WorkingCopy) -> None:
+        self._vectors = match_vectors(self.base, self.pieces, self.original, model.facts.graph)
+        self._tensors_read = list(tensors_read(model.facts.graph, self.original))
 
     def check(self, plan: Plan) -> None:
         target, cure = LlamaCpp(), "Make the plan with the recipe `gguf`, or one that extends it."
@@ -74,7 +84,7 @@ class GgufWriter(Writer):
     def size(self, plan: Plan) -> int:
         return self.container.size(_types(self._choices(plan)))
 
-    def write(self, model: QuantizedModel) -> list[str]:
+    def write(self, model: QuantizedModel, path: Path) -> list[str]:
         self.check(model.plan)
         choices, layers = self._choices(model.plan), self._quantized_layers(model.plan)
         notes: dict[str, list[str]] = defaultdict(list)
@@ -88,11 +98,19 @@ class GgufWriter(Writer):
                     notes[choice.note or _ROUNDED_AGAIN].append(tensor.name)
                 yield content
 
-        with replacing(self.path) as scratch:
-            self.container.write(scratch, _types(choices), contents())
+        self.container.write(path, _types(choices), contents())
         found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
         notes[_ABSENT] = [layer for parameter, layer in layers.items() if parameter not in found]
         return [f"{note}: {named(names, len(names))}." for note, names in notes.items() if names]
+
+    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
+        def decoded() -> tuple[Evaluation, list[str]]:
+            file = FileTensors(path, self.pieces, self._vectors, self.original)
+            in_float = set(self._tensors_read) - self._quantized_layers(model.plan).keys()
+            evaluation = trial.decoding(file.weight, lambda name: file.tensor(name) if name in in_float else None)
+            return evaluation, [name for name in self._tensors_read if not file.is_whole(name)]
+
+        return check_file(path, self.original.module, trial, decoded)
 
     def _quantized_layers(self, plan: Plan) -> dict[str, str]:
         """By parameter. A tied one goes by its first name, and its layers have one setting."""
@@ -139,8 +157,7 @@ def _types(choices: dict[str, Choice]) -> dict[str, Type]:
 
 
 def _layer_blocks(model: QuantizedModel, layer: str) -> _Blocks:
-    (tensor,) = model.weights(layer).values()
-    return _blocks(tensor.to("cpu"))
+    return _blocks(model.only_weight(layer).to("cpu"))
 
 
 def _blocks(tensor: QuantizedTensor) -> _Blocks:

@@ -8,6 +8,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from analyzer.errors import raise_if_out_of_memory
+
 from ...evaluation.numbers import energy, squared_gap
 from .signature import Signature
 
@@ -126,7 +128,8 @@ def attempt(function: Function, tensors: list[Tensor]) -> tuple[Tensor, ...] | N
     """None if the code refuses these sizes."""
     try:
         return function([tensor.clone() for tensor in tensors])
-    except (RuntimeError, ValueError, AssertionError, IndexError):
+    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        raise_if_out_of_memory(error)
         return None
 
 

@@ -1,7 +1,6 @@
 """Runs an exported file or folder, and measures it against the float model."""
 
 import statistics
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +12,10 @@ from torch import Tensor, nn
 from analyzer.capture.inputs import Arguments, read_example, sample_count, tensors_in
 from analyzer.errors import listed
 
-from ...evaluation import Distance, Evaluation, evaluate
+from ...evaluation import Evaluation, MetricChoice, evaluate
+from ...evaluation.whole_models import compare_models
 from ...files import PathLike
+from ...outputs.scratch import scratch_folder
 from ...plans.plan import Plan
 from .decoding import Decoder, has_cache
 from .files import Settings, write_model
@@ -59,7 +60,7 @@ class Stopwatch:
 
     def __init__(self, model: nn.Module, example: Any, like: Opened) -> None:
         self._model = model
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             export_float(model, example, reference := Path(folder, "float"), _settings_of(like))
             self.float_size, self._float = size_of(reference), opened(reference)
         self.tokens = _tokens_to_generate(model) if isinstance(self._float, Decoder) else 0
@@ -80,14 +81,17 @@ def check_export(
     plan: Plan,
     example: Any,
     batches: Sequence[Any],
-    metric: str | Distance = "auto",
+    metric: MetricChoice,
     stopwatch: Stopwatch | None = None,
 ) -> Check:
     """`model` is the float model that was prepared with `plan`. A `stopwatch` from tuning saves exporting it again."""
     runner = opened(path)
     settings = _settings_of(runner)
     calls = calls_for(runner, model, batches)
-    fidelity = evaluate(Selection(model, settings.outputs) if settings.outputs else model, runner, calls, metric)
+    if settings.outputs:  # they are not those that the model's graph ends in
+        fidelity = evaluate(Selection(model, settings.outputs), runner, calls, metric.wanted)
+    else:
+        fidelity = compare_models(model, runner, calls, metric)
     stopwatch = stopwatch or Stopwatch(model, example, runner)
     time, seconds = stopwatch.time(runner, calls)
     planned, integer = [name for name, layer in plan.layers.items() if layer.quantized], integer_layers(path)

@@ -10,9 +10,12 @@ from analyzer import QuantplanError
 from analyzer.errors import listed
 
 from ...extras import require
-from ...files import PathLike, check_writable
+from ...files import PathLike
+from ...outputs.destination import FileDestination, FolderDestination
+from ...outputs.staging import writing
 from ...plans.plan import Plan
 from ...targets.onnxruntime import missing_form
+from .. import FILE_FORMATS
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,24 +39,32 @@ def export_onnx(
     """
     from analyzer.capture.inputs import read_example
 
-    from ...runtime.quantization import quantization_of
+    from ...rounding.rounded import QuantizedModel
 
-    quantization = quantization_of(prepared)
-    check_exportable(quantization.plan)
-    check_writable(path)
-    quantization.check_calibrated()
+    require_libraries()
+    model = QuantizedModel.of(prepared)
+    check_exportable(model.plan)
+    as_folder = as_folder or Path(path).is_dir()
+    destination = FolderDestination(path, FILE_FORMATS["onnx"].folder_names) if as_folder else FileDestination(path)
+    model.quantization.check_calibrated()
 
     from .files import Settings, write_model
 
-    settings = Settings(dynamic_axes or {}, outputs, as_folder or Path(path).is_dir())
-    for note in write_model(quantization.model, read_example(example, to_inputs), Path(path), settings):
-        warnings.warn(note, stacklevel=2)
+    call, settings = read_example(example, to_inputs), Settings(dynamic_axes or {}, outputs, as_folder)
+    with destination.opened(), writing(path):
+        notes = write_model(model.quantization.model, call, destination.staged, settings, model.weights)
+        destination.commit()
+    for note in notes:
+        warnings.warn(note.replace("{path}", str(path)), stacklevel=2)
+
+
+def require_libraries() -> None:
+    for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
+        require(module, "onnx")
 
 
 def check_exportable(plan: Plan) -> None:
     """Refuses, by layer, what ONNX cannot express."""
-    for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
-        require(module, "onnx")
     refused: dict[str | None, list[str]] = defaultdict(list)
     for record in plan.transforms:
         if record.name == "to_nhwc":

@@ -1,9 +1,7 @@
-"""Traces a model, lowers it, runs the example through the result, and only then puts the files in place."""
+"""Traces a model, lowers it, saves it, and runs the example through each file."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -12,13 +10,13 @@ from torch import nn
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments
-from analyzer.errors import brief, listed
+from analyzer.errors import brief, listed, raise_if_out_of_memory
 
-from ...files import replacing, replacing_files
+from ...rounding.spool import Weights
 from ...runtime.quantization import find_quantization
 from .generation import NoCache, generates, signatures_of
 from .lowering import lower
-from .names import FILES, LIMITS_KEY, MODEL, SETTINGS_KEY
+from .names import LIMITS_KEY, MODEL, SETTINGS_KEY
 from .respelling import pool_globally
 from .session import Session
 from .signature import SUBMODULE, DynamicAxes, Signature, signature_of
@@ -43,46 +41,54 @@ class Settings:
         return replace(settings, dynamic_axes=axes)
 
 
-def write_model(model: nn.Module, call: Arguments, path: Path, settings: Settings) -> list[str]:
-    """`model` is a prepared model or a float one. Returns what the user should know of the result."""
+def write_model(
+    model: nn.Module, call: Arguments, path: Path, settings: Settings, weights: Weights | None = None
+) -> list[str]:
+    """`model` is a float one, or a prepared one with its `weights`.
+
+    Returns what the user should know of the result, with `{path}` for its name.
+    """
     model = in_float32(model)
-    call = call.for_model(model)
-    with _staged(path, settings.as_folder) as file:
-        write = _write_with_cache if settings.as_folder and generates(model) else _write_whole
-        notes = write(model, call, file, settings)
-        for name, attribute in _CONFIGS.items() if settings.as_folder else ():
-            if hasattr(config := getattr(model, attribute, None), "to_json_file"):
-                config.to_json_file(file.with_name(name))  # type: ignore[union-attr]
-    return [note.replace("{path}", str(path)) for note in notes]
+    file = path / MODEL if settings.as_folder else path
+    file.parent.mkdir(exist_ok=True)
+    write = _write_with_cache if settings.as_folder and generates(model) else _write_whole
+    notes = write(model, call.for_model(model), file, settings, weights or {})
+    for name, attribute in _CONFIGS.items():
+        if settings.as_folder and hasattr(config := getattr(model, attribute, None), "to_json_file"):
+            config.to_json_file(path / name)  # type: ignore[union-attr]
+    return notes
 
 
-def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: Settings) -> list[str]:
+def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: Settings, weights: Weights) -> list[str]:
     if settings.dynamic_axes or settings.outputs:
         raise QuantplanError("A model with a cache has fixed inputs and outputs. To choose them, write one file.")
     try:
         signatures = signatures_of(model, call)
         traced = {name: trace(model, signature) for name, signature in signatures.items()}
     except (NoCache, ExportError) as error:
+        raise_if_out_of_memory(error)
         note = f"{{path}} has no cache, so generating from it reads every token again at each step: {error.cause}."
-        return [note, *_write_whole(model, call, file, replace(settings, as_folder=False))]
+        return [note, *_write_whole(model, call, file, replace(settings, as_folder=False), weights)]
     for name, signature in signatures.items():
-        _save(traced[name], signature, file.with_name(name), settings)
+        _save(traced[name], signature, file.with_name(name), settings, weights)
     return []
 
 
-def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settings) -> list[str]:
+def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settings, weights: Weights) -> list[str]:
     signature = signature_of(model, call, settings.dynamic_axes, settings.outputs)
     try:
         traced = trace(model, signature, tries_sizes=True)
     except ExportError as error:
+        raise_if_out_of_memory(error)
         heads = _heads(model)
         if settings.outputs or not heads:
             raise
-        notes = _write_whole(model, call, file, replace(settings, outputs=[SUBMODULE + name for name in heads]))
+        at_heads = replace(settings, outputs=[SUBMODULE + name for name in heads])
+        notes = _write_whole(model, call, file, at_heads, weights)
         cut = f"torch cannot export the code after the model's heads ({error.cause}), so {{path}} is cut there."
         return [f"{cut} Its outputs are the results of {listed(heads)}. Decode them yourself.", *notes]
     _check_declared(traced.model, signature)
-    _save(traced, signature, file, settings)
+    _save(traced, signature, file, settings, weights)
     return list(_size_notes(traced, signature))
 
 
@@ -115,11 +121,11 @@ def _size_notes(traced: Traced, signature: Signature) -> Iterator[str]:
         yield f"The model's code takes another path for {sizes}, so {{path}} is wrong there, and at like sizes. {cure}"
 
 
-def _save(traced: Traced, signature: Signature, file: Path, settings: Settings) -> None:
+def _save(traced: Traced, signature: Signature, file: Path, settings: Settings, weights: Weights) -> None:
     model = traced.model
     pool_globally(model.graph)
     if traced.marks:
-        lower(model, traced.marks)
+        lower(model, traced.marks, weights)
     model.metadata_props[SETTINGS_KEY] = json.dumps(asdict(settings), default=list)
     if traced.limits:
         model.metadata_props[LIMITS_KEY] = " and ".join(traced.limits)
@@ -140,19 +146,3 @@ def _save(traced: Traced, signature: Signature, file: Path, settings: Settings) 
                 f"The exported model gives {name} the shape {list(found.shape)}, not {list(expected.shape)}, so "
                 f"nothing was written. {_CURE}"
             )
-
-
-@contextmanager
-def _staged(path: Path, as_folder: bool) -> Iterator[Path]:
-    """Where to write the file, or a folder's only file. Nothing is in place until the block succeeds."""
-    if not as_folder:
-        with replacing(path) as file:
-            yield file
-            if (weights := file.with_name(f"{file.name}.data")).exists():
-                os.replace(weights, path.resolve().with_name(weights.name))
-        return
-    with replacing_files(path) as folder:
-        yield folder / MODEL
-        for name in FILES:  # so that no file of an earlier model stays beside the new ones
-            (path / name).unlink(missing_ok=True)
-            (path / f"{name}.data").unlink(missing_ok=True)

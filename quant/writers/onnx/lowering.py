@@ -7,16 +7,18 @@ integer kernel for. Any other reader gets the dequantized tensor, so the file is
 import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
 from onnx.reference import ReferenceEvaluator
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from analyzer import QuantplanError
 
+from ...formats.tensor import QuantizedTensor
+from ...rounding.spool import Weights
 from . import editor
 from .activations import Quantized, balance_of, dequantize, quantize, static_grid
 from .editor import GraphEditor, constant_of
@@ -34,13 +36,14 @@ _MAX_BIAS_CODE = 2**30
 class _Weight:
     """Each element is `codes * scales`, divided by the balance if there is one."""
 
-    mark: WeightMark
+    layer: str
+    tensor: QuantizedTensor
     codes: np.ndarray
     scales: np.ndarray  # of the same shape
 
     @property
     def bits(self) -> int:
-        return self.mark.quantizer.spec.bits
+        return self.tensor.spec.bits
 
     def scales_along(self, axis: int) -> np.ndarray | None:
         """One for each index of this axis, if there are no more than that."""
@@ -50,8 +53,8 @@ class _Weight:
         return first.flatten() if (rows == first).all() else None
 
 
-def lower(model: ir.Model, marks: list[Mark]) -> None:
-    lowering = _Lowering(model.graph, marks)
+def lower(model: ir.Model, marks: list[Mark], rounded: Weights) -> None:
+    lowering = _Lowering(model.graph, marks, rounded)
     lowering.rewrite_kernels()
     RemoveUnusedNodesPass()(model)
     lowering.rewrite_other_marks()
@@ -64,8 +67,9 @@ def lower(model: ir.Model, marks: list[Mark]) -> None:
 
 
 class _Lowering:
-    def __init__(self, graph: ir.Graph, marks: list[Mark]) -> None:
+    def __init__(self, graph: ir.Graph, marks: list[Mark], rounded: Weights) -> None:
         self.graph, self.marks, self.op = graph, marks, GraphEditor(graph)
+        self._rounded = cache(lambda name: rounded[name].to("cpu"))
         self.names: dict[str, list[str]] = defaultdict(list)
         self._weights: dict[ir.Value | None, _Weight] = {}
         self._quantized: dict[Any, Quantized] = {}
@@ -75,7 +79,7 @@ class _Lowering:
         for node in list(self.graph):
             self.op.before = node
             if isinstance(mark := self._mark(node.outputs[0]), WeightMark):
-                self._weights[node.outputs[0]] = _as_stored(mark)
+                self._weights[node.outputs[0]] = _as_stored(mark.layer, self._rounded(mark.name))
             elif node.op_type in _MOVES and node.inputs[0] in self._weights:
                 self._follow(node)
             elif node.op_type in rewrites:
@@ -110,7 +114,7 @@ class _Lowering:
         return self._quantized[source, mark]
 
     def _codes(self, weight: _Weight, as_bytes: bool = True) -> ir.Value:
-        layer = weight.mark.layer
+        layer = weight.layer
         value = self.op.codes(weight.codes, weight.bits, f"{layer}.codes")
         if as_bytes and weight.bits != 8:
             value = self.op("Cast", value, to=ir.DataType.INT8)  # done once, when the file is loaded
@@ -123,11 +127,11 @@ class _Lowering:
         Without VNNI, x86 multiplies uint8 by int8 in pairs whose sum saturates at 16 bits. uint8 by uint8 is exact,
         and slower there, so wide codes are shifted to uint8 when the file is loaded.
         """
-        if weight.bits < 8 or weight.mark.quantizer.spec.is_reduced:
+        if weight.bits < 8 or weight.tensor.spec.is_reduced:
             return self._codes(weight), np.int8(0)
         octets = self.op("Cast", self._codes(weight), to=ir.DataType.UINT8)
         shifted = self.op("BitwiseXor", octets, zero := np.uint8(128))
-        self.names[weight.mark.layer][-1] = str(shifted.name)
+        self.names[weight.layer][-1] = str(shifted.name)
         return shifted, zero
 
     def _follow(self, node: ir.Node) -> None:
@@ -138,7 +142,7 @@ class _Lowering:
             run = ReferenceEvaluator(ir.to_proto(node), opsets={"": OPSET}).run
             moved = (run(None, {node.inputs[0].name: each, **others}) for each in (weight.codes, weight.scales))  # type: ignore
             for value, codes, scales in zip(node.outputs, *moved, strict=True):
-                self._weights[value] = _Weight(weight.mark, codes, scales)
+                self._weights[value] = replace(weight, codes=codes, scales=scales)
 
     def _product(self, node: ir.Node) -> None:
         op, weight, given = self.op, self._weights.get(node.inputs[1]), self._input(node.inputs[0])
@@ -147,8 +151,8 @@ class _Lowering:
         if weight is None or weight.codes.ndim != 2 or not is_plain:
             return
         if settings.get("transB"):
-            weight = _Weight(weight.mark, weight.codes.T, weight.scales.T)
-        scales, balance = weight.scales_along(1), weight.mark.quantizer.balance
+            weight = replace(weight, codes=weight.codes.T, scales=weight.scales.T)
+        scales, balance = weight.scales_along(1), weight.tensor.balance
         if given and scales is not None and (balance is None) == (given[1].quantizer.balance is None):
             result = self._integer_product(self._quantize(*given), weight, scales)
         elif balance is None and (matrix := self._dequantized_matrix(weight, scales)):
@@ -176,7 +180,7 @@ class _Lowering:
         """In the layout for which ONNX Runtime has a kernel that reads packed weights."""
         if scales is not None:
             return self.op("DequantizeLinear", self._codes(weight, as_bytes=False), scales, axis=1)
-        size = weight.mark.quantizer.spec.group_size or 1
+        size = weight.tensor.spec.group_size or 1
         blocks = weight.scales[::size]
         if size == 1 or not np.array_equal(blocks.repeat(size, 0)[: len(weight.scales)], weight.scales):
             return None
@@ -209,39 +213,36 @@ class _Lowering:
         op, weight, indices = self.op, self._weights.get(node.inputs[0]), node.inputs[1]
         if weight is None or weight.codes.ndim != 2 or node.attributes.get_int("axis", 0) != 0:
             return
-        scales, quantizer = weight.scales_along(0), weight.mark.quantizer
-        is_table = quantizer.layout.summed_axes == (1,) and weight.codes.shape == quantizer.layout.shape
-        if quantizer.balance is not None or (scales is None and not is_table):
+        scales, tensor = weight.scales_along(0), weight.tensor
+        is_table = tensor.layout.summed_axes == (1,) and weight.codes.shape == tensor.layout.shape
+        if tensor.balance is not None or (scales is None and not is_table):
             return
         rows = op("Gather", self._codes(weight), indices)
         if scales is not None:
             result = op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), op("Gather", scales[:, None], indices))
         else:
-            blocks = op("Gather", quantizer.scales["scale"].float().numpy(), indices)
-            result = op("DequantizeLinear", rows, blocks, axis=-1, block_size=quantizer.spec.group_size)
+            blocks = op("Gather", tensor.scales["scale"].float().numpy(), indices)
+            result = op("DequantizeLinear", rows, blocks, axis=-1, block_size=tensor.spec.group_size)
         editor.replace(node.outputs[0], result)
 
-    @torch.no_grad()
     def _dequantized(self, mark: WeightMark) -> ir.Value:
-        op, quantizer, layout = self.op, mark.quantizer, mark.quantizer.layout
-        tensor = quantizer.tensor(mark.weight)
+        op, tensor = self.op, self._rounded(mark.name)
+        layout = tensor.layout
         codes, scale = tensor.codes.numpy(), tensor.grid.scale.numpy()
-        stored = self._codes(_Weight(mark, codes, scale), as_bytes=False)
+        stored = self._codes(_Weight(mark.layer, tensor, codes, scale), as_bytes=False)
         if scale.shape[1] > 1:
-            rows = op("DequantizeLinear", stored, scale, axis=1, block_size=quantizer.spec.group_size)
+            rows = op("DequantizeLinear", stored, scale, axis=1, block_size=tensor.spec.group_size)
         else:
             rows = op("DequantizeLinear", stored, scale.squeeze(), axis=0)
-        if quantizer.balance is not None:
-            rows = op("Div", rows, quantizer.balance.numpy())
+        if tensor.balance is not None:
+            rows = op("Div", rows, tensor.balance.numpy())
         moved = op("Reshape", rows, [layout.blocked[axis] for axis in layout.order])
         return op("Reshape", op("Transpose", moved, perm=np.argsort(layout.order).tolist()), list(layout.shape))
 
 
-@torch.no_grad()
-def _as_stored(mark: WeightMark) -> _Weight:
-    tensor = mark.quantizer.tensor(mark.weight)
+def _as_stored(layer: str, tensor: QuantizedTensor) -> _Weight:
     scales = tensor.grid.spread(tensor.spec.group_size, tensor.layout.width).scale.expand(tensor.codes.shape)
-    return _Weight(mark, tensor.layout.stored(tensor.codes).numpy(), tensor.layout.stored(scales).numpy())
+    return _Weight(layer, tensor, tensor.layout.stored(tensor.codes).numpy(), tensor.layout.stored(scales).numpy())
 
 
 def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | None:

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from ...execution.interceptor import Call
 from ...runtime.quantization import PreparedLayer, Quantization, Tap, find_quantization
-from ...runtime.quantizers import ActivationQuantizer, WeightQuantizer
+from ...runtime.quantizers import ActivationQuantizer
 from ...runtime.runners import Runner, running
 
 
 class WeightMark(NamedTuple):
     layer: str
-    quantizer: WeightQuantizer
-    weight: Tensor
+    name: str  # of its rounded weight
 
 
 class ActivationMark(NamedTuple):
@@ -48,16 +47,12 @@ class Marking(Runner):
         super().__init__(quantization)
         self.sees_outputs = True
         self.marks: list[Mark] = []
-        # While it is traced, the model holds stand-ins for its tensors.
-        self._weights = {
-            n: quantization.parameter_of(n) for layer in quantization.layers.values() for n in layer.weights
-        }
         self._ready = {each for each in quantization.quantizers if getattr(each, "is_ready", False)}
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
         if name not in layer.weights:
             return weight
-        return self._marked(weight, WeightMark(layer.name, layer.weights[name], self._weights[name]))
+        return self._marked(weight, WeightMark(layer.name, self.quantization.stored_names[layer.weights[name]]))
 
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
         if tap.quantizer is None or tap.quantizer not in self._ready:

@@ -1,5 +1,7 @@
 """The names of files and tensors in a folder, which are Optimum's, and the keys of a file's metadata."""
 
+from ...outputs.declarations import ONNX_SETTINGS_KEY
+
 MODEL = "model.onnx"
 ENCODER = "encoder_model.onnx"
 DECODER = "decoder_model.onnx"
@@ -11,4 +13,4 @@ ENCODER_MASK = "encoder_attention_mask"
 
 WEIGHTS_KEY = "quantplan.weights"  # for each layer, the names of its integer weights
 LIMITS_KEY = "quantplan.limits"  # the sizes for which the file is right
-SETTINGS_KEY = "quantplan.settings"  # the dynamic axes and outputs that it was exported with
+SETTINGS_KEY = ONNX_SETTINGS_KEY  # the dynamic axes and outputs that it was exported with

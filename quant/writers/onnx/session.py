@@ -1,7 +1,6 @@
 """Runs an ONNX file on ONNX Runtime's CPU provider, and asks the runtime what it made of the file."""
 
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from analyzer.capture.inputs import tensors_in
 
 from ...extras import require
 from ...files import PathLike
+from ...outputs.scratch import scratch_folder
 from .names import FILES, WEIGHTS_KEY
 
 _INTEGER_KERNELS = {
@@ -51,7 +51,7 @@ def integer_layers(path: PathLike) -> set[str]:
     """The layers that this machine's runtime puts on integer kernels, read from the graphs that it optimized."""
     integer: dict[str, bool] = {}
     for file in files_of(path):
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             optimized = str(Path(folder, "optimized.onnx"))
             metadata = _open(file, {"optimized_model_filepath": optimized}).get_modelmeta().custom_metadata_map
             nodes = require("onnx", "onnx").load(optimized, load_external_data=False).graph.node
@@ -64,7 +64,7 @@ def integer_layers(path: PathLike) -> set[str]:
 
 def time_by_operator(path: PathLike, call: Callable[[Session], object]) -> dict[str, float]:
     """Each operator's share of the file's time, the largest first."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         session = Session(path, enable_profiling=True, profile_file_prefix=str(Path(folder, "profile")))
         for _ in range(_PROFILED_RUNS):
             call(session)

@@ -1,6 +1,5 @@
 """What one ONNX file computes: its inputs, their free axes, and its outputs."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from analyzer.capture.inputs import Arguments, tensors_in
 from analyzer.errors import suggest
 
 from ...evaluation.outputs import Outputs, outputs_of
+from ...execution.batches import without_cache
 
 EVERY_INPUT = "*"
 SUBMODULE = "module:"  # before a name that an output of the model has too
@@ -100,8 +100,7 @@ def signature_of(
     """The model's own: the example's tensors in, and no cache out."""
     if outputs is not None and (isinstance(outputs, str) or not outputs):
         raise QuantplanError("`outputs` is a list with at least one name, such as ['logits'].")
-    if "use_cache" in inspect.signature(model.forward).parameters and hasattr(model, "config"):
-        call = Arguments(call.args, {"use_cache": False, **call.kwargs})
+    call = without_cache(model, call)
     selection = Selection(model, outputs and list(dict.fromkeys(outputs)), stops_early=True)
 
     def function(tensors: list[Tensor]) -> Outputs:

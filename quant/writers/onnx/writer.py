@@ -1,6 +1,5 @@
-"""ONNX files, which `quant.onnx` makes from the whole prepared model."""
+"""The writer of ONNX files. torch's exporter needs the whole model in memory."""
 
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -10,10 +9,13 @@ from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.errors import listed
 
-from ...evaluation import Distance
+from ...extras import require
+from ...outputs.scratch import scratch_folder
 from ...plans.plan import Plan
-from ..writer import FloatModel, QuantizedModel, RuntimeCheck, Writer
-from .export import check_exportable
+from ...rounding.rounded import QuantizedModel
+from ...rounding.side_by_side import SideBySide
+from ..writer import FileCheck, FloatModel, Writer
+from .export import check_exportable, require_libraries
 
 if TYPE_CHECKING:
     from .check import Stopwatch
@@ -25,15 +27,21 @@ class OnnxWriter(Writer):
     streams = False
     can_time = True
 
-    def __init__(self, path: Path, original: FloatModel, base: Path | None = None) -> None:
-        super().__init__(path, original, base)
+    def __init__(
+        self,
+        path: Path,
+        original: FloatModel,
+        dynamic_axes: Mapping[str, Iterable[int]] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(path, original)
         self._as_folder = path.suffix.lower() != ".onnx"
-        self._dynamic_axes: Mapping[str, Iterable[int]] = {}
-        self._outputs: Sequence[str] | None = None
+        self._dynamic_axes, self._outputs = dynamic_axes or {}, outputs
         self._stopwatch: Stopwatch | None = None
 
-    def declare(self, dynamic_axes: Mapping[str, Iterable[int]] | None, outputs: Sequence[str] | None) -> None:
-        self._dynamic_axes, self._outputs = dynamic_axes or {}, outputs
+    @classmethod
+    def check_setup(cls, **options: object) -> None:
+        require_libraries()
 
     def check(self, plan: Plan) -> None:
         check_exportable(plan)
@@ -41,7 +49,7 @@ class OnnxWriter(Writer):
     def takes_all(self, batches: Sequence[Arguments]) -> bool:
         return len(set(map(self._image_sizes, batches))) <= 1
 
-    def example_for(self, example: Arguments, batches: Sequence[Arguments]) -> Arguments:
+    def fit_inputs(self, example: Arguments, batches: Sequence[Arguments]) -> None:
         """The file fixes the size of images, and a preprocessor's may not be the config's."""
         own, found = self._image_sizes(example), list(dict.fromkeys(map(self._image_sizes, batches)))
         if len(found) > 1:
@@ -49,10 +57,10 @@ class OnnxWriter(Writer):
                 f"An ONNX file takes images of one size, but the data has {listed(found, 3)}. "
                 "Resize them, or free their size with --dynamic-axes."
             )
-        if not found or found[0] == own:
-            return example
-        rows = sample_count(example)  # a detector's file takes only as many images as its example has
-        return batches[0].map(itemgetter(slice(rows))) if sample_count(batches[0]) > rows else batches[0]
+        self._example = example
+        if found and found[0] != own:
+            rows = sample_count(example)  # a detector's file takes only as many images as its example has
+            self._example = batches[0].map(itemgetter(slice(rows))) if sample_count(batches[0]) > rows else batches[0]
 
     def _image_sizes(self, batch: Arguments) -> str:
         """With a question mark for each free axis."""
@@ -79,39 +87,36 @@ class OnnxWriter(Writer):
         is_split = self._as_folder and getattr(getattr(module, "config", None), "is_encoder_decoder", False)
         return (plan.totals.bytes_after + extras) * (3 if is_split else 1)
 
-    def write(self, model: QuantizedModel) -> list[str]:
-        self._plan, self._example = model.plan, model.example
-        return self._export(model, self.path)
+    def write(self, model: QuantizedModel, path: Path) -> list[str]:
+        from .files import Settings, write_model
 
-    def written_size(self) -> int:
+        model.quantization.check_calibrated()
+        marked, settings = model.quantization.model, Settings(self._dynamic_axes, self._outputs, self._as_folder)
+        with model.store.loaded(name for name, _ in marked.named_parameters()):
+            notes = write_model(marked, self._example, path, settings, model.weights)
+        return [note.replace("{path}", str(self.path)) for note in notes]
+
+    def written_size(self, path: Path) -> int:
         from .check import size_of
 
-        return size_of(self.path)
+        return size_of(path)
 
-    def measure(self, batches: Sequence[Arguments], metric: str | Distance) -> RuntimeCheck:
+    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
         from .check import check_export
 
         module = self.original.module
-        check = check_export(self.path, module, self._plan, self._example, batches, metric, self._stopwatch)
+        check = check_export(path, module, model.plan, self._example, trial.batches, trial.metric, self._stopwatch)
         figures = {"time": check.time}
         if check.seconds_per_token:
             figures["seconds_per_token"] = check.seconds_per_token
-        return RuntimeCheck(check.fidelity, check.float_size, figures, check.rows(), check.warnings)
+        method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
+        return FileCheck(check.fidelity, method, check.warnings, check.float_size, figures, check.rows())
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
         from .check import Stopwatch, opened
 
-        with tempfile.TemporaryDirectory() as folder:
-            self._export(model, path := Path(folder, "trial"))
-            runner = opened(path)
-            self._stopwatch = self._stopwatch or Stopwatch(self.original.module, model.example, runner)
+        with scratch_folder() as folder:
+            self.write(model, folder / "trial")
+            runner = opened(folder / "trial")
+            self._stopwatch = self._stopwatch or Stopwatch(self.original.module, self._example, runner)
             return self._stopwatch.time(runner, batches)[0]
-
-    def _export(self, model: QuantizedModel, path: Path) -> list[str]:
-        from .files import Settings, write_model
-
-        assert model.example
-        settings = Settings(self._dynamic_axes, self._outputs, self._as_folder)
-        with model.prepared() as prepared:
-            model.quantization.check_calibrated()
-            return write_model(prepared, model.example, path, settings)

@@ -1,0 +1,60 @@
+"""The figures and the verdict of a comparison."""
+
+from dataclasses import asdict, dataclass
+from math import isfinite
+
+from .judge import Verdict
+
+# Each figure's line. The counts appear in the lines of their shares.
+_LINES = {
+    "agreement": "{agreement:.1%}",
+    "pixel agreement": "{pixel agreement:.1%} of {pixels:,.0f} pixels",
+    "KL": "{KL:.3g} nats per prediction",
+    "cosine": "{cosine:.4f}",
+    "matched": "{matched:.1%} of {detections:,.0f} confident detections",
+    "new detections": "{new detections:,.0f}",
+    "IoU": "{IoU:.3f} on average",
+    "score shift": "{score shift:.3f} on average",
+}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metric: str
+    why: str  # that metric was chosen
+    damage: float  # lower is better
+    verdict: Verdict  # "unknown" where no metric that fits had anything to judge
+    figures: dict[str, float]  # the task's own, such as agreement, KL, cosine or IoU
+    errors: dict[str, float]  # by output: relative, in the Euclidean norm. Detections have none.
+    warnings: list[str]
+
+    @property
+    def has_collapsed(self) -> bool:
+        return self.verdict == "collapsed"
+
+    def to_dict(self) -> dict[str, object]:
+        """Plain data for JSON, which has no NaN: a figure that is not finite is None."""
+        tables = {"figures": self.figures, "errors": self.errors}
+        return asdict(self) | {
+            key: {name: value if isfinite(value) else None for name, value in table.items()}
+            for key, table in tables.items()
+        }
+
+    def rows(self) -> dict[str, str]:
+        """The figures in words, by label."""
+        rows = {"judged by": f"{self.metric}, as {self.why}"}
+        rows |= {name: line.format_map(self.figures) for name, line in _LINES.items() if name in self.figures}
+        if "predictions" in self.figures:
+            rows["agreement"] += f" of {self.figures['predictions']:,.0f} predictions"
+        if self.metric not in rows:
+            rows["damage"] = f"{self.damage:.3g}"
+        if self.errors:
+            first, *others = self.errors
+            rows["output error"] = f"{self.errors[first]:.2%} against the float model"
+            if others:
+                worst = max(others, key=self.errors.__getitem__)
+                rows["other outputs"] = f"at worst {self.errors[worst]:.2%}, in {worst}"
+        return rows
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"{label:17}{text}" for label, text in self.rows().items()), *self.warnings])

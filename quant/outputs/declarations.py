@@ -1,0 +1,57 @@
+"""Which files an earlier result of ours declares as its own. No other file is ever replaced or removed."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+PLAN, CHECKPOINT = "plan.yaml", "quantized.safetensors"
+MANIFEST = ".quantplan.json"
+ONNX_SETTINGS_KEY = "quantplan.settings"
+
+_HEAD_BYTES = 2**20
+_MAX_PLAN_BYTES = 2**26
+
+
+def declared_in(folder: Path) -> set[str]:
+    """Our own format always has the same two files. Any other lists its files, and loses those that were changed."""
+    declared = {CHECKPOINT, PLAN} if b'"quantplan-model/' in _head(folder / CHECKPOINT) else set()
+    try:
+        marks = dict(json.loads(_head(folder / MANIFEST))["files"])
+    except (ValueError, KeyError, TypeError):  # there is none, or it is not ours
+        return declared
+    return declared | {MANIFEST} | {name for name in os.listdir(folder) if marks.get(name) == _mark(folder / name)}
+
+
+def declare_all_in(folder: Path) -> None:
+    names = sorted(os.listdir(folder))
+    if not declared_in(folder).issuperset(names):
+        (folder / MANIFEST).write_text(json.dumps({"files": {name: _mark(folder / name) for name in names}}, indent=2))
+
+
+def signed(plan: bytes, result: str) -> bytes:
+    """A plan that lies beside a single file ends with a comment that ties it to that file's name."""
+    checksum = zlib.crc32(os.fsencode(result) + plan)
+    return plan + b"# quantplan replaces this plan along with its result, unless it was edited (%08x).\n" % checksum
+
+
+def is_plan_of(path: Path, result: str) -> bool:
+    text = _head(path, _MAX_PLAN_BYTES)
+    return text == signed(text[: text.rfind(b"\n", 0, -1) + 1], result)
+
+
+def is_data_of(path: Path, result: Path) -> bool:
+    """Whether an ONNX file of ours keeps its weights there. Such a file has little else, and its metadata last."""
+    text = _head(result, _MAX_PLAN_BYTES) if os.path.isfile(path) else b""
+    return ONNX_SETTINGS_KEY.encode() in text and os.fsencode(path.name) in text
+
+
+def _mark(path: Path) -> str:
+    return f"{path.stat().st_size} {zlib.crc32(_head(path)):08x}" if os.path.isfile(path) else ""
+
+
+def _head(path: Path, count: int = _HEAD_BYTES) -> bytes:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(count)

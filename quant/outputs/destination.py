@@ -1,0 +1,180 @@
+"""Where a quantized model goes. It is written and checked in a hidden folder, and only then put in place."""
+
+import filecmp
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from glob import escape
+from itertools import count
+from pathlib import Path
+
+from analyzer import QuantplanError
+from analyzer.errors import listed
+
+from ..files import PathLike
+from .declarations import MANIFEST, PLAN, declare_all_in, declared_in, is_data_of, is_plan_of, signed
+from .guard import check_writable
+from .scratch import Busy, owned, remove_if_dead, uninterrupted
+from .staging import put_in_place, writing
+
+
+class Destination(ABC):
+    """Refuses at once a path at which the result would harm a file that no earlier result of ours declared."""
+
+    home: Path  # the folder that gets the files
+    plan_path: Path
+
+    def __init__(self, path: PathLike) -> None:
+        check_writable(path)
+        self.path, self._target = Path(path), Path(path).resolve()
+        hidden = f".{self._target.name}.quantplan"
+        self._beside = self._target.parent / hidden
+        # A folder that exists may be on another disk than its parent.
+        self.workspace = self._target / hidden if self._target.is_dir() else self._beside
+        self._stage = self.workspace / "result"
+
+    @property
+    @abstractmethod
+    def staged(self) -> Path:
+        """What to write instead of `path`."""
+
+    @abstractmethod
+    def stage_plan(self, text: str, is_new: bool) -> bool:
+        """Returns whether the plan will be kept with the result."""
+
+    @abstractmethod
+    def _declared(self) -> set[str]:
+        """The names in `home` that belong to the earlier result."""
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Makes the workspace, which no other run can then have. Only Ctrl-C and SIGKILL leave it behind."""
+        with ExitStack() as stack:
+            with writing(self.path):
+                if self.workspace != self._beside:
+                    remove_if_dead(self._beside)
+                try:
+                    stack.enter_context(owned(self.workspace, outlives=(KeyboardInterrupt,)))
+                except Busy:
+                    raise QuantplanError(f"Another run is writing {self.path}. Wait, or choose another path.") from None
+                shutil.rmtree(self._stage, ignore_errors=True)
+                self._stage.mkdir()
+            stack.callback(shutil.rmtree, self._stage, ignore_errors=True)
+            yield
+
+    def claim(self, patterns: Iterable[str]) -> None:
+        """Refuses the files that have such names and are someone else's."""
+        declared = self._declared()
+        found = sorted({path.name for pattern in patterns for path in self.home.glob(pattern)})
+        if foreign := [name for name in found if name not in declared]:
+            raise QuantplanError(
+                f"Cannot write {self.path}: {self.home} holds {listed(foreign, 3)}, which quantplan did not write, or "
+                "which has changed since. Choose another path, or move that away."
+            )
+        for name in declared:
+            check_writable(self.home / name)
+
+    def claim_copies(self, files: Iterable[Path]) -> None:
+        """Of files that will come into `home` as they are. An equal one that is there loses nothing."""
+        self.claim(escape(file.name) for file in files if not _are_equal(file, self.home / file.name))
+
+    def commit(self) -> None:
+        """The staged files take the place of the earlier result, and nothing of that stays."""
+        with writing(self.path), uninterrupted():
+            if not self.home.exists():
+                os.replace(self._stage, self.home)
+                return
+            files = sorted(self._stage.iterdir(), key=lambda file: file.name == PLAN)  # the weights go in first
+            self.claim_copies(files)
+            stale = self._declared() - {file.name for file in files}
+            for file in files:
+                put_in_place(file, self.home / file.name)
+            for name in stale:
+                (self.home / name).unlink(missing_ok=True)
+
+    @property
+    def has_earlier_result(self) -> bool:
+        return bool(self._declared())
+
+    def set_aside(self) -> Path:
+        """Puts the staged files in a folder beside the earlier result. Returns what `path` is there."""
+        names = (f"{self._target.name}.collapsed{number if number > 1 else ''}" for number in count(1))
+        folder = next(filter(_holds_only_ours, map(self._target.with_name, names)))
+        with writing(folder), uninterrupted():
+            declare_all_in(self._stage)
+            shutil.rmtree(folder, ignore_errors=True)
+            shutil.move(self._stage, folder)
+        return folder / self.staged.relative_to(self._stage)
+
+
+class FolderDestination(Destination):
+    """`names` has patterns for all that a loader would take as part of the result."""
+
+    def __init__(self, path: PathLike, names: Sequence[str]) -> None:
+        super().__init__(path)
+        if self._target.exists() and not self._target.is_dir():
+            raise QuantplanError(f"Cannot write to {path}: it is a file. Give a folder, or a name such as model.onnx.")
+        self.home, self.plan_path = self._target, self.path / PLAN
+        self.claim([*names, MANIFEST])
+
+    @property
+    def staged(self) -> Path:
+        return self._stage
+
+    def stage_plan(self, text: str, is_new: bool) -> bool:
+        (self._stage / PLAN).write_bytes(text.encode())
+        return True
+
+    def commit(self) -> None:
+        with writing(self.path):
+            declare_all_in(self._stage)
+        super().commit()
+
+    def _declared(self) -> set[str]:
+        return declared_in(self.home)
+
+
+class FileDestination(Destination):
+    """The file itself may be anyone's, since the user has named it. Those beside it may not."""
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        if self._target.exists() and not self._target.is_file():
+            raise QuantplanError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+        self.home, name = self._target.parent, self._target.name
+        self._data = self.home / f"{name}.data"
+        self._plans = [self._target.with_suffix(".plan.yaml"), self.home / f"{name}.plan.yaml"]
+        is_free = not os.path.lexists(self._plans[0]) or is_plan_of(self._plans[0], name)
+        self.plan_path = self._plans[0 if is_free else 1]
+        self.claim(map(escape, (self._data.name, self.plan_path.name)))
+
+    @property
+    def staged(self) -> Path:
+        return self._stage / self._target.name
+
+    def stage_plan(self, text: str, is_new: bool) -> bool:
+        """The user has a plan that is not new, so it is written only in place of the earlier result's."""
+        if is_kept := is_new or self.plan_path.exists():
+            (self._stage / self.plan_path.name).write_bytes(signed(text.encode(), self._target.name))
+        return is_kept
+
+    @property
+    def has_earlier_result(self) -> bool:
+        return self._target.exists()
+
+    def _declared(self) -> set[str]:
+        plans = [path for path in self._plans if is_plan_of(path, self._target.name)]
+        data = [self._data] if is_data_of(self._data, self._target) else []
+        return {path.name for path in (self._target, *plans, *data)}
+
+
+def _are_equal(one: Path, other: Path) -> bool:
+    return os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
+
+
+def _holds_only_ours(folder: Path) -> bool:
+    if not os.path.lexists(folder):
+        return True
+    return folder.is_dir() and not folder.is_symlink() and declared_in(folder).issuperset(os.listdir(folder))

@@ -1,0 +1,104 @@
+"""Folders for work in progress. Each is locked while its run lives, so that one of a dead run is known as such."""
+
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_LOCK = "quantplan.lock"
+_MARK = "quantplan.scratch"  # made once the lock is held. No folder without it is ever swept.
+
+_live: set[Path] = set()
+
+
+class Busy(Exception):
+    """Another run has the folder."""
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A new folder: a hidden one in `parent`, or else a temporary one. Those that killed runs left there go."""
+    home, prefix = (parent, ".quantplan-") if parent else (Path(tempfile.gettempdir()), "quantplan-")
+    for mark in home.glob(f"{prefix}*/{_MARK}"):
+        remove_if_dead(mark.parent)
+    with owned(Path(tempfile.mkdtemp(prefix=prefix, dir=home))) as folder:
+        yield folder
+
+
+def remove_if_dead(folder: Path) -> None:
+    if os.path.isfile(folder / _MARK) and not folder.is_symlink() and os.access(folder, os.W_OK):
+        try:
+            with FileLock(folder / _LOCK, timeout=0):
+                shutil.rmtree(folder, ignore_errors=True)
+        except OSError:  # its run is alive, or has just ended
+            return
+
+
+@contextmanager
+def owned(folder: Path, outlives: tuple[type[BaseException], ...] = ()) -> Iterator[Path]:
+    """The folder, with whatever a dead run left in it. It goes at the end, unless one of `outlives` ends the run."""
+    with ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # by default it would skip every clean-up
+            stack.enter_context(_handling(signal.SIGTERM, _clear_and_die))
+        folder.mkdir(mode=0o700, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+        except Timeout as error:
+            raise Busy from error
+        _live.add(folder)
+        stays = False
+        try:
+            (folder / _MARK).touch()
+            yield folder
+        except outlives:
+            stays = True
+            raise
+        finally:
+            if not stays:
+                shutil.rmtree(folder, ignore_errors=True)
+            _live.discard(folder)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait until the block has ended."""
+    waiting: list[int] = []
+    try:
+        with ExitStack() as stack:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.enter_context(_handling(number, lambda number, _: waiting.append(number)))
+            yield
+    finally:
+        for each in waiting:
+            signal.raise_signal(each)
+
+
+@contextmanager
+def _handling(number: signal.Signals, handler: Callable[[int, object], None]) -> Iterator[None]:
+    # Python lets only the main thread set a handler, and cannot put back one that C code has set.
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(number) is None:
+        yield
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def _clear_and_die(number: int, _: object) -> None:
+    for folder in list(_live):
+        shutil.rmtree(folder, ignore_errors=True)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # a container's first process ignores the signal
+
+
+if hasattr(os, "register_at_fork"):  # a DataLoader's workers are ended by SIGTERM, and own none of the folders
+    os.register_at_fork(after_in_child=_live.clear)

@@ -1,0 +1,77 @@
+"""`tune`: the pipeline as far as the plan."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from analyzer import Opaque, QuantplanError
+from analyzer.errors import reporting_memory
+
+from ..evaluation import Distance
+from ..execution.batches import calls_in
+from ..files import PathLike
+from ..outputs.scratch import scratch_folder
+from ..plans.plan import Plan
+from ..plans.recipe import Recipe, RecipeLike, load_recipe
+from ..targets import TARGETS
+from ..tuning.goals import Goal, read_goal
+from ..tuning.search import LEAST_BATCHES, Tuning
+from ..writers import FILE_FORMATS
+from .job import Job, Model, Settings
+
+
+def tune(
+    model: nn.Module,
+    batches: Iterable[Any],
+    recipe: RecipeLike = "int8",
+    *,
+    weight_bits: float | None = None,
+    float_macs: float | None = None,
+    max_kl: float | None = None,
+    size: int | str | None = None,
+    max_time: float | None = None,
+    base: PathLike | None = None,
+    metric: str | Distance = "auto",
+    cache: PathLike | bool = True,
+    device: str | torch.device | None = None,
+    to_inputs: Callable[[Any], Any] | None = None,
+    opaque: Sequence[Opaque] = (),
+) -> Plan:
+    """The best plan that measurement finds for one goal. The model is left as it was.
+
+    `metric(output, float_output)` gives a damage, lower being better. `cache` is the folder that keeps the scores.
+    In a process group the ranks share the work, so all must call this, with the same batches.
+    """
+    goal = read_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size, max_time=max_time)
+    wanted, calls = load_recipe(recipe), list(calls_in(batches, to_inputs))
+    if not calls:
+        raise QuantplanError("There are no batches to tune on. Give at least two samples.")
+    settings = Settings(calls, metric=metric, device=device, cache=cache, opaque=opaque)
+    return tuned_plan(model, wanted, goal, base, settings)
+
+
+@reporting_memory()
+def tuned_plan(model: Model, recipe: Recipe, goal: Goal, base: PathLike | None, settings: Settings) -> Plan:
+    """A size or a time is that of the file which the recipe's target loads."""
+    kind = FILE_FORMATS[TARGETS[recipe.target].file_format]
+    options, needs_writer = kind.own_options(base=base), goal.kind in ("size", "max_time") or base is not None
+    if needs_writer:
+        kind.writer.check_setup(**options)
+    lazy = goal.kind != "max_time"  # timing exports the whole model
+    with scratch_folder() as workspace, Job(model, None, settings, workspace, lazy) as job:
+        writer = kind.writer(Path(f"model{kind.suffix or ''}"), job.original, **options) if needs_writer else None
+        job.read_data(writer if goal.kind == "max_time" else None)
+        copy = job.copy_model(tunes=True)
+        copy.transform(recipe.transforms)
+        if writer:
+            writer.check_model(copy)
+        tuning = Tuning(copy, recipe, goal, writer)
+        samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
+        streamed, metric = job.stream(copy, tuning.widest, samples.fit)
+        plan = tuning.run(streamed, samples, metric, job.cache, job.tell).plan
+    if plan.measured and not plan.measured.tuned.ran:
+        job.tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
+    return plan

@@ -1,0 +1,42 @@
+"""Judges a GGUF file: on llama.cpp if that is installed, and otherwise from its tensors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from analyzer.errors import listed
+
+from ...evaluation import Evaluation
+from ...rounding.side_by_side import SideBySide
+from ..writer import DECODED, FileCheck
+from .runtime import CannotRun, can_judge, installed_version, on_llama_cpp
+
+
+def check_file(
+    path: Path, model: nn.Module, trial: SideBySide, decoded: Callable[[], tuple[Evaluation, list[str]]]
+) -> FileCheck:
+    """`decoded` judges the tensors, and names those of the model that it could not find in the file."""
+    version, doubts = installed_version(), []
+    if not version:
+        cause = "llama-cpp-python is not installed"
+    elif not (isinstance(trial.metric.wanted, str) and can_judge(model, trial.batches)):
+        cause = "llama.cpp gives only the logits of text"
+    else:
+        try:
+            with on_llama_cpp(path, model, trial.batches) as run:
+                return FileCheck(trial.running(run), f"running the file on llama.cpp (llama-cpp-python {version})")
+        except CannotRun as error:
+            cause = "llama.cpp could not run it"
+            doubts.append(
+                f"llama-cpp-python {version} cannot run the file ({error}). "
+                "Upgrade it if the model is newer, or else make the base anew."
+            )
+    evaluation, unseen = decoded()
+    if unseen:
+        cure = "Measure the file with llama-perplexity" if version else "Install quantplan[llama-cpp] to run the file"
+        doubts.append(f"The check could not find {listed(unseen, 3)} in the file, and used the float model's. {cure}.")
+    if doubts and evaluation.verdict == "kept":
+        evaluation = replace(evaluation, verdict="unknown")
+    return FileCheck(evaluation, f"{DECODED}, as {cause}", doubts)

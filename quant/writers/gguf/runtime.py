@@ -1,0 +1,81 @@
+"""Runs a GGUF file on llama.cpp, through the optional llama-cpp-python."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor, nn
+
+from analyzer.capture.inputs import Arguments
+
+_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "labels"}
+_COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
+
+
+class CannotRun(Exception):
+    """llama.cpp did not take the file. The message is what it said."""
+
+
+def installed_version() -> str | None:
+    try:
+        return version("llama-cpp-python")
+    except PackageNotFoundError:
+        return None
+
+
+def can_judge(model: nn.Module, batches: Sequence[Arguments]) -> bool:
+    """Whether the model continues text, and the batches are text alone."""
+    inputs = (dict(batch.named_tensors(model)).keys() for batch in batches)
+    return getattr(model, "can_generate", bool)() and all({"input_ids"} <= names <= _TEXT_INPUTS for names in inputs)
+
+
+@contextmanager
+def on_llama_cpp(
+    path: Path, model: nn.Module, batches: Sequence[Arguments]
+) -> Iterator[Callable[[Arguments], dict[str, Tensor]]]:
+    """Gives a function from a batch without padding to the file's logits."""
+
+    def tokens_of(batch: Arguments) -> Tensor:
+        return dict(batch.named_tensors(model))["input_ids"]
+
+    longest = max(tokens_of(batch).shape[-1] for batch in batches)
+    command = [sys.executable, Path(__file__).with_name("llama_worker.py"), path, torch.get_num_threads(), longest]
+    with tempfile.TemporaryFile() as log:
+        worker = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        assert worker.stdin and worker.stdout
+        requests, replies = worker.stdin, worker.stdout
+
+        def run(batch: Arguments) -> dict[str, Tensor]:
+            tokens = tokens_of(batch)
+            logits = torch.empty(*tokens.shape, vocabulary)
+            for row, values in zip(tokens.tolist(), logits, strict=True):
+                with suppress(BrokenPipeError):  # the short reply tells of that
+                    requests.write(json.dumps(row).encode() + b"\n")
+                    requests.flush()
+                if replies.readinto(values.numpy().data.cast("B")) != values.nbytes:  # type: ignore[attr-defined]
+                    raise _failure(worker, log)
+            return {"logits": logits[..., : model.get_output_embeddings().weight.shape[0]]}  # type: ignore[operator]
+
+        try:
+            if not (vocabulary := int(replies.readline() or 0)):
+                raise _failure(worker, log)
+            yield run
+        finally:
+            worker.kill()
+            with suppress(BrokenPipeError):
+                worker.communicate()
+
+
+def _failure(worker: "subprocess.Popen[bytes]", log: IO[bytes]) -> CannotRun:
+    status = worker.wait()
+    log.seek(0)
+    lines = log.read().decode(errors="replace").splitlines()
+    return CannotRun(next(filter(_COMPLAINT.search, lines), f"it ended with status {status}").strip()[:300])
