@@ -1,4 +1,4 @@
-"""Opens up `scaled_dot_product_attention`, so that what is inside can be quantized."""
+"""Opens up `scaled_dot_product_attention`, so that what is inside can be quantized, or written to an ONNX file."""
 
 from collections.abc import Callable
 from math import inf
@@ -24,16 +24,32 @@ def open_attention(
 ) -> Tensor:
     """Attention with the operands of each product passed through a function first."""
     if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (_for_each_head(each, query.shape[-3]) for each in (key, value))
+    # ONNX Runtime folds the transpose and the scale into this product, and so reads the keys where they lie.
     left, right = scores(query, key.transpose(-2, -1))
     logits = left @ right * (query.shape[-1] ** -0.5 if scale is None else scale)
+    sees_any = None
     if is_causal:
-        attn_mask = torch.ones(logits.shape[-2:], dtype=torch.bool, device=logits.device).tril()
-    if attn_mask is None:
-        shares = logits.softmax(-1)
-    else:
-        logits = logits.masked_fill(~attn_mask, -inf) if attn_mask.dtype == torch.bool else logits + attn_mask
-        blind = logits.amax(-1, keepdim=True) == -inf  # a row that may look at nothing gives zeros
-        shares = logits.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        logits = logits + logits.new_full(logits.shape[-2:], -inf).triu(1)
+    elif attn_mask is not None:
+        bias, sees_any = _as_bias(attn_mask, logits.dtype)
+        logits = logits + bias
+    shares = logits.softmax(-1)
     left, right = context(functional.dropout(shares, dropout_p) if dropout_p else shares, value)
-    return left @ right
+    return left @ right if sees_any is None else left @ right * sees_any
+
+
+def _for_each_head(shared: Tensor, heads: int) -> Tensor:
+    group = heads // shared.shape[-3]
+    return shared.index_select(-3, torch.arange(heads, device=shared.device) // group)
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """With a factor for each row's result: 0 if it may look at nothing, as in torch, and otherwise 1.
+
+    Such a row gets no bias, or its softmax would be NaN. Only the mask is read, so a file does this once for all layers.
+    """
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -inf).to(dtype)
+    is_blind = mask.amax(-1, keepdim=True) == -inf
+    return mask.masked_fill(is_blind, 0), (~is_blind).to(dtype)

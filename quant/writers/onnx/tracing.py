@@ -3,9 +3,10 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -17,10 +18,12 @@ from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments
 from analyzer.capture.isolation import scratch
 from analyzer.errors import brief
+from analyzer.ir import ops
 
 from ...evaluation.outputs import Outputs
 from ...execution.copies import copy_model
-from .attention import attention_in_onnx
+from ...execution.interceptor import Call, Interceptor, Op
+from ...runtime.attention import open_attention
 from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
 from .counts import FewAreFound, may_stop_early
 from .marks import Mark, mark_in_onnx, marking
@@ -28,10 +31,6 @@ from .signature import Signature
 from .simplification import simplify
 
 OPSET = 21  # the first with 4-bit weights and scales per group
-_TRANSLATIONS: dict[Callable[..., object], Callable[..., object]] = {
-    torch.ops.quantplan.mark.default: mark_in_onnx,
-    torch.ops.aten.scaled_dot_product_attention.default: attention_in_onnx,
-}
 
 
 class ExportError(QuantplanError):
@@ -55,6 +54,33 @@ class Traced:
     wrong_sizes: list[str]  # such as "sequence = 1"
 
 
+class _OpenAttention(Interceptor):
+    """torch's own ONNX form of attention copies all keys at each call: in Whisper, a third of a token's time."""
+
+    def opens(self, composite: str) -> bool:
+        return composite == "multi_head_attention_forward"
+
+    def intercept(self, op: Op, call: Call) -> Any:
+        return _float_attention(*call.args, **call.kwargs) if op.name == ops.ATTENTION else call()
+
+
+def _float_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Without dropout, which some models ask for even in eval mode."""
+
+    def unchanged(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return left, right
+
+    return open_attention(unchanged, unchanged, query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+
 class _Flat(nn.Module):
     """Tensors in, tensors out."""
 
@@ -65,7 +91,9 @@ class _Flat(nn.Module):
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         if torch.compiler.is_dynamo_compiling():  # the exporter's second way, which takes long to fail on such code
             raise NotImplementedError
-        with FewAreFound() if torch.compiler.is_compiling() else nullcontext(), may_stop_early():
+        if not torch.compiler.is_compiling():
+            return tuple(self.signature.function(tensors).values())
+        with FewAreFound(), _OpenAttention(), may_stop_early():
             return tuple(self.signature.function(tensors).values())
 
 
@@ -117,7 +145,7 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             input_names=names,
             output_names=[f"output.{name}" if name in names else name for name in outputs],
             dynamic_shapes=(free,),
-            custom_translation_table=_TRANSLATIONS,
+            custom_translation_table={torch.ops.quantplan.mark.default: mark_in_onnx},
             optimize=False,
             verbose=False,
         )
