@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from analyzer.draw.notebook import table_html
+
 from .edits import TransformRecord
 from .name_patterns import fold
 from .plan import LayerPlan, MatmulPlan, Plan
@@ -37,9 +39,7 @@ class PlanDiff:
         return [(label, *change) for label, names in fold(by_subject).items() for change in by_subject[names[0]]]
 
     def _repr_html_(self) -> str:
-        from .notebook import diff_html
-
-        return diff_html(self)
+        return table_html([] if self else [str(self)], ("layer", "field", "old", "new"), self.rows())
 
     def __str__(self) -> str:
         return "\n".join(f"{c.subject}: {c.field}: {c.old} -> {c.new}" for c in self) or "The plans are the same."

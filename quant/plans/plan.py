@@ -15,6 +15,7 @@ from ..outputs.staging import write_text
 from .document import Document, Inline, Lines, dump, read_document
 from .edits import Smoothing, TransformRecord
 from .measured import Measured
+from .notebook import plan_html
 from .specs import FLOAT32_BYTES, Action, InputSpec, IntegerOp, Kind, Schema, TargetName, WeightSpec
 
 FORMAT = "quantplan/1"
@@ -244,8 +245,6 @@ class Plan(Schema):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        from .notebook import plan_html
-
         return plan_html(self)
 
 

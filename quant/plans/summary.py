@@ -1,24 +1,61 @@
 """A plan in few words, for tables."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
 from .name_patterns import fold
-
-if TYPE_CHECKING:
-    from .plan import LayerPlan, Plan
+from .specs import Action, InputSpec, Kind, WeightSpec
 
 HEADER = ("layer", "count", "kind", "action", "weight", "input", "why")
 
 
-def rows(plan: Plan) -> list[tuple[str, ...]]:
+class _Decision(Protocol):
+    @property
+    def quantized(self) -> bool: ...
+
+
+class _Layer(_Decision, Protocol):
+    kind: Kind
+    action: Action
+    weight: WeightSpec | None
+    input: InputSpec | None
+    why: str
+
+
+class _Totals(Protocol):
+    quantized: int
+    skipped: int
+    bytes_before: int
+    bytes_after: int
+    macs_quantized: float
+
+
+class _Model(Protocol):
+    name: str
+
+
+class Summarized(Protocol):
+    """What a summary reads of a `Plan`. A plan shows itself through this module, which therefore cannot import it."""
+
+    warnings: list[str]
+
+    @property
+    def model(self) -> _Model: ...
+    @property
+    def layers(self) -> Mapping[str, _Layer]: ...
+    @property
+    def matmuls(self) -> Mapping[str, _Decision]: ...
+    @property
+    def totals(self) -> _Totals: ...
+
+
+def rows(plan: Summarized) -> list[tuple[str, ...]]:
     """One row for each set of repeated layers that got the same decision."""
     cells = {name: _cells(layer) for name, layer in plan.layers.items()}
     return [(label, str(len(names)), *cells[names[0]]) for label, names in fold(cells).items()]
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: Summarized) -> str:
     totals = plan.totals
     products = sum(product.quantized for product in plan.matmuls.values())
     return (
@@ -41,6 +78,6 @@ def in_units(count: int) -> str:
     return in_bytes(count).removesuffix("B").strip()
 
 
-def _cells(layer: LayerPlan) -> tuple[str, ...]:
+def _cells(layer: _Layer) -> tuple[str, ...]:
     settings = (str(spec) if layer.quantized and spec else "-" for spec in (layer.weight, layer.input))
     return layer.kind, layer.action, *settings, layer.why
