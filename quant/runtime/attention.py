@@ -47,7 +47,7 @@ def _for_each_head(shared: Tensor, heads: int) -> Tensor:
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """With a factor for each row's result: 0 if it may look at nothing, as in torch, and otherwise 1.
 
-    Such a row gets no bias, or its softmax would be NaN. Only the mask is read, so a file does this once for all layers.
+    Such a row gets no bias, or its softmax would be NaN. Only the mask is read, so layers in a file share this work.
     """
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -inf).to(dtype)

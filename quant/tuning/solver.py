@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 import numpy as np
+import scipy
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import csr_array
 
@@ -14,6 +15,7 @@ Table = Sequence[Sequence[float]]  # by unit, then by option
 _GAP = 1e-3
 _MAX_NODES = 2000  # a limit on time would make the plan depend on the machine
 _SCALE = 1e4  # the solver's tolerances are absolute
+_HIGHS_PRINTS = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
 
 
 def solve(values: Table, costs: Table, budget: float) -> list[int] | None:
@@ -82,7 +84,9 @@ def _front(values: Sequence[float], costs: Sequence[float], spare: float) -> lis
 
 
 def _quiet_milp(*args: Any, **kwargs: Any) -> Any:
-    """HiGHS 1.12 writes a debugging line to standard output from C, whatever its options say."""
+    """Since scipy 1.17, HiGHS writes a debugging line to standard output from C, whatever its options say."""
+    if not _HIGHS_PRINTS:
+        return milp(*args, **kwargs)
     with open(os.devnull, "wb") as nowhere:
         kept = os.dup(1)
         try:

@@ -1,10 +1,12 @@
+import builtins
+import sys
 from functools import partial
 
 import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torchvision.ops import batched_nms, box_iou, roi_align
+from torchvision.ops import MultiScaleRoIAlign, batched_nms, box_iou, poolers, roi_align
 
 import quant
 from quant.sources.models.source import Source
@@ -73,6 +75,36 @@ def test_suppression_in_the_file_serves_for_none_and_for_many(tmp_path):
         [expected] = model(image)
         assert len(expected["boxes"]) in count
         torch.testing.assert_close(session.run({"images": image}), expected)
+
+
+def test_only_the_modules_that_ask_for_a_count_get_another_len_and_only_while_they_are_traced(tmp_path):
+    original, seen = len, set()
+
+    def forward(self, features, boxes):
+        found = boxes[boxes[:, 0] > 4]
+        pooled = self.pool({"fine": features, "coarse": features[..., ::2, ::2]}, [found], [(32, 32)])
+        ones = torch.ones(len(found), 1)
+        seen.add(builtins.len)
+        return pooled.flatten(1) + ones
+
+    model = zoo.Lambda(forward, pool=MultiScaleRoIAlign(["fine", "coarse"], 2, 2, canonical_scale=16))
+    features, corners = torch.randn(1, 3, 8, 8), torch.arange(8.0)[:, None] + torch.tensor([0, 0, 9, 9])
+    export_float(model, (features, corners), tmp_path / "model.onnx")
+    for boxes in (corners, corners + 2):
+        torch.testing.assert_close(Session(tmp_path / "model.onnx")(features, boxes), [model(features, boxes)])
+    assert seen == {original}
+    assert "len" not in globals() and "len" not in vars(poolers)
+
+
+def test_a_refusal_prints_nothing_and_leaves_standard_error_to_the_model(tmp_path, capfd):
+    def forward(self, x):
+        sys.stderr.write("heard\n")
+        return x + 1 if x.sum() > 0 else x
+
+    with pytest.raises(quant.QuantplanError, match="data-dependent"):
+        export_float(zoo.Lambda(forward), torch.ones(2, 3), tmp_path / "model.onnx")
+    printed = capfd.readouterr()
+    assert (printed.out, set(printed.err.splitlines())) == ("", {"heard"})
 
 
 def test_a_quantized_detector_is_judged_image_by_image(tmp_path):

@@ -1,5 +1,7 @@
+import os
 from itertools import product
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,3 +28,15 @@ def test_a_budget_is_met_to_the_last_bit():
     values, costs = [[1, 0], [2, 0]], [[0, 10**12], [0, 10**12 + 1]]
     assert solve(values, costs, 2 * 10**12) == [0, 1]
     assert solve(values, costs, 2 * 10**12 + 1) == [1, 1]
+
+
+def test_the_solver_prints_nothing_and_gives_standard_output_back(capfd):
+    """scipy 1.17 prints on a few in a hundred such problems."""
+    bits = np.array([2.5, 3.5, 4.25, 4.5, 5.5, 6.5, 8.5, 16])
+    for seed in SEEDS:
+        random = np.random.default_rng(seed)
+        sizes = random.integers(10**3, 10**7, (40, 1))
+        values = 10 ** random.uniform(-4, 0, (40, 1)) * 4**-bits * random.uniform(0.7, 1.3, (40, 8))
+        solve(values.tolist(), (sizes * bits).tolist(), 5 * sizes.sum())
+    os.write(1, b"after")
+    assert capfd.readouterr().out == "after"

@@ -5,12 +5,12 @@ Such a count is unknown while the model is traced. The graph keeps it free, and 
 Code that loops over what it found cannot be exported, and is refused.
 """
 
-import builtins
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+from contextlib import contextmanager
+from itertools import chain, pairwise
 from typing import Any
-from unittest import mock
 
 import torch
 from sympy import Eq, Integer
@@ -25,19 +25,49 @@ _A_FEW = 2
 _MAX_DEPTH = 16  # a two-stage detector selects about ten times in a row, and a loop without end
 _LOOPS = "Python loops over what the model found"
 _TABLES = ("real_tensor_prop_unbacked_vals", "unbacked_var_to_val")  # of assumed values; torch has renamed it
-_LEN = len
+
+
+class SymbolicLengths:
+    """Python makes a constant of what `len` returns, so code that asks it for a count needs another `len`.
+
+    Only the modules that ask get one. Each shows itself by its first such call, and the trace must then start again.
+    """
+
+    def __init__(self) -> None:
+        self.askers: list[dict[str, Any]] = []  # the globals of each
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        askers = list(self.askers)
+        for namespace in askers:
+            namespace["len"] = _symbolic_len
+        try:
+            yield
+        finally:
+            for namespace in askers:
+                del namespace["len"]
+
+    def stop_new_asker(self) -> None:
+        """Within `Tensor.__len__`. Each mode on the way calls that again, so the outermost call is the model's."""
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        callers = [caller for called, caller in pairwise(frames) if called.f_code is Tensor.__len__.__code__]
+        if callers and "len" not in callers[-1].f_globals:
+            self.askers.append(callers[-1].f_globals)
+            raise RuntimeError("Python takes the length of what the model found")
 
 
 class FewAreFound(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, lengths: SymbolicLengths) -> None:
         super().__init__()
+        self._lengths = lengths
         self._depths: dict[object, int] = {}  # for each count's symbol, how many selections lie behind it
         self._sizes: list[Any] = []
-        self._patches = ExitStack()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is Tensor.__len__ and _has_count_of_rows(args[0]):
+            self._lengths.stop_new_asker()
         result = func(*args, **(kwargs or {}))
         for size in _counts_in(result):
             for symbol in free_unbacked_symbols(size) - self._depths.keys():
@@ -50,16 +80,12 @@ class FewAreFound(TorchFunctionMode):
     def _assume_few(self, size: Any, symbol: object, depth: int) -> None:
         if depth > _MAX_DEPTH:
             raise RuntimeError(_LOOPS)
-        if not self._depths:
-            # Python makes a constant of what `len` returns. torch's exporter swaps `min` and `max` in the same way.
-            self._patches.enter_context(mock.patch.object(builtins, "len", _symbolic_len))
         self._depths[symbol] = depth
         self._sizes.append(size)
         for table in _TABLES:
             getattr(size.node.shape_env, table, {})[symbol] = Integer(_A_FEW)
 
     def __exit__(self, *error: Any) -> None:
-        self._patches.close()
         super().__exit__(*error)
         if error[0] is None and self._sizes and self._fixed_a_count():
             raise RuntimeError(_LOOPS)
@@ -75,9 +101,9 @@ class FewAreFound(TorchFunctionMode):
 def may_stop_early() -> Iterator[None]:
     """Lets an exception leave the traced modules. The tracer would think that it is still inside them."""
     stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
-    depth = _LEN(stack)
+    depth = len(stack)
     yield
-    while _LEN(stack) > depth:
+    while len(stack) > depth:
         stack.popitem()
 
 
@@ -90,5 +116,9 @@ def _is_count(size: object) -> bool:
     return isinstance(size, torch.SymInt) and bool(free_unbacked_symbols(size))
 
 
+def _has_count_of_rows(item: object) -> bool:
+    return isinstance(item, Tensor) and item.dim() > 0 and _is_count(item.shape[0])
+
+
 def _symbolic_len(item: Any) -> int:
-    return item.shape[0] if isinstance(item, Tensor) and item.dim() and _is_count(item.shape[0]) else _LEN(item)
+    return item.shape[0] if _has_count_of_rows(item) else len(item)

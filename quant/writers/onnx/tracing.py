@@ -2,10 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from io import StringIO
 from typing import Any
 
 import onnx_ir as ir
@@ -13,6 +12,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments
@@ -25,7 +25,7 @@ from ...execution.copies import copy_model
 from ...execution.interceptor import Call, Interceptor, Op
 from ...runtime.attention import open_attention
 from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
-from .counts import FewAreFound, may_stop_early
+from .counts import FewAreFound, SymbolicLengths, may_stop_early
 from .marks import Mark, mark_in_onnx, marking
 from .signature import Signature
 from .simplification import simplify
@@ -87,14 +87,18 @@ class _Flat(nn.Module):
     def __init__(self, model: nn.Module, signature: Signature) -> None:
         super().__init__()
         self.model, self.signature = model, signature
+        self.lengths = SymbolicLengths()
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         if torch.compiler.is_dynamo_compiling():  # the exporter's second way, which takes long to fail on such code
             raise NotImplementedError
         if not torch.compiler.is_compiling():
             return tuple(self.signature.function(tensors).values())
-        with FewAreFound(), _OpenAttention(), may_stop_early():
-            return tuple(self.signature.function(tensors).values())
+        try:
+            with self.lengths.lent(), FewAreFound(self.lengths), _OpenAttention(), may_stop_early():
+                return tuple(self.signature.function(tensors).values())
+        except GuardOnDataDependentSymNode as error:  # on meeting this class, torch prints the whole graph so far
+            raise ValueError("The code depends on a tensor's values") from error
 
 
 def in_float32(model: nn.Module) -> nn.Module:
@@ -120,7 +124,10 @@ def trace(model: nn.Module, signature: Signature, tries_sizes: bool = False) -> 
                 wider[at] = resized(wider[at], axis, 1)
             exported, program, limits = _export(flat, wider, outputs)
         limits = real_limits(exported, wider, flat, limits)
-        wrong = list(wrong_sizes(exported, wider, flat, program.module())) if tries_sizes and not limits else []
+        wrong = []
+        if tries_sizes and not limits:
+            # A call of the module itself would print the errors that it raises.
+            wrong = list(wrong_sizes(exported, wider, flat, program.module().forward))
     ClearMetadataAndDocStringPass()(exported)  # stack traces would carry this machine's paths
     return Traced(exported, marks, outputs, list(map(str, limits)), wrong)
 
@@ -136,6 +143,7 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
     if any(0 in axes for axes in free):
         # What the model keeps for its latest shape, such as a grid, must not be kept for the traced one.
         attempt(flat, [resized(t, 0, len(t) + 1) if 0 in axes else t for t, axes in zip(tensors, free, strict=True)])
+    askers = len(flat.lengths.askers)
     try:
         program = torch.onnx.export(
             flat,
@@ -150,6 +158,8 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             verbose=False,
         )
     except Exception as error:
+        if len(flat.lengths.askers) > askers:  # stopped on purpose, to give one more module its `len`
+            return _export(flat, tensors, outputs)
         raise ExportError(Arguments((), flat.signature.inputs).describe(), brief(_root(error))) from error
     assert program is not None and program.exported_program is not None
     simplify(program.model)
@@ -179,7 +189,7 @@ def _root(error: BaseException) -> BaseException:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter talks of its own internals, and prints whole graphs when it fails."""
+    """The exporter talks of its own internals."""
     names = (
         "torch.onnx",
         "torch.export",
@@ -188,7 +198,7 @@ def _quiet() -> Iterator[None]:
         "onnxscript",
         "onnx_ir",
     )
-    with ExitStack() as stack, warnings.catch_warnings(), redirect_stderr(StringIO()):
+    with ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for logger in map(logging.getLogger, names):
             stack.callback(logger.setLevel, logger.level)
