@@ -1,18 +1,17 @@
 """Reading text as people save it."""
 
-import codecs
 import os
+import re
+import warnings
+
+import chardet
 
 from analyzer import QuantplanError
 
 PathLike = str | os.PathLike[str]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Given a free choice, chardet takes short Western text for Hebrew or Cyrillic.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_text(path: PathLike, max_bytes: int) -> str:
@@ -24,20 +23,24 @@ def read_text(path: PathLike, max_bytes: int) -> str:
         raise QuantplanError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > max_bytes:
         raise QuantplanError(f"{path} is over the size limit of {max_bytes / 2**20:g} MiB. Is it the right file?")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = chardet.detect(
+        data, max_bytes=max_bytes, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+    )["encoding"]
+    if encoding is None:
+        raise QuantplanError(
+            f"{path} is not a text file, or has control codes or an unknown encoding. Save it as plain UTF-8."
+        )
     try:
-        text = data.decode(encoding) if encoding else _decode_narrow(data)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise QuantplanError(f"{path} is not a text file. Save it as UTF-8.") from error
+        raise QuantplanError(
+            f"{path} is cut short or damaged: byte {error.start:,} is not {error.encoding}. Save it as UTF-8."
+        ) from error
+    # Almost any bytes are valid Windows-1252, so this reading cannot be proved right.
+    if encoding == "cp1252" and (found := re.search(r"[^\0-\x7f].{0,20}", text)):
+        warnings.warn(
+            f"{path} is not valid UTF-8, so it was read as Windows-1252. "
+            f"If {found[0].strip()!r} is garbled, save it as UTF-8.",
+            stacklevel=1,
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode_narrow(data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        if b"\0" in data:
-            raise
-        return data.decode("cp1252")

@@ -1,11 +1,11 @@
 """The user's goal, as a budget on what the units spend."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal
 from math import ceil, isfinite
 from numbers import Real
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from analyzer import QuantplanError
 
@@ -15,11 +15,6 @@ from .costs import float_macs, float_product_macs, stored_bits, stored_bytes, we
 from .units import Setting, Unit
 
 _SHARE_ROUNDING = 5e-5  # a plan's totals give its share of MACs to four decimals, and that share must fit it
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{kind}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for kind, base in (("b", 1000), ("ib", 1024))
-}
 _FLAGS = "--weight-bits, --size, --float-macs, --max-time or --max-kl (in Python, with _)"
 
 
@@ -86,8 +81,16 @@ def optional_goal(**given: float | str | None) -> Goal | None:
     return Goal(kind, float(value))  # type: ignore[arg-type]
 
 
+class _Size(ByteSize):
+    # ByteSize ignores whatever follows a match, so it would read 1,5GB as one byte.
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
+
+
 def _bytes_in(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) ?([a-z]*)", re.sub(r"[,_](?=\d{3})", "", text.strip().lower()))
-    if not found or found[2] not in _UNITS:
-        raise QuantplanError(f"Cannot read the size {text!r}. Give bytes, or a number with MB, GB, MiB or GiB.")
-    return int(Decimal(found[1]) * _UNITS[found[2]])
+    try:
+        return int(TypeAdapter(_Size).validate_python(text))
+    except ValidationError as error:
+        raise QuantplanError(
+            f"Cannot read the size {text!r}. Give bytes, or a number with kB, MB, GB, MiB or GiB. "
+            "Use a decimal point and no thousands separators, as in 1.5GB or 1500MB."
+        ) from error

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,10 @@ def table(header, texts, make_row, **options):
     out = io.StringIO()
     csv.writer(out, lineterminator="\n", **options).writerows([header, *map(make_row, range(len(texts)), texts)])
     return out.getvalue()
+
+
+def read(text, columns=(), name="rows.csv", count=1000, tell=lambda _: None):
+    return table_records(text, Path(name), count, columns, tell)
 
 
 @pytest.fixture(scope="module")
@@ -45,30 +50,76 @@ def test_the_text_is_found_beside_ids_addresses_and_labels(texts, separator):
     def row(index, text):
         return f"doc-{index}", text, f"https://example.org/all/the/films/{index}", "a very good one"
 
-    records = table_records(table(("document", "remark", "url", "rating"), texts, row, delimiter=separator), ",")
+    records = read(table(("document", "remark", "url", "rating"), texts, row, delimiter=separator))
     assert (records, records.columns) == ([(text,) for text in texts], ["remark"])
 
 
-@pytest.mark.parametrize("header", ["sentence\n", "Remark\n", ""])
-def test_one_column_is_not_cut_at_its_commas(header):
-    assert table_records(header + "\n".join(REVIEWS), "\t") == [(text,) for text in REVIEWS]
+@pytest.mark.parametrize(("header", "name"), [("sentence", "a.csv"), ("sentence", "a.tsv"), ("Remark", "a.tsv")])
+def test_one_column_is_not_cut_at_its_commas(header, name):
+    assert read("\n".join([header, *REVIEWS]), name=name) == [(text,) for text in REVIEWS]
 
 
-def test_a_row_with_an_unquoted_separator_keeps_its_text():
-    text = "id,text,label\n1,the cat sat down,0\n2,the dog ran, and sat,1\n3,the dog ran off,1\n"
-    assert table_records(text, ",")[1] == ("the dog ran, and sat",)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Price, EUR;remark\n1,5;the cat, it sat\n",
+        "sep=;\nid;remark\n;\n \n;;;\n1;the cat, it sat",
+        '\n,,\n"the\nremark",2024,\n"the cat, it sat",1,\n',
+        "id\tthe, 'best', remark\n1\tthe cat, it sat\n",
+    ],
+    ids=["decimal commas", "hint and blank rows", "odd names", "quotes in a name"],
+)
+def test_tables_from_spreadsheets(text):
+    assert read(text) == [("the cat, it sat",)]
 
 
-def test_a_first_row_without_its_number_is_no_header():
-    assert len(table_records("text,label\nthe cat sat,n/a\nthe dog ran,1\nthe cat ran,0\n", ",")) == 3
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,text\n1,the cat sat\n2,the dog ran, and sat\n", "Expected 2 columns, got 3: 2,the dog.*quote cells"),
+        ("My export\nid,text\n1,the cat sat\n", "Put the header first"),
+        ('id,text\n1,"the\ncat"\n2,"He said "hi" to me"\n', "line 4: stray quote"),
+        ('id,text\n1,"the cat sat\n2,the dog ran\n', "line 2: stray quote"),
+        ("id,text\n1," + "word " * 2**21 + "\n2,the cat\n", "over 4 MiB"),
+    ],
+    ids=["unquoted comma", "title", "quote in a cell", "open quote", "huge row"],
+)
+def test_a_table_that_would_be_misread_is_refused(text, message):
+    with pytest.raises(QuantplanError, match=message):
+        read(text)
+
+
+def test_quotes_may_be_text_in_a_tsv_file():
+    said, texts = [], ['" the cat sat', '"No" said the dog', "the dog ran"]
+    records = read("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts), name="a.tsv", tell=said.append)
+    assert records == [(text,) for text in texts]
+    assert said == ["a.tsv has a stray quote on line 2, so all of its quotes were read as text."]
+
+
+@pytest.mark.parametrize("columns", [[], ["2"]])
+def test_a_doubtful_header_is_named(columns):
+    said = []
+    assert read("0,the cat sat\n1,the dog ran\n", columns, tell=said.append) == [("the dog ran",)]
+    assert said == ["The first row of rows.csv was taken as its header: ['0', 'the cat sat']."]
+
+
+def test_a_title_that_was_taken_for_the_header_is_named():
+    said = []
+    read("My export\nid;text\n1;the cat sat\n", tell=said.append)
+    assert said == ["The first row of rows.csv was taken as its header: ['My export']."]
+
+
+def test_samples_are_spread_over_the_rows_that_have_text():
+    text = "id,text\n" + "0,\n" * 50 + "".join(f'1,"{review}"\n' for review in REVIEWS)
+    assert read(text, count=3) == [(REVIEWS[0],), (REVIEWS[4],), (REVIEWS[8],)]
 
 
 def test_columns_by_name_or_number():
     text = table(("title", "body", "stars"), REVIEWS, lambda index, text: ("Dull", text, index))
-    assert table_records(text, ",", ["Title"])[0] == table_records(text, ",", ["1"])[0] == ("Dull",)
-    assert table_records(text, ",", ["body", "title"])[0] == (REVIEWS[0], "Dull")
+    assert read(text, ["Title"])[0] == read(text, ["1"])[0] == ("Dull",)
+    assert read(text, ["body", "title"])[0] == (REVIEWS[0], "Dull")
     with pytest.raises(QuantplanError, match=r"no column 'titel'\. Did you mean 'title'"):
-        table_records(text, ",", ["titel"])
+        read(text, ["titel"])
 
 
 @pytest.mark.parametrize(

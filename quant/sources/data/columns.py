@@ -51,12 +51,12 @@ def _index_of(wanted: str, names: Sequence[str]) -> int:
 
 
 def _wordiness(cells: Sequence[str]) -> float:
-    words = fmean(map(count_words, cells))
+    words = fmean(map(_count_words, cells))
     is_label = words < _LABEL_WORDS and len(set(cells)) <= len(cells) / 4
     return min(words, _SENTENCE_WORDS - 1) if is_label else words
 
 
-def count_words(cell: str) -> float:
+def _count_words(cell: str) -> float:
     spaced, unspaced = _UNSPACED.subn(" ", cell[:_CHARACTERS_TO_JUDGE])
     words = [each for each in spaced.split() if any(map(str.isalpha, each)) and not _NO_WORD.search(each)]
     return len(words) + unspaced / _UNSPACED_PER_WORD

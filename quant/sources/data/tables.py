@@ -1,55 +1,110 @@
 """The text in CSV, TSV and JSON Lines files. A record is one text, or a pair such as a question and its passage."""
 
 import csv
-import io
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
-from statistics import fmean, mode
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import regex
 
 from analyzer import QuantplanError
+from analyzer.errors import brief
 
+from ...progress import Tell
 from .chats import chat_in
-from .columns import TEXT_NAMES, count_words, named_columns, text_columns
+from .columns import TEXT_NAMES, named_columns, text_columns
+from .samples import spread
+
+if TYPE_CHECKING:
+    import pyarrow
 
 Record = tuple[str, ...]
-Row = list[str]
 
-_SEPARATORS = "\t,;|"
+_SEPARATORS = "\t;|,"  # where a header has several, the first wins
 _NO_SEPARATOR = "\x1f"
-_ROWS_TO_SNIFF = 200
-_ROWS_TO_TELL_A_HEADER = 8
+_CHARACTERS_TO_SNIFF = 2000  # csv.Sniffer takes quadratic time
+_ROWS_TO_JUDGE = 200
+_MAX_ROW_BYTES = 4 * 2**20
 _MAX_DEPTH = 8  # of nested JSON
 
 
 class Records(list[Record]):
     """With the names of the columns that they were taken from."""
 
-    def __init__(self, rows: Sequence[Row], taken: Sequence[int], names: Sequence[str]) -> None:
-        records = (tuple(row[index] for index in taken if any(map(str.isalpha, row[index]))) for row in rows)
+    def __init__(self, rows: Iterable[Sequence[str]], columns: Sequence[str]) -> None:
+        records = (tuple(cell for cell in row if any(map(str.isalpha, cell))) for row in rows)
         super().__init__(record for record in records if record)
-        self.columns = [names[index] for index in taken]
+        self.columns = list(columns)
 
 
-def table_records(text: str, usual_separator: str, columns: Sequence[str] = ()) -> Records:
-    text = re.sub(r'\A"?sep=."?\n', "", text)  # Excel's hint
-    with _any_cell_size(text):
-        separator = _separator(text, usual_separator)
-        rows = _rows(text, separator)
-    if not rows:
-        return Records([], [], [])
-    rows = _evened(_past_title(rows), separator)
-    first, cells = rows[0], list(zip(*(rows[1:] or rows), strict=True))
-    taken = named_columns(first, columns) if columns else text_columns(first, cells)
-    has_header = any(not name.isdecimal() for name in columns) or _is_header(rows, taken[0])
-    if not has_header:
-        return Records(rows, taken, [str(index + 1) for index in range(len(first))])
-    # A header may have a second row, of units or of groups.
-    has_units = _lacks_numbers(rows[1:]) and count_words(rows[1][taken[0]]) <= 1
-    return Records(rows[2:] if has_units else rows[1:], taken, first)
+def table_records(text: str, path: Path, count: int, columns: Sequence[str], tell: Tell) -> Records:
+    """Up to `count` records, evenly spaced. The rest never become Python strings, which take far more memory."""
+    from pyarrow import compute
+
+    # Spreadsheets write blank rows and a `sep=` hint above the header. Empty lines keep the line numbers right.
+    text = re.sub(r'\A(?:"?sep=."?\n|[\t;|, ]*\n)+', lambda found: "\n" * found[0].count("\n"), text)
+    if not (header := re.match(r"\n*(.+)\n", text)):
+        return Records([], [])
+    separator = _separator(header[1], "\t" if path.suffix.lower() == ".tsv" else ",")
+    table = _parsed(text, path, separator, tell)
+    names, body = [column[0].as_py().strip() for column in table.columns], table.slice(1)
+    if not body.num_rows:
+        return Records([], [])
+    if TEXT_NAMES.isdisjoint(map(str.lower, names)) and all(map(str.isdecimal, columns)):
+        tell(f"The first row of {path} was taken as its header: {names!s:.100}.")
+    judged = _columns_at(body, spread(range(body.num_rows), _ROWS_TO_JUDGE))
+    taken = named_columns(names, columns) if columns else text_columns(names, judged)
+    has_text = reduce(compute.or_, (compute.match_substring_regex(body[index], r"\pL") for index in taken))
+    rows = spread(has_text.to_numpy().nonzero()[0], count)
+    return Records(zip(*_columns_at(body.select(taken), rows), strict=True), [names[index] for index in taken])
+
+
+def _columns_at(table: "pyarrow.Table", rows: Sequence[int]) -> list[list[str]]:
+    # Table.take would first copy each column whole.
+    return [[column[row].as_py().strip() for row in rows] for column in table.columns]
+
+
+def _separator(header: str, usual: str) -> str:
+    """Only the header is sniffed, since sentences are full of commas and quotes."""
+    if header.strip().lower() in TEXT_NAMES:
+        return _NO_SEPARATOR
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        return sniffer.sniff(header[:_CHARACTERS_TO_SNIFF], "\t" if "\t" in header else _SEPARATORS).delimiter
+    except csv.Error:  # it has one cell
+        return usual
+
+
+def _parsed(text: str, path: Path, separator: str, tell: Tell) -> "pyarrow.Table":
+    """Every cell as a string, the header's too."""
+    import pyarrow.csv
+
+    if line := _line_of_stray_quote(text, separator):
+        if separator != "\t" and path.suffix.lower() != ".tsv":
+            raise QuantplanError(f'{path}, line {line}: stray quote. Close the cell, and write "" for a quote in it.')
+        tell(f"{path} has a stray quote on line {line}, so all of its quotes were read as text.")
+    reading = pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=_MAX_ROW_BYTES, use_threads=False)
+    parsing = pyarrow.csv.ParseOptions(delimiter=separator, quote_char=False if line else '"', newlines_in_values=True)
+    parsing.invalid_row_handler = lambda row: "error" if row.text.replace(separator, "").strip() else "skip"
+    converting = pyarrow.csv.ConvertOptions(default_column_type=pyarrow.string())
+    try:
+        return pyarrow.csv.read_csv(pyarrow.BufferReader(text.encode()), reading, parsing, converting)
+    except pyarrow.ArrowInvalid as error:
+        cure = f"Put the header first, and quote cells that hold {separator!r}. For plain lines, use .txt."
+        if str(error).startswith("straddling"):
+            cure = "A row is over 4 MiB. Shorten it, or use .jsonl."
+        raise QuantplanError(f"Cannot read {path} as a table ({brief(error)}). {cure}") from error
+
+
+def _line_of_stray_quote(text: str, separator: str) -> int | None:
+    """pyarrow has no strict mode: after a quote that is never closed, it would join rows without a word."""
+    quoted_cell = rf'(?<![^\n{separator}])"(?:[^"]++|"")*+(?P<end>" *(?![^\n{separator}]))?'
+    stray = next((cell for cell in regex.finditer(quoted_cell, text) if not cell["end"]), None)
+    return text.count("\n", 0, stray.start()) + 1 if stray else None
 
 
 def json_records(text: str, name: object, columns: Sequence[str] = ()) -> Records:
@@ -62,13 +117,13 @@ def json_records(text: str, name: object, columns: Sequence[str] = ()) -> Record
             raise QuantplanError(f"{name}, line {number}: not valid JSON. Write one object per line.") from error
         if item:
             objects.append(_cells(item if isinstance(item, dict) else {"text": item}))
-    judged = objects[:: len(objects) // _ROWS_TO_SNIFF + 1]
+    judged = objects[:: len(objects) // _ROWS_TO_JUDGE + 1]
     keys = list(dict.fromkeys(key for item in judged for key in item))
     if not keys:
-        return Records([], [], [])
+        return Records([], [])
     cells = [[item.get(key, "") for item in judged] for key in keys]
     names = [keys[index] for index in (named_columns(keys, columns) if columns else text_columns(keys, cells))]
-    return Records([[item.get(key, "") for key in names] for item in objects], range(len(names)), names)
+    return Records([[item.get(key, "") for key in names] for item in objects], names)
 
 
 def _cells(value: object, path: tuple[str, ...] = ()) -> dict[str, str]:
@@ -86,97 +141,3 @@ def _cells(value: object, path: tuple[str, ...] = ()) -> dict[str, str]:
         for key, text in _cells(item, place).items():
             cells[key] = f"{cells[key]}\n{text}" if key in cells else text
     return cells
-
-
-@contextmanager
-def _any_cell_size(text: str) -> Iterator[None]:
-    before = csv.field_size_limit(len(text) + 1)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
-
-
-def _separator(text: str, usual: str) -> str:
-    fits = {each: _fit(_rows(text, each, _ROWS_TO_SNIFF), each == "," != usual) for each in (usual, *_SEPARATORS)}
-    best = max(fits, key=fits.__getitem__)
-    return best if fits[best] else _NO_SEPARATOR
-
-
-def _rows(text: str, separator: str, most: int | None = None) -> list[Row]:
-    try:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True)
-        rows = list(islice(reader, most))
-    except csv.Error:  # quotes that are part of the text, as in most TSV files
-        rows = [line.split(separator) for line in islice(io.StringIO(text), most)]
-    return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
-
-
-def _fit(rows: list[Row], is_doubtful: bool) -> float:
-    """The share of rows that have the usual number of cells, if that is most of them and they have several."""
-    if not rows:
-        return 0.0
-    width, count = Counter(map(len, rows)).most_common(1)[0]
-    if width == 1 or count <= len(rows) / 2 or len(rows[0]) > width:
-        return 0.0
-    # Sentences have commas too. Under a first row of one cell, or in a TSV file, it takes a header or numbers to tell.
-    is_alone = len(rows[0]) == 1
-    if is_alone and rows[0][0].lower() in TEXT_NAMES:
-        return 0.0
-    if (is_alone or is_doubtful) and not _has_header_or_numbers(_past_title(rows)):
-        return 0.0
-    return count / len(rows)
-
-
-def _has_header_or_numbers(rows: list[Row]) -> bool:
-    return any(_is_header(rows, column) or _is_number(cell) for column, cell in enumerate(rows[0]))
-
-
-def _past_title(rows: list[Row]) -> list[Row]:
-    filled = [sum(map(bool, row)) for row in rows]
-    if mode(filled) == 1:
-        return rows
-    return rows[next(index for index, count in enumerate(filled) if count > 1) :]
-
-
-def _evened(rows: list[Row], separator: str) -> list[Row]:
-    """All as wide as most. A row with more cells had the separator in its text, unquoted."""
-    width = mode(map(len, rows))
-    regular = [row for row in rows if len(row) == width]
-    at = text_columns(regular[0], list(zip(*(regular[1:] or regular), strict=True)))[0]
-
-    def evened(row: Row) -> Row:
-        while len(row) > width and not row[-1]:
-            row = row[:-1]
-        end = at + len(row) - width + 1
-        if len(row) > width:
-            return [*row[:at], f"{separator} ".join(row[at:end]), *row[end:]]
-        return row + [""] * (width - len(row))
-
-    return [evened(row) for row in rows]
-
-
-def _is_header(rows: list[Row], column: int) -> bool:
-    """Whether the first row is unlike those after it."""
-    name, *cells = (row[column] for row in rows[:_ROWS_TO_TELL_A_HEADER] if column < len(row))
-    if name.lower() in TEXT_NAMES or _lacks_numbers(rows):
-        return True
-    if not cells or any(map(_is_number, rows[0])):
-        return False
-    is_a_name = name.isidentifier() and count_words(name) <= 2
-    return is_a_name and all(count_words(cell) > max(1, count_words(name)) for cell in cells if cell)
-
-
-def _lacks_numbers(rows: list[Row]) -> bool:
-    """Whether the rows after the first have columns of numbers, and the first has no number in any of them."""
-    if len(rows) < 2:
-        return False
-    first, *rest = rows[:_ROWS_TO_TELL_A_HEADER]
-    numeric = [
-        index for index in range(len(first)) if fmean(index < len(row) and _is_number(row[index]) for row in rest) > 0.5
-    ]
-    return bool(numeric) and not any(_is_number(first[index]) for index in numeric)
-
-
-def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"[-+]?[\d.,]+", cell) is not None

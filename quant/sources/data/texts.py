@@ -34,9 +34,11 @@ def read_texts(
     if "input_ids" not in inputs:
         raise QuantplanError(f"{source.name} does not read text: its inputs are {', '.join(inputs)}. {OWN_INPUTS}")
     text = read_text(path, MAX_BYTES)
-    records = _records(text, path, columns, tell)
+    records = _records(text, path, samples, columns, tell)
     if not records:
-        raise QuantplanError(f"There is no text in {path}. Give a file with a sentence or more per line.")
+        raise QuantplanError(
+            f"There is no text in {path}. Give a sentence or more per line, under a header in a table."
+        )
     tokenizer, causal = tokenizer_of(source), is_causal(source)
     length = window_length(source, tokenizer, length)
     if causal and path.suffix.lower() == ".txt":
@@ -53,14 +55,14 @@ def token_sample(ids: Sequence[int]) -> Sample:
     return {"input_ids": row, "attention_mask": torch.ones_like(row), "token_type_ids": torch.zeros_like(row)}
 
 
-def _records(text: str, path: Path, columns: Sequence[str], tell: Tell) -> list[Record]:
+def _records(text: str, path: Path, samples: int, columns: Sequence[str], tell: Tell) -> list[Record]:
     match path.suffix.lower():
         case ".txt":
             return [(line.strip(),) for line in text.split("\n") if line.strip()]
         case ".jsonl":
             records = json_records(text, path, columns)
-        case suffix:
-            records = table_records(text, "\t" if suffix == ".tsv" else ",", columns)
+        case _:
+            records = table_records(text, path, samples, columns, tell)
     if records and not columns:
         taken = " and ".join(f"column {name!r:.60}" for name in records.columns)
         tell(f"Reading {taken} of {path}. For another, add --column.")
