@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from analyzer.capture.inputs import read_example, tensors_in
-from quant.runtime.quantization import quantization_of
+from quant.rounding.rounded import QuantizedModel
 from quant.runtime.runners import Decoding, running
 from quant.sources.models.loading import Source, load_model
 
@@ -65,10 +65,8 @@ class Task:
 
     def simulated_logits(self, prepared: torch.nn.Module) -> list[Tensor]:
         """The same of a prepared model, with each weight rounded once and not at every call."""
-        quantization = quantization_of(prepared)
-        stored = quantization.stored_weights()
-        tensors = {each: each.tensor(quantization.parameter_of(weight.parameter)) for each, weight in stored.items()}
-        with running(Decoding(quantization, tensors.get)):
+        model = QuantizedModel.of(prepared)
+        with running(Decoding(model.quantization, model.weight)):
             return self.logits(prepared)
 
     def score(self, logits: list[Tensor]) -> Score:

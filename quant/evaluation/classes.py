@@ -56,7 +56,8 @@ class Classes(Judge):
     def count(self, found: Outputs, expected: Outputs) -> Sums:
         sums = {"agreed": 0.0, "predictions": 0.0, "pixels": 0.0}
         for name in self.names:
-            same = _rows(found[name]).argmax(-1) == _rows(expected[name]).argmax(-1)
+            best, choices = _rows(found[name]).max(-1)
+            same = (choices == _rows(expected[name]).argmax(-1)) & best.isfinite()
             sums["agreed"] += int(same.sum())
             sums["pixels" if expected[name].dim() > 3 else "predictions"] += len(same)
         return sums

@@ -9,9 +9,9 @@ import transformers
 
 import quant
 from quant.execution.weight_store import reader_of
+from quant.rounding.rounded import QuantizedModel
 from quant.writers.compressed_tensors import CompressedTensorsWriter
 from quant.writers.writer import FloatModel
-from quant.rounding.rounded import QuantizedModel
 from tests import zoo
 from tests.backends.cases import FAMILIES, relative_error
 
