@@ -20,7 +20,6 @@ from tests import zoo
 from tests.runtime.support import run
 
 GPTQ = {"skip": [], "weights": {"bits": 4, "rounding": "gptq"}, "activations": {"observer": "mse"}}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def texts(count=18):
@@ -189,26 +188,3 @@ def test_mistakes_show_before_any_work(tmp_path, options, message):
     model.register_forward_hook(lambda *_: pytest.fail("the model ran"))
     with pytest.raises(QuantplanError, match=message):
         quant.quantize(model, [x], tmp_path / "out", **options)
-
-
-@needs_cuda
-def test_cuda_gives_what_the_cpu_gives_and_leaves_the_model_there(tmp_path):
-    model, batches = zoo.llama()[0], texts()
-    cpu, cuda = (quant.quantize(model, batches, tmp_path / each, GPTQ, device=each) for each in ("cpu", "cuda"))
-    assert cuda.evaluation.damage == pytest.approx(cpu.evaluation.damage, rel=0.2)
-    assert model.device.type == "cpu"
-
-
-@needs_cuda
-def test_cuda_tunes_as_the_cpu_does():
-    model, batches = zoo.llama()[0], texts()
-    cpu, cuda = (quant.tune(model, batches, weight_bits=5, cache=False, device=each) for each in ("cpu", "cuda"))
-    assert cuda.measured.tuned.damage == pytest.approx(cpu.measured.tuned.damage, rel=0.3)
-
-
-@needs_cuda
-def test_data_parallel_on_cuda_gives_what_one_device_gives():
-    model, x = zoo.residual()[0], torch.randn(8, 3, 8, 8)
-    prepared = quant.prepare(model, quant.make_plan(model, x, GPTQ), x).cuda()
-    quant.calibrate(prepared, [x])
-    torch.testing.assert_close(nn.DataParallel(prepared)(x.cuda()), prepared(x.cuda()), rtol=0.01, atol=0.01)

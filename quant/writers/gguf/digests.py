@@ -24,7 +24,7 @@ def digest(bands: Iterable[Tensor], precision: torch.dtype) -> Digest:
     """Of rows as they are after rounding to `precision`."""
     keys, negatives = [], 0
     for band in bands:
-        rounded = band.to(precision).contiguous()
+        rounded = band.to("cpu", precision).contiguous()
         halves = rounded.view(torch.int16)
         first, second = (halves.double() @ _factors(halves.shape[1])).long().T
         keys.append(first * _MIXER + second + halves.shape[1])
