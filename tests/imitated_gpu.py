@@ -1,6 +1,6 @@
 """A second device on a machine that has one. Its tensors are in main memory, so they hold real numbers.
 
-It is as strict as CUDA: an op refuses operands from both places, numpy refuses its tensors, and so does a CPU generator.
+As with CUDA, an op refuses operands from both places, and numpy and CPU generators refuse its tensors.
 """
 
 from contextlib import contextmanager
@@ -60,6 +60,10 @@ def _converted(tensor, *args, copy=False, **kwargs):
     return _at(tensor.to(real, dtype, copy=copy, memory_format=memory_format or torch.preserve_format), there)
 
 
+def _places(args, kwargs):
+    return {str(each).partition(":")[0] for each in (*args, *kwargs.values()) if isinstance(each, str | torch.device)}
+
+
 def _refuse_generator(kwargs):
     if kwargs.get("generator"):
         raise RuntimeError("A generator of the CPU cannot fill a tensor on cuda:0")
@@ -74,13 +78,13 @@ class _Devices(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if name == "__get__" and function.__self__ is Tensor.device and is_there(args[0]):
+        if name == "__get__" and function.__self__ == Tensor.device and is_there(args[0]):
             return GPU
         if name in ("numpy", "__array__") and is_there(args[0]) and not kwargs.get("force"):
             raise TypeError("A tensor on cuda:0 cannot become a numpy array")
-        if name in ("to", "type_as"):
+        if name in ("to", "type_as") and (is_there(args) or "cuda" in _places(args[1:], kwargs)):
             return _converted(*args, **kwargs)
-        if name in ("cpu", "cuda"):
+        if name == "cuda" or (name == "cpu" and is_there(args)):
             return _converted(args[0], name)
         if name == "__deepcopy__":
             return _put(function(*args, **kwargs), is_there(args[0]))

@@ -31,6 +31,7 @@ class Block:
 class Cuts:
     blocks: list[Block]  # in the order in which they run
     glue_parameters: frozenset[Value]
+    entangled: tuple[str, ...] = ()  # modules that stay whole, as their parts pass on what the driver cannot follow
 
     def keeping_all(self) -> "Cuts":
         """The same, with every result needed until the end."""
@@ -48,8 +49,9 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
     """The graph must come from the eager front end."""
     tree = _CallTree(graph, flow)
     calls = tree.pieces(1, is_root=True) if tree.nodes[1] else []
+    entangled = tuple(graph.calls[call].module for call in calls if call in tree.entangled)
     if not 2 <= len(calls) <= _MAX_BLOCKS:
-        return uncut()
+        return replace(uncut(), entangled=entangled)
 
     ends = [tree.nodes[call][-1].index for call in calls]
     stage = {node: min(bisect_left(ends, node.index), len(calls) - 1) for node in graph.nodes}
@@ -71,7 +73,7 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
         )
         for index, call in enumerate(calls)
     ]
-    return Cuts(blocks, _parameters([node for node in graph.nodes if node not in inside]))
+    return Cuts(blocks, _parameters([node for node in graph.nodes if node not in inside]), entangled)
 
 
 def _parameters(nodes: list[Node]) -> frozenset[Value]:
@@ -98,6 +100,7 @@ def _needed_until(
 class _CallTree:
     def __init__(self, graph: Graph, flow: Flow) -> None:
         self.graph, self.flow = graph, flow
+        self.entangled: set[int] = set()
         self.nodes: dict[int, list[Node]] = defaultdict(list)  # of a call and of all that it calls
         for node in graph.nodes:
             for call in self._lineage(node.call):
@@ -112,6 +115,7 @@ class _CallTree:
             parts = [self.pieces(child) for child in self.children[call]]
             if parts and all(parts):
                 return [piece for part in parts for piece in part]
+            self.entangled.add(call)
         return [] if self._leaks(call) else [call]
 
     def _lineage(self, call: int) -> Iterator[int]:

@@ -24,11 +24,18 @@ class Busy(Exception):
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A new folder: a hidden one in `parent`, or else a temporary one. Those that killed runs left there go."""
-    home, prefix = (parent, ".quantplan-") if parent else (Path(tempfile.gettempdir()), "quantplan-")
-    for mark in home.glob(f"{prefix}*/{_MARK}"):
-        remove_if_dead(mark.parent)
-    with owned(Path(tempfile.mkdtemp(prefix=prefix, dir=home))) as folder:
+    sweep(parent)
+    with owned(Path(tempfile.mkdtemp(prefix=_prefix(parent), dir=parent))) as folder:
         yield folder
+
+
+def sweep(parent: Path | None = None) -> None:
+    for mark in Path(parent or tempfile.gettempdir()).glob(f"{_prefix(parent)}*/{_MARK}"):
+        remove_if_dead(mark.parent)
+
+
+def _prefix(parent: Path | None) -> str:
+    return ".quantplan-" if parent else "quantplan-"
 
 
 def remove_if_dead(folder: Path) -> None:

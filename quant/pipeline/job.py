@@ -24,6 +24,7 @@ from ..execution.division import Samples, divide, with_those_aside
 from ..execution.weight_store import reader_of, usable_device
 from ..files import PathLike
 from ..outputs.cache import cache_folder, trim
+from ..outputs.scratch import sweep
 from ..plans.plan import Plan
 from ..plans.summary import in_bytes
 from ..progress import Tell, silent
@@ -137,6 +138,7 @@ class Job:
         return model, MetricChoice.of(copy.original, self.settings.metric, copy.facts)
 
     def __enter__(self) -> "Job":
+        sweep()  # a killed run may have left activations there
         return self
 
     def __exit__(self, *_: object) -> None:

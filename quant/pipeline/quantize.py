@@ -20,9 +20,10 @@ from ..outputs.scratch import scratch_folder
 from ..plans.plan import Plan, load_plan
 from ..plans.recipe import RecipeLike, load_recipe, recipe_files
 from ..progress import Tell, silent
+from ..targets import TARGETS
 from ..transforms import Instrument
 from ..tuning.goals import optional_goal
-from ..writers import file_format
+from ..writers import FILE_FORMATS, file_format
 from .delivery import deliver
 from .job import Data, Job, Model, Settings
 from .outcome import Outcome
@@ -70,7 +71,10 @@ def quantize(
         raise QuantplanError("A plan has no need of a recipe or a goal. Give one or the other.")
     given = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
     wanted = None if recipe is None else load_recipe(recipe)
-    kind = file_format(format, output, next((each.target for each in (given, wanted) if each), "any"))
+    target = next((each.target for each in (given, wanted) if each), "any")
+    kind = file_format(format, output, target)
+    if format is None and kind.is_folder(output) and (suffix := FILE_FORMATS[TARGETS[target].file_format].suffix):
+        tell(f"Only quant.load reads this folder. For a file that {target} runs, end -o with {suffix}.")
     options = kind.own_options(base=base, dynamic_axes=dynamic_axes, outputs=outputs)
     settings = Settings(data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell)
     check_outputs([Path(output)], _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe))

@@ -49,6 +49,12 @@ class Blockwise:
     def unpadded(self, batches: Iterable[Arguments]) -> Iterable[Arguments]:
         return Unpadded(self.quantization.model, _WithoutCache(self.quantization.model, batches), self._takes)
 
+    def warn_of_one_block(self, cause: str, weight_bytes: int) -> None:
+        self.warnings.append(
+            f"{cause} So it is run as one block, whose weights take {in_bytes(weight_bytes)} of memory."
+        )
+        warnings.warn(self.warnings[-1], stacklevel=2)
+
     def _attempt(self, cuts: Cuts, parts: Iterable[Arguments], work: Callable[[Driver], Result]) -> Result:
         with Shelf() as shelf:
             driver = Driver(self.quantization.model, cuts, parts, self.store, self.quantization.carry, shelf)
@@ -66,9 +72,7 @@ class Blockwise:
         if isinstance(fault, Diverged) and not self._keeps_all:
             self._keeps_all = True
             return cuts.keeping_all()
-        size = in_bytes(sum(each.nbytes for each in self.quantization.model.parameters()))
-        self.warnings.append(f"{fault} So it is run as one block, whose weights take {size} of memory.")
-        warnings.warn(self.warnings[-1], stacklevel=2)
+        self.warn_of_one_block(str(fault), sum(each.nbytes for each in self.quantization.model.parameters()))
         return uncut()
 
     def _takes(self, batch: Arguments) -> bool:

@@ -56,7 +56,10 @@ class StreamedModel:
         self.digest = digest([model_digest, repr(copy.records), smoothed_on, str(facts.graph), self.device.type])
         self.quantization = Quantization(model, plan, facts, copy.opaque)
         install(self.quantization)
-        self.blockwise = Blockwise(self.quantization, self.store, find_blocks(facts.graph, facts.flow))
+        self.blockwise = Blockwise(self.quantization, self.store, cuts := find_blocks(facts.graph, facts.flow))
+        for name in cuts.entangled:
+            if (size := sum(each.nbytes for each in model.get_submodule(name).parameters())) > self.weight_bytes / 2:
+                self.blockwise.warn_of_one_block(f"In {name or 'the model'}, layers share state out of sight.", size)
 
     @property
     def block_count(self) -> int:

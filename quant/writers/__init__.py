@@ -82,7 +82,7 @@ FILE_FORMATS = {
 
 
 def file_format(name: str | None, output: PathLike, target: str = "any") -> FileFormat:
-    """Without a name, the output's suffix tells. A folder has the format that the target loads, or else our own."""
+    """Without a name, the output's suffix tells. A folder is our own, unless the target loads nothing but folders."""
     suffix = Path(output).suffix
     implied = next((each for each in FILE_FORMATS.values() if each.suffix == suffix.lower()), None)
     if name is not None and name not in FILE_FORMATS:
@@ -90,7 +90,7 @@ def file_format(name: str | None, output: PathLike, target: str = "any") -> File
     if implied and name not in (None, implied.name):
         raise QuantplanError(f"{output} is named like a file of format {implied.name}, not {name}. Change one of them.")
     loaded = FILE_FORMATS[TARGETS[target].file_format]
-    kind = implied or (FILE_FORMATS[name] if name else loaded if loaded.folder_names else FILE_FORMATS["quantplan"])
+    kind = implied or (FILE_FORMATS[name] if name else FILE_FORMATS["quantplan"] if loaded.suffix else loaded)
     is_plainly_a_folder = os.path.isdir(output) or os.fspath(output).endswith(("/", os.sep))
     if kind.is_folder(output) and _FILE_SUFFIX.fullmatch(suffix) and not is_plainly_a_folder:
         raise QuantplanError(

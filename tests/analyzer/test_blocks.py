@@ -58,10 +58,15 @@ def in_a_loop(self, x):
     return self.rest(self.rest(x))
 
 
-@pytest.mark.parametrize("forward", [through_a_side_channel, by_a_choice, in_a_loop])
+@pytest.mark.parametrize("forward", [by_a_choice, in_a_loop])
 def test_a_model_whose_pieces_cannot_run_alone_is_one_block(forward):
     model = Lambda(forward, first=Telling(4, 4), rest=nn.Sequential(*stack()))
     assert list(blocks_of(model, torch.ones(1, 4))) == [""]
+
+
+def test_what_a_block_leaves_in_its_arguments_does_not_prevent_a_cut():
+    model = Lambda(through_a_side_channel, first=Telling(4, 4), rest=nn.Sequential(*stack()))
+    assert list(blocks_of(model, torch.ones(1, 4)))[:2] == ["first", "rest.0"]
 
 
 def test_a_very_long_chain_is_one_block():

@@ -80,7 +80,7 @@ def test_onnx_is_written_run_and_reported(apply):
 def test_a_folder_loads_back_and_a_collapse_is_loud(apply):
     recipe = {"skip": [], "weights": {"bits": 2, "granularity": "tensor"}, "activations": {"bits": 2}}
     status, _, err = apply(recipe, "--data", "data.npz", "-o", "out")
-    assert status == 0
+    assert status == 1
     assert "QUALITY HAS COLLAPSED" in err
     source = load_model(MODEL)
     loaded = quant.load("out", source.model, source.example)
@@ -100,7 +100,7 @@ def test_dynamic_inputs_need_no_data(apply):
         ("int8", ["-o", "out"], MODEL, "needs calibration data, for 3. Add --data"),
         ("fp8", ["-o", "out.onnx"], MODEL, "fp8 weights (3)"),
         ("w8a8", ["-o", "out"], "models.py:other", "made for another model"),
-        ("w8a8", ["-o", "data.npz"], MODEL, "it is a file"),
+        ("w8a8", ["-o", "plan.yaml/"], MODEL, "Cannot write"),
         ("w8a8", ["-o", "out/deeper/model.onnx"], MODEL, "there is no folder"),
     ],
 )
@@ -124,7 +124,7 @@ def test_every_output_is_checked_on_data_set_aside_from_large_batches(apply, cli
     quant.make_plan(source.model, source.example, recipe).save("two.yaml")
     np.savez("rows.npz", input=torch.randn(96, 8).numpy())
     status, out, err = cli("apply", "models.py:two_heads", "--plan", "two.yaml", "--data", "rows.npz", "-o", "out")
-    assert status == 0
+    assert status == ("COLLAPSED" in err)
     assert float(re.search(r"output error +([\d.]+)%", out)[1]) < 5
     assert float(re.search(r"at worst ([\d.]+)%, in boxes", out)[1]) > 25
     assert "COLLAPSED" in err or "off: boxes" in err

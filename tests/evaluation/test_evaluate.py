@@ -33,6 +33,10 @@ def queries():
     return {"logits": logits, "pred_boxes": torch.rand(2, 10, 4) * 0.8 + 0.1}
 
 
+def confident(self, x):
+    return self.fc(x) + 8 * torch.eye(50)[3]
+
+
 def pooled(self, x):
     return functional.normalize(self.fc(x).mean(1))
 
@@ -40,9 +44,17 @@ def pooled(self, x):
 @pytest.mark.parametrize(
     ("model", "shape", "name", "figure"),
     [
-        (nn.Linear(8, 5), (4, 8), "KL", "agreement"),
+        (nn.Linear(8, 5), (4, 8), "squared error", "agreement"),
+        (Lambda(confident, fc=nn.Linear(8, 50)), (4, 8), "KL", "agreement"),
+        (nn.Sequential(nn.Linear(8, 5), nn.LogSoftmax(-1)), (4, 8), "KL", "agreement"),
+        (nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)), (4, 8), "squared error", None),
         (nn.Sequential(nn.Linear(8, 5), nn.Softmax(-1)), (4, 8), "KL", "agreement"),
-        (nn.Sequential(nn.Conv2d(3, 5, 2, 2), nn.Upsample(scale_factor=2)), (2, 3, 8, 8), "KL", "pixel agreement"),
+        (
+            nn.Sequential(nn.Conv2d(3, 5, 2, 2), nn.Upsample(scale_factor=2)),
+            (2, 3, 8, 8),
+            "squared error",
+            "pixel agreement",
+        ),
         (Lambda(pooled, fc=nn.Linear(8, 32)), (4, 3, 8), "cosine distance", "cosine"),
         (nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32)), (4, 3, 8), "cosine distance", "cosine"),
         (Lambda(lambda s, x: s.fc(x).argmax(-1), fc=nn.Linear(8, 5)), (4, 8), "changed answers", "agreement"),

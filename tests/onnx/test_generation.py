@@ -4,6 +4,8 @@ import transformers
 
 import quant
 from analyzer.capture.inputs import read_example
+from quant.evaluation import MetricChoice
+from quant.outputs.declarations import MANIFEST
 from quant.writers.onnx.check import check_export, export_float
 from quant.writers.onnx.decoding import Decoder
 from quant.writers.onnx.files import Settings
@@ -19,10 +21,8 @@ pytestmark = needs_sound_exporter
 def test_a_decoder_reads_its_cache_under_optimums_names(tmp_path):
     model, example = zoo.gpt2(num_hidden_layers=1)
     prepared, folder = calibrated(model, example, "onnx-transformer", [zoo.tokens(16, 4)]), tmp_path / "out"
-    folder.mkdir()
-    (folder / "encoder_model.onnx").write_text("of an earlier model")
     quant.export_onnx(prepared, example, folder)
-    assert {file.name for file in folder.iterdir()} == {"model.onnx", "config.json", "generation_config.json"}
+    assert {file.name for file in folder.iterdir()} == {"model.onnx", "config.json", "generation_config.json", MANIFEST}
     session = Session(folder / "model.onnx")
     assert list(session.shapes) == ["input_ids", "attention_mask", "past_key_values.0.key", "past_key_values.0.value"]
     assert session.outputs == ["logits", "present.0.key", "present.0.value"]
@@ -35,7 +35,8 @@ def test_a_decoder_reads_its_cache_under_optimums_names(tmp_path):
     padded = torch.nn.functional.pad(ids, (3, 0)), torch.nn.functional.pad(torch.ones_like(ids), (3, 0))
     assert error(decoder.start(input_ids=padded[0], attention_mask=padded[1])[:, 3:], whole) < 0.002
 
-    check = check_export(folder, model, quant.make_plan(model, example, "onnx-transformer"), example, [example])
+    plan = quant.make_plan(model, example, "onnx-transformer")
+    check = check_export(folder, model, plan, example, [example], MetricChoice("auto", None))
     assert (check.on_float_kernels, check.fidelity.verdict) == ([], "kept")
     assert "ms per generated token" in check.rows()["time"]
 

@@ -6,6 +6,7 @@ from torch import nn
 
 import quant
 from quant import QuantplanError
+from quant.evaluation import MetricChoice
 from quant.writers.onnx.check import check_export
 from quant.writers.onnx.session import Session
 from tests.marks import needs_sound_exporter
@@ -78,7 +79,8 @@ def test_outputs_are_chosen_by_name_or_by_submodule(exported, tmp_path):
     session = exported(model, x, outputs=["depth", "body"])
     assert session.outputs == ["depth", "body"]
     assert error(session(x)[1], model.body(x).detach()) < 0.02
-    check = check_export(tmp_path / "model.onnx", model, quant.make_plan(model, x, everything()), x, [x])
+    plan = quant.make_plan(model, x, everything())
+    check = check_export(tmp_path / "model.onnx", model, plan, x, [x], MetricChoice("auto", None))
     assert check.fidelity.errors.keys() == {"depth", "body"}
     assert max(check.fidelity.errors.values()) < 0.05
 

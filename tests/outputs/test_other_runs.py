@@ -90,7 +90,7 @@ def test_a_second_run_on_the_same_output_is_refused_and_the_first_goes_on(tmp_pa
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 @pytest.mark.parametrize("stop", ["SIGTERM", "SIGKILL"])
-def test_a_stopped_run_leaves_nothing_or_the_next_one_clears_it(tmp_path, temporary, stop, monkeypatch):
+def test_a_stopped_run_leaves_nothing_or_the_next_one_clears_it(tmp_path, temporary, stop):
     command = [sys.executable, "-c", STOPPED, str(int(signal.Signals[stop])), tmp_path / "out"]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=os.environ | {"TMPDIR": str(temporary)}, capture_output=True)
@@ -100,7 +100,6 @@ def test_a_stopped_run_leaves_nothing_or_the_next_one_clears_it(tmp_path, tempor
         assert not left
         return
     assert {name.split("/")[0] for name in left} == {".out.quantplan", "temporary"}
-    monkeypatch.setattr("quant.execution.shelf.MAX_BYTES_IN_MEMORY", 0)
     quant.quantize(mlp(), batches(), tmp_path / "out")
     assert [name for name in files_in(tmp_path) if "quantplan" in name] == []
 

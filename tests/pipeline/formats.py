@@ -1,9 +1,10 @@
-"""One small language model, and how to write it in each format."""
+"""A small model for each format, and how to write it."""
 
 import torch
+from torch import nn
 
 import quant
-from tests import llama_cpp
+from tests import llama_cpp, zoo
 
 FORMATS = {"quantplan": "out", "onnx": "out.onnx", "gguf": "out.gguf", "compressed-tensors": "out"}
 
@@ -19,6 +20,24 @@ def language_model():
 
 def windows(count=15, length=16):
     return [{"input_ids": torch.randint(256, (1, length))} for _ in range(count)]
+
+
+def model_for(format):
+    """torch takes long to export even a small language model."""
+    if format != "onnx":
+        return language_model()
+    layers = [nn.Linear(64, 64) for _ in range(6)]
+    model = zoo.Lambda(forward, body=nn.Sequential(*layers), norm=nn.LayerNorm(64), head=nn.Linear(64, 10))
+    model.norm.weight.data.uniform_(0.5, 1.5)
+    return model.eval()
+
+
+def forward(self, x):
+    return {"logits": self.head(self.norm(self.body(x)))}
+
+
+def data_for(format):
+    return list(torch.randn(9, 8, 64)) if format == "onnx" else windows()
 
 
 def options_for(format, model, folder):

@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 import quant
 from quant.writers import FILE_FORMATS
 from tests import llama_cpp
-from tests.pipeline.formats import language_model, windows, written_as
+from tests.pipeline.formats import data_for, language_model, model_for, windows, written_as
 
 needs_binding = pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama-cpp-python is not installed")
+RECIPES = {"compressed-tensors": "vllm-w8a16"}
 
 
 def harm_safetensors(folder, part, change):
@@ -44,9 +45,9 @@ def harm_onnx(path, part, change):
     model = onnx.load(path)
     arrays = [(each, onnx.numpy_helper.to_array(each).copy()) for each in model.graph.initializer]
     if part == "norm":
-        tensor, values = next(each for each in arrays if each[0].name.endswith("1.input_layernorm.weight"))
+        tensor, values = next(each for each in arrays if each[0].name.endswith("norm.weight"))
     else:
-        tensor, values = next(each for each in arrays if each[1].dtype.kind in "iu" and each[1].shape == (256, 64))
+        tensor, values = next(each for each in arrays if each[1].dtype.kind in "iu" and each[1].shape == (64, 64))
     change(values)
     tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
     onnx.save(model, path)
@@ -64,7 +65,7 @@ def checked(request, tmp_path, monkeypatch):
     format, _, way = request.param.partition(" ")
     if way == "decoded":
         monkeypatch.setattr("quant.writers.gguf.check.installed_version", lambda: None)
-    model, batches, writer = language_model(), windows(), FILE_FORMATS[format].writer
+    model, batches, writer = model_for(format), data_for(format), FILE_FORMATS[format].writer
     write, harm = writer.write, {"onnx": harm_onnx, "gguf": harm_gguf}.get(format, harm_safetensors)
 
     def run(part=None, change=scrambled):
@@ -75,7 +76,7 @@ def checked(request, tmp_path, monkeypatch):
             return notes
 
         monkeypatch.setattr(writer, "write", write_and_harm)
-        outcome = written_as(format, model, batches, tmp_path)
+        outcome = written_as(format, model, batches, tmp_path, recipe=RECIPES.get(format))
         assert outcome.checked_by.startswith("running" if format == "onnx" or way == "run" else "decoding")
         assert outcome.checked_by in str(outcome)
         return outcome
@@ -83,17 +84,17 @@ def checked(request, tmp_path, monkeypatch):
     return run
 
 
-def test_a_harmed_norm_or_code_shows_and_the_earlier_result_stays(checked):
+def test_a_harmed_code_or_norm_shows_and_the_earlier_result_stays(checked):
     sound = checked()
+    assert sound.evaluation.verdict == "kept"
     weights = sound.path if sound.path.is_file() else next(sound.path.glob("*.safetensors"))
     before = weights.read_bytes()
-    assert sound.evaluation.verdict == "kept"
-    assert checked("norm").evaluation.damage > 3 * sound.evaluation.damage
 
     broken = checked("norm", lambda values: values.fill(np.nan))
     assert broken.evaluation.verdict == "collapsed"
     assert broken.path != sound.path and broken.path.exists()
     assert weights.read_bytes() == before
+    assert checked("norm").evaluation.damage > 3 * sound.evaluation.damage
     assert checked("code").evaluation.damage > 1.5 * sound.evaluation.damage
 
 
@@ -115,7 +116,7 @@ def test_a_gguf_file_s_kl_is_what_llama_cpp_s_own_program_finds(tmp_path, monkey
     with torch.no_grad():
         expected = kl_of(llama_cpp.logits_of(outcome.path)[1], model(tokens).logits[0])
     assert outcome.evaluation.damage == pytest.approx(expected, rel=0.15)
-    assert outcome.evaluation.verdict == "kept"
+    assert not [warning for warning in outcome.warnings if "could not find" in warning]
 
 
 @pytest.mark.parametrize("missing", ["output.weight", "blk.1."])

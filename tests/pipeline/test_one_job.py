@@ -46,8 +46,13 @@ def test_counts(calls, tmp_path, monkeypatch, format, size, is_cheap):
         monkeypatch.setattr("quant.tuning.search.CHEAP_MACS", 0)
     captures, copies, replays = calls(analyzer.capture), calls(copy_model), calls(replay_on)
     hashes, reads = calls(HashingReader.model_digest, HashingReader), calls(Shards.read, Shards)
-    rounded_plans, run = [], Calibrator.run
-    monkeypatch.setattr(Calibrator, "run", lambda self: rounded_plans.append(settings_of(self)) or run(self))
+    rounded_plans, start = [], Calibrator.__init__
+
+    def started(self, quantization, *others):
+        rounded_plans.append(settings_in(quantization.plan))
+        start(self, quantization, *others)
+
+    monkeypatch.setattr(Calibrator, "__init__", started)
 
     outcome = quant.quantize(str(tmp_path / "model"), batches, **options, size=size)
     print(len(captures), len(copies), len(replays), Counter(name for _, name in reads), len(rounded_plans))
@@ -56,10 +61,6 @@ def test_counts(calls, tmp_path, monkeypatch, format, size, is_cheap):
     assert (len(copies), len(hashes), len(replays)) == (1, 1, int(format == "onnx"))
     assert max(Counter(name for _, name in reads).values(), default=1) <= 7
     assert rounded_plans.count(settings_in(outcome.plan)) == 1
-
-
-def settings_of(calibrator):
-    return settings_in(calibrator.quantization.plan)
 
 
 def settings_in(plan):

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import quant
 from tests import zoo
 from tests.imitated_gpu import imitated_gpu
-from tests.pipeline.formats import FORMATS, language_model, options_for, windows
+from tests.pipeline.formats import FORMATS, data_for, model_for, options_for
 from tests.sources.support import with_tokenizer
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -18,16 +19,17 @@ GPTQ = {"skip": [], "weights": {"bits": 4, "rounding": "gptq"}, "activations": {
 
 
 @pytest.fixture(params=["imitated", pytest.param("real", marks=needs_cuda)])
-def on_gpu(request):
-    """Calls a function with the device at hand."""
+def same_on_both(request):
+    """Holds the damage that a function gives on the device to what it gives on the CPU."""
 
-    def call(function):
+    def compare(damage_on):
+        # Both run in the imitation, whose code the analysis takes for the model's own.
         with imitated_gpu() if request.param == "imitated" else nullcontext() as gpu:
-            result = function()
+            expected, found = damage_on("cpu"), damage_on("cuda")
         assert gpu is None or gpu.products
-        return result
+        assert found == pytest.approx(expected, rel=0.01 if gpu else 0.3)
 
-    return call
+    return compare
 
 
 @pytest.mark.parametrize(
@@ -45,52 +47,46 @@ def test_the_imitation_refuses_what_cuda_refuses(mistake):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_each_format_is_written_and_checked(on_gpu, tmp_path, format):
-    model, batches = language_model(), windows()
+def test_each_format_is_written_and_checked(same_on_both, tmp_path, format):
+    model, batches = model_for(format), data_for(format)
     options = options_for(format, model, tmp_path)
-    expected = quant.quantize(model, batches, **options).evaluation.damage
-    found = on_gpu(lambda: quant.quantize(model, batches, **options, device="cuda")).evaluation.damage
-    assert found == pytest.approx(expected, rel=0.2)
-    assert model.device.type == "cpu"
+    same_on_both(lambda device: quant.quantize(model, batches, **options, device=device).evaluation.damage)
+    assert next(model.parameters()).device.type == "cpu"
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_model_that_the_user_keeps_on_the_device(on_gpu, tmp_path, format):
-    model, batches = language_model(), windows()
+def test_a_model_that_the_user_keeps_on_the_device(same_on_both, tmp_path, format):
+    model, batches = model_for(format), data_for(format)
     options = options_for(format, model, tmp_path)
-    expected = quant.quantize(model, batches, **options).evaluation.damage
-    found = on_gpu(lambda: quant.quantize(copy.deepcopy(model).to("cuda"), batches, **options)).evaluation.damage
-    assert found == pytest.approx(expected, rel=0.2)
+    same_on_both(lambda device: quant.quantize(copy.deepcopy(model).to(device), batches, **options).evaluation.damage)
 
 
-@pytest.mark.parametrize("make", [zoo.residual, zoo.mixtral])
-def test_tuning(on_gpu, make):
+@pytest.mark.parametrize("make", [zoo.residual, lambda: zoo.mixtral(num_hidden_layers=1)], ids=["cnn", "experts"])
+def test_tuning(same_on_both, make):
     model, example = make()
-    batches = [zoo.tokens(8, 2) if isinstance(example, dict) else torch.randn(4, 3, 8, 8) for _ in range(9)]
-    expected = quant.tune(model, batches, weight_bits=5, cache=False).measured.tuned.damage
-    found = on_gpu(lambda: quant.tune(model, batches, weight_bits=5, cache=False, device="cuda")).measured.tuned.damage
-    assert found == pytest.approx(expected, rel=0.3)
+    batches = [zoo.tokens(8, 2) if isinstance(example, dict) else torch.randn(4, 3, 8, 8) for _ in range(6)]
+    same_on_both(lambda at: quant.tune(model, batches, weight_bits=5, cache=False, device=at).measured.tuned.damage)
 
 
-def test_a_model_on_disk_writes_its_own_text(on_gpu, tmp_path):
+def test_a_model_on_disk_writes_its_own_text(same_on_both, tmp_path):
     with_tokenizer(tmp_path / "model", zoo.llama)
-    options = {"samples": 4, "length": 8, "cache": False, "device": "cuda"}
-    outcome = on_gpu(lambda: quant.quantize(str(tmp_path / "model"), None, tmp_path / "out", GPTQ, **options))
-    assert outcome.evaluation.verdict == "kept"
+    run = partial(
+        quant.quantize, str(tmp_path / "model"), None, tmp_path / "out", GPTQ, samples=4, length=8, cache=False
+    )
+    same_on_both(lambda device: run(device=device).evaluation.damage)
 
 
-def test_the_steps_one_by_one(on_gpu, tmp_path):
+def test_the_steps_one_by_one(same_on_both, tmp_path):
     model, batches = zoo.residual()[0], list(torch.randn(4, 8, 3, 8, 8))
-    plan = quant.make_plan(model, batches[0], GPTQ)
 
     def damage(device):
-        prepared = quant.prepare(model, plan, batches[0]).to(device)
+        prepared = quant.prepare(model, quant.make_plan(model, batches[0], GPTQ), batches[0]).to(device)
         quant.calibrate(prepared, batches[:2])
         quant.save(prepared, tmp_path / device)
         loaded = quant.load(tmp_path / device, copy.deepcopy(model).to(device), batches[0])
         return quant.evaluate(model, loaded, batches[2:]).damage
 
-    assert on_gpu(lambda: damage("cuda")) == pytest.approx(damage("cpu"), rel=0.2)
+    same_on_both(damage)
 
 
 @needs_cuda

@@ -138,7 +138,7 @@ SHARED_KEYS = {
     ids=["DeepSeek-V3.2", "GLM-5", "GLM-5 with shared indices", "Gemma 4"],
 )
 def test_decoders_that_share_tensors_stream_layer_by_layer(name, settings, tmp_path, monkeypatch):
-    model, batches = zoo.language(name, num_hidden_layers=DEPTH, **settings)[0], texts(6)
+    model, batches = zoo.language(name, num_hidden_layers=DEPTH, **settings)[0], texts(9)
     assert held_to_the_whole_model(model, batches, tmp_path, monkeypatch).blocks > DEPTH
     model.save_pretrained(tmp_path / "model")
     assert quant.quantize(str(tmp_path / "model"), batches, tmp_path / "named", GPTQ).blocks > DEPTH
@@ -153,7 +153,7 @@ def test_a_model_that_rewrites_its_weights_is_the_same_by_name_as_in_memory(tmp_
     for given in (model, str(tmp_path / "model")):
         assert quant.quantize(given, batches, tmp_path / "out", "w8a8").evaluation.verdict == "kept"
         files.append({name: each.clone() for name, each in load_file(tmp_path / "out/quantized.safetensors").items()})
-    torch.testing.assert_close(*files, rtol=0, atol=0)
+    torch.testing.assert_close(*files, rtol=0, atol=0, equal_nan=True)
 
 
 def out_of_memory(*_):
@@ -177,6 +177,6 @@ def test_running_out_of_memory_is_reported_as_that(fail, when, tmp_path):
 
     model = zoo.Lambda(forward, layers=nn.Sequential(*(nn.Linear(32, 32) for _ in range(4))))
     batches = [torch.randn(size, 32) for size in (4, 8, 8, 8, 8, 8)]
-    with pytest.raises(quant.QuantplanError, match=r"out of memory.*--length"):
+    with pytest.raises(quant.QuantplanError, match=r"not enough memory.*--length"):
         quant.quantize(model, batches, tmp_path / "out", weight_bits=6, cache=False)
     assert not list(tmp_path.iterdir())

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from quant import QuantplanError
+from quant.execution.digests import HashingReader
+from quant.execution.weight_store import reader_of
 from quant.sources.data.own_text import nucleus_sample, write_batches
 from quant.sources.models.loading import load_model
 from tests import zoo
@@ -40,6 +42,7 @@ def test_text_is_kept_for_the_same_weights_and_seed_alone(tmp_path):
 
     def write(source, **options):
         said = []
+        options["model_digest"] = HashingReader(source.model, reader_of(source.model, source.read)).model_digest()
         return ids(write_batches(source, 2, length=8, cache=cache, tell=said.append, **options)), "before" in said[0]
 
     first, _ = write(source)

@@ -7,6 +7,12 @@ import torch
 
 import quant
 from analyzer.capture.inputs import map_tensors, read_example, tensors_in
+from quant.transforms.core import Subject
+from quant.transforms.pipeline import replay_on
+
+
+def replay(model, records, example):
+    return replay_on(Subject(model, read_example(example), None, ()), records)
 
 
 def run(model, example):

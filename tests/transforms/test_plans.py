@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import quant
-from quant.transforms.pipeline import replay
 from tests import zoo
-from tests.transforms.checks import assert_close, run
+from tests.transforms.checks import assert_close, replay, run
 from tests.transforms.families import family, randomised
 
 CASES = {

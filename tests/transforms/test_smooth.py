@@ -6,11 +6,10 @@ from torch import nn
 
 import quant
 from analyzer.capture.inputs import tensors_in
-from quant.transforms.pipeline import replay
 from quant.transforms.smooth import update_smoothing
 from tests import zoo
 from tests.marks import needs_sliced_falcon
-from tests.transforms.checks import assert_close, run, transformed
+from tests.transforms.checks import assert_close, replay, run, transformed
 from tests.transforms.families import FAMILIES, expected_pairs, family, randomised, second_block
 
 

@@ -10,9 +10,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import quant
 from quant.transforms import Edit, VerificationError, define
-from quant.transforms.pipeline import replay
 from quant.transforms.smooth import update_smoothing
-from tests.transforms.checks import assert_close, run
+from tests.transforms.checks import assert_close, replay, run
 from tests.transforms.families import randomised
 from tests.zoo import Lambda
 

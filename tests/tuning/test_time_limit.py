@@ -1,3 +1,6 @@
+import math
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -31,3 +34,12 @@ def test_a_time_that_cannot_be_met_or_measured_is_refused(tune):
         tune(0.3)
     with pytest.raises(quant.QuantplanError, match="measured on ONNX Runtime"):
         tune(0.7, "w8a8")
+
+
+def test_a_limit_is_timed_on_the_real_runtime_and_the_file_is_written(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
+    times, time = [], OnnxWriter.time
+    with mock.patch.object(OnnxWriter, "time", lambda *arguments: times.append(time(*arguments)) or 0.5):
+        outcome = quant.quantize(model, [torch.randn(24, 64)], tmp_path / "m.onnx", max_time=0.5)
+    assert times and all(0 < each < math.inf for each in times)  # how fast it is belongs in the benchmarks
+    assert outcome.plan.totals.quantized and outcome.evaluation.verdict == "kept"

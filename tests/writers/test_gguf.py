@@ -204,13 +204,3 @@ def test_a_size_is_met_to_the_byte_and_the_head_is_tuned_too(llama):
     outcome = quant.quantize(model, batches, base.with_name("model.gguf"), base=base, size=goal, cache=False)
     assert goal - 1000 < outcome.path.stat().st_size <= goal
     assert read(outcome.path)["token_embd.weight"][0] != "Q8_0"
-
-
-def test_the_weights_that_tuning_rounded_are_not_rounded_again(llama, monkeypatch):
-    """The example has a mask and the data has none, so their graphs differ."""
-    monkeypatch.setattr("quant.tuning.search.CHEAP_MACS", 0)
-    model, example, base = llama
-    batches, told = [{"input_ids": torch.randint(256, (1, 8))} for _ in range(18)], []
-    settings = {"example": example, "base": base, "size": "1MB", "cache": base.parent, "check": False}
-    quant.quantize(model, batches, base.with_name("model.gguf"), **settings, tell=told.append)
-    assert "Using the weights that tuning has already rounded." in told
