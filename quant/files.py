@@ -4,8 +4,6 @@ import os
 import re
 import warnings
 
-import chardet
-
 from analyzer import QuantplanError
 
 PathLike = str | os.PathLike[str]
@@ -16,6 +14,8 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 
 def read_text(path: PathLike, max_bytes: int) -> str:
     """UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte order mark, and with any line ends."""
+    import chardet
+
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
@@ -26,6 +26,8 @@ def read_text(path: PathLike, max_bytes: int) -> str:
     encoding = chardet.detect(
         data, max_bytes=max_bytes, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
     )["encoding"]
+    if encoding in (None, "cp1252") and _is_mostly_utf8(data):
+        encoding = "utf-8"  # so that one stray byte is refused by its place, and does not garble all the rest
     if encoding is None:
         raise QuantplanError(
             f"{path} is not a text file, or has control codes or an unknown encoding. Save it as plain UTF-8."
@@ -33,8 +35,10 @@ def read_text(path: PathLike, max_bytes: int) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise QuantplanError(
-            f"{path} is cut short or damaged: byte {error.start:,} is not {error.encoding}. Save it as UTF-8."
+            f"{path}, line {line}: not valid {error.encoding.upper()}. The file is cut short or mixes encodings. "
+            "Mend or remove that line."
         ) from error
     # Almost any bytes are valid Windows-1252, so this reading cannot be proved right.
     if encoding == "cp1252" and (found := re.search(r"[^\0-\x7f].{0,20}", text)):
@@ -44,3 +48,9 @@ def read_text(path: PathLike, max_bytes: int) -> str:
             stacklevel=1,
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Whether most of the bytes beyond ASCII form UTF-8 characters, which in other encodings is rare."""
+    plain, valid = len(data.decode("ascii", "ignore")), len(data.decode("utf-8", "ignore").encode())
+    return valid - plain > len(data) - valid

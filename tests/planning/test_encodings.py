@@ -32,13 +32,29 @@ def test_windows_1252_is_read_and_named(read, text):
         assert read(text.encode("cp1252")) == text
 
 
-@pytest.mark.parametrize("data", ["Привет, как дела\n".encode("cp1251") * 5, "café\n".encode() * 50 + b"caf\xe9 noir"])
-def test_other_bytes_never_pass_for_windows_1252_in_silence(read, data):
+def test_another_code_page_does_not_pass_for_windows_1252_in_silence(read):
     with pytest.warns(UserWarning, match="is garbled, save it as UTF-8"):
-        read(data)
+        read("Привет, как дела\n".encode("cp1251") * 5)
 
 
-@pytest.mark.parametrize("data", [CHINESE.encode()[:-2], WESTERN.encode("utf-16")[:-1]], ids=["utf-8", "utf-16"])
-def test_a_file_cut_inside_a_character_is_refused(read, data):
-    with pytest.raises(QuantplanError, match="cut short"):
+def test_windows_1252_may_hold_a_sequence_that_is_valid_utf8(read):
+    text = "Le “CAFÉ” a fermé à midi, près de l'église\n"
+    with pytest.warns(UserWarning, match="read as Windows-1252"):
+        assert read(text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (CHINESE.encode()[:-2], 20),
+        (CHINESE.encode()[1:], 1),
+        (WESTERN.encode("utf-16")[:-1], 2),
+        ("café\n".encode() * 50 + b"caf\xe9 noir", 51),
+        ("café\n".encode() + b"caf\xe9 noir", 2),
+        (WESTERN.encode("utf-8-sig") + b"\xff and so on", 3),
+    ],
+    ids=["cut", "cut at the start", "cut utf-16", "stray byte", "one of each", "stray byte after a mark"],
+)
+def test_a_damaged_file_is_refused_with_its_line(read, data, line):
+    with pytest.raises(QuantplanError, match=f"line {line}: not valid UTF.*cut short or mixes encodings"):
         read(data)

@@ -66,8 +66,10 @@ def test_one_column_is_not_cut_at_its_commas(header, name):
         "sep=;\nid;remark\n;\n \n;;;\n1;the cat, it sat",
         '\n,,\n"the\nremark",2024,\n"the cat, it sat",1,\n',
         "id\tthe, 'best', remark\n1\tthe cat, it sat\n",
+        'My export\nof today\n\nid,text\n1,"the cat, it sat"\n',
+        'My export;\n;\n"id";"Text"\n1;the cat, it sat\n',
     ],
-    ids=["decimal commas", "hint and blank rows", "odd names", "quotes in a name"],
+    ids=["decimal commas", "hint and blank rows", "odd names", "quotes in a name", "title", "padded title"],
 )
 def test_tables_from_spreadsheets(text):
     assert read(text) == [("the cat, it sat",)]
@@ -77,7 +79,7 @@ def test_tables_from_spreadsheets(text):
     ("text", "message"),
     [
         ("id,text\n1,the cat sat\n2,the dog ran, and sat\n", "Expected 2 columns, got 3: 2,the dog.*quote cells"),
-        ("My export\nid,text\n1,the cat sat\n", "Put the header first"),
+        ("My export\nid,remark\n1,the cat sat\n", "Put the header first"),
         ('id,text\n1,"the\ncat"\n2,"He said "hi" to me"\n', "line 4: stray quote"),
         ('id,text\n1,"the cat sat\n2,the dog ran\n', "line 2: stray quote"),
         ("id,text\n1," + "word " * 2**21 + "\n2,the cat\n", "over 4 MiB"),
@@ -105,8 +107,16 @@ def test_a_doubtful_header_is_named(columns):
 
 def test_a_title_that_was_taken_for_the_header_is_named():
     said = []
-    read("My export\nid;text\n1;the cat sat\n", tell=said.append)
+    read("My export\nid;remark\n1;the cat sat\n", tell=said.append)
     assert said == ["The first row of rows.csv was taken as its header: ['My export']."]
+
+
+def test_a_named_column_shows_where_the_header_is():
+    assert read("My export\nid;remark\n1;the cat sat\n", ["Remark"]) == [("the cat sat",)]
+
+
+def test_a_label_with_the_name_of_a_column_is_no_header():
+    assert read("remark,kind\nthe cat sat,review\n") == [("the cat sat",)]
 
 
 def test_samples_are_spread_over_the_rows_that_have_text():

@@ -5,13 +5,13 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import regex
 
 from analyzer import QuantplanError
-from analyzer.errors import brief
 
 from ...progress import Tell
 from .chats import chat_in
@@ -25,6 +25,9 @@ Record = tuple[str, ...]
 
 _SEPARATORS = "\t;|,"  # where a header has several, the first wins
 _NO_SEPARATOR = "\x1f"
+_BLANK_ROWS = re.compile(r'(?:"?sep=."?\n|[\t;|, ]*\n)*')  # with Excel's hint
+_LINE = re.compile(".+")
+_MAX_TITLE_LINES = 10
 _CHARACTERS_TO_SNIFF = 2000  # csv.Sniffer takes quadratic time
 _ROWS_TO_JUDGE = 200
 _MAX_ROW_BYTES = 4 * 2**20
@@ -44,8 +47,7 @@ def table_records(text: str, path: Path, count: int, columns: Sequence[str], tel
     """Up to `count` records, evenly spaced. The rest never become Python strings, which take far more memory."""
     from pyarrow import compute
 
-    # Spreadsheets write blank rows and a `sep=` hint above the header. Empty lines keep the line numbers right.
-    text = re.sub(r'\A(?:"?sep=."?\n|[\t;|, ]*\n)+', lambda found: "\n" * found[0].count("\n"), text)
+    text = _from_header(text, TEXT_NAMES.union(map(str.lower, columns)))
     if not (header := re.match(r"\n*(.+)\n", text)):
         return Records([], [])
     separator = _separator(header[1], "\t" if path.suffix.lower() == ".tsv" else ",")
@@ -60,6 +62,20 @@ def table_records(text: str, path: Path, count: int, columns: Sequence[str], tel
     has_text = reduce(compute.or_, (compute.match_substring_regex(body[index], r"\pL") for index in taken))
     rows = spread(has_text.to_numpy().nonzero()[0], count)
     return Records(zip(*_columns_at(body.select(taken), rows), strict=True), [names[index] for index in taken])
+
+
+def _from_header(text: str, known_names: set[str]) -> str:
+    """Empties the lines above the header, so that the others keep their numbers."""
+    start = _BLANK_ROWS.match(text).end()  # type: ignore[union-attr]  # it may match nothing
+    for line in islice(_LINE.finditer(text, start), _MAX_TITLE_LINES):
+        cells = [name for cell in re.split(f"[{_SEPARATORS}]", line[0]) if (name := cell.strip('" ').lower())]
+        # A title looks like a table of one column, so only a known name proves that the header comes below it.
+        is_header = not known_names.isdisjoint(cell for cell in cells if not cell.isdecimal())
+        if is_header and len(cells) > 1:
+            start = line.start()
+        if is_header or len(cells) > 1:
+            break
+    return "\n" * text.count("\n", 0, start) + text[start:] if start else text
 
 
 def _columns_at(table: "pyarrow.Table", rows: Sequence[int]) -> list[list[str]]:
@@ -84,7 +100,7 @@ def _parsed(text: str, path: Path, separator: str, tell: Tell) -> "pyarrow.Table
     import pyarrow.csv
 
     if line := _line_of_stray_quote(text, separator):
-        if separator != "\t" and path.suffix.lower() != ".tsv":
+        if separator not in ("\t", _NO_SEPARATOR) and path.suffix.lower() != ".tsv":
             raise QuantplanError(f'{path}, line {line}: stray quote. Close the cell, and write "" for a quote in it.')
         tell(f"{path} has a stray quote on line {line}, so all of its quotes were read as text.")
     reading = pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=_MAX_ROW_BYTES, use_threads=False)
@@ -94,10 +110,13 @@ def _parsed(text: str, path: Path, separator: str, tell: Tell) -> "pyarrow.Table
     try:
         return pyarrow.csv.read_csv(pyarrow.BufferReader(text.encode()), reading, parsing, converting)
     except pyarrow.ArrowInvalid as error:
-        cure = f"Put the header first, and quote cells that hold {separator!r}. For plain lines, use .txt."
         if str(error).startswith("straddling"):
-            cure = "A row is over 4 MiB. Shorten it, or use .jsonl."
-        raise QuantplanError(f"Cannot read {path} as a table ({brief(error)}). {cure}") from error
+            raise QuantplanError(f"{path} has a row of over 4 MiB. Shorten it, or use .jsonl.") from error
+        cause = str(error).removeprefix("CSV parse error: ").splitlines()[0]
+        raise QuantplanError(
+            f"Cannot read {path} as a table ({cause}). "
+            f"Put the header first, and quote cells that hold {separator!r}. For plain lines, use .txt."
+        ) from error
 
 
 def _line_of_stray_quote(text: str, separator: str) -> int | None:
