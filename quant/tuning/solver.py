@@ -1,5 +1,6 @@
 """Picks one option per unit by integer programming: a multiple-choice knapsack."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from math import inf
@@ -84,14 +85,20 @@ def _front(values: Sequence[float], costs: Sequence[float], spare: float) -> lis
 
 
 def _quiet_milp(*args: Any, **kwargs: Any) -> Any:
-    """Since scipy 1.17, HiGHS writes a debugging line to standard output from C, whatever its options say."""
+    """Since scipy 1.17, HiGHS writes a debugging line to standard output from C.
+
+    Only turning off its presolve and sub-MIP heuristics stops that, and then some answers are far worse.
+    """
     if not _HIGHS_PRINTS:
         return milp(*args, **kwargs)
+    flush = ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush  # C buffers what goes to a file or a pipe
     with open(os.devnull, "wb") as nowhere:
+        flush(None)
         kept = os.dup(1)
         try:
             os.dup2(nowhere.fileno(), 1)
             return milp(*args, **kwargs)
         finally:
+            flush(None)
             os.dup2(kept, 1)
             os.close(kept)

@@ -1,13 +1,27 @@
 import os
+import subprocess
+import sys
 from itertools import product
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quant.tuning.solver import solve
 
 OPTION = st.tuples(st.floats(-9, 3).map(lambda power: 10**power), st.integers(0, 10**9))
+# scipy 1.17.1 prints on four in a hundred such problems, and with these three seeds.
+NOISY_PROBLEMS = """
+import numpy as np
+from quant.tuning.solver import solve
+
+bits = np.array([2.5, 3.5, 4.25, 4.5, 5.5, 6.5, 8.5, 16])
+for seed in (37, 60, 76):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(10**3, 10**7, (40, 1))
+    values = 10 ** random.uniform(-4, 0, (40, 1)) * 4**-bits * random.uniform(0.7, 1.3, (40, 8))
+    solve(values.tolist(), (sizes * bits).tolist(), 5 * sizes.sum())
+print("after")
+"""
 
 
 @given(st.lists(st.lists(OPTION, min_size=1, max_size=4), min_size=1, max_size=5), st.floats(0, 1))
@@ -30,13 +44,7 @@ def test_a_budget_is_met_to_the_last_bit():
     assert solve(values, costs, 2 * 10**12 + 1) == [1, 1]
 
 
-def test_the_solver_prints_nothing_and_gives_standard_output_back(capfd):
-    """scipy 1.17 prints on a few in a hundred such problems."""
-    bits = np.array([2.5, 3.5, 4.25, 4.5, 5.5, 6.5, 8.5, 16])
-    for seed in SEEDS:
-        random = np.random.default_rng(seed)
-        sizes = random.integers(10**3, 10**7, (40, 1))
-        values = 10 ** random.uniform(-4, 0, (40, 1)) * 4**-bits * random.uniform(0.7, 1.3, (40, 8))
-        solve(values.tolist(), (sizes * bits).tolist(), 5 * sizes.sum())
-    os.write(1, b"after")
-    assert capfd.readouterr().out == "after"
+def test_the_solver_prints_nothing_and_gives_standard_output_back():
+    """In a process of its own, since C keeps what it prints to a pipe until the process ends."""
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    assert subprocess.check_output([sys.executable, "-c", NOISY_PROBLEMS], env=buffered, text=True) == "after\n"
