@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..collector import no_collection
 from ..errors import QuantplanError, brief, raise_if_out_of_memory
 from ..ir.graph import Graph
 from .opaque import Opaque
@@ -47,7 +46,7 @@ def capture(
         raise QuantplanError("torch.jit cannot trace a model without weights. Use the front end auto or eager.")
 
     def attempt(front_end: Callable[[Run], Graph]) -> Graph:
-        with no_collection(), isolated_run(model, call, opaque) as run:
+        with isolated_run(model, call, opaque) as run:
             return with_later_call(front_end(run), run)
 
     def recorded() -> Graph:

@@ -135,7 +135,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _layout(tensor: Tensor) -> object:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
 
 
 def _frames() -> Iterator[tuple[str, int, str]]:

@@ -49,7 +49,8 @@ def contents(holder: object) -> Contents:
         names = [name for name in vars(holder) if name == "__call__" or not name.startswith("__")]
         return {name: vars(holder)[name] for name in names} if _is_users(holder) else {}
     if _is_plain_object(holder):
-        slots = {name: getattr(holder, name) for name in slot_names(holder) if hasattr(holder, name)}
+        cls: type = type(holder)
+        slots = {name: getattr(holder, name) for name in slot_names(cls) if hasattr(holder, name)}
         return getattr(holder, "__dict__", {}) | slots
     return {}
 

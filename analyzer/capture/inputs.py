@@ -2,8 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -107,7 +109,7 @@ def _map(item: Any, change: Callable[[torch.Tensor], Any], copies: dict[int, Any
     if not tensors_in(item):
         return copy.copy(item) if isinstance(item, dict) or (hasattr(item, "__dict__") and not callable(item)) else item
     clone = copies[id(item)] = copy.copy(item)
-    for key, part in _parts(item):
+    for key, part in _parts(item).items():
         if isinstance(item, dict):
             clone[key] = _map(part, change, copies)
         else:
@@ -129,31 +131,44 @@ def tensors_in(item: Any) -> list[torch.Tensor]:
     """In the order that `map_tensors` meets them."""
     if isinstance(item, torch.Tensor):
         return [item]
-    return list(_walk(item, set()))
+    found: list[torch.Tensor] = []
+    _collect([item], found, set())
+    return found
 
 
-def _walk(item: Any, seen: set[int]) -> Iterator[torch.Tensor]:
-    if isinstance(item, torch.Tensor):
-        yield item
-    elif isinstance(item, list | tuple):
-        for part in item:
-            yield from _walk(part, seen)
-    elif not isinstance(item, _ATOMS) and id(item) not in seen:
-        seen.add(id(item))
-        for _, part in _parts(item):
-            yield from _walk(part, seen)
+def _collect(items: Iterable[Any], found: list[torch.Tensor], seen: set[int]) -> None:
+    """Written for speed: each layer of a language model is handed the cache of all the others."""
+    for item in items:
+        if isinstance(item, _ATOMS):
+            continue
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            _collect(item, found, seen)
+        elif id(item) not in seen:
+            seen.add(id(item))
+            _collect(_parts(item).values(), found, seen)
 
 
-def _parts(item: Any) -> list[tuple[Any, Any]]:
+def _parts(item: Any) -> dict[Any, Any]:
     if isinstance(item, dict):
-        return list(item.items())
-    if inspect.ismodule(item) or inspect.isroutine(item):
-        return []
-    return [*getattr(item, "__dict__", {}).items(), *((name, getattr(item, name, None)) for name in slot_names(item))]
+        return dict(item.items())
+    cls: type = type(item)
+    if _is_code(cls):
+        return {}
+    return {**getattr(item, "__dict__", {}), **{name: getattr(item, name, None) for name in slot_names(cls)}}
 
 
-def slot_names(item: object) -> list[str]:
-    return [name for cls in type(item).__mro__ for name in getattr(cls, "__slots__", ()) if name[:2] != "__"]
+@lru_cache
+def _is_code(cls: type) -> bool:
+    """Python modules, functions and methods."""
+    is_method = hasattr(cls, "__get__") and not hasattr(cls, "__set__")
+    return is_method or issubclass(cls, ModuleType | MethodType | BuiltinFunctionType)
+
+
+@lru_cache
+def slot_names(cls: type) -> tuple[str, ...]:
+    return tuple(name for base in cls.__mro__ for name in getattr(base, "__slots__", ()) if name[:2] != "__")
 
 
 def _positional_names(model: nn.Module) -> list[str]:

@@ -79,9 +79,11 @@ def on_loan(model: nn.Module) -> Iterator[nn.Module]:
         return
     originals = [(module, module.__dict__) for module in model.modules() if not is_scripted(module)]
     copy_of = cache(lambda scripted: copy.deepcopy(scripted).eval())
+    # Most tables are empty. Emptying them again is cheaper than copies, which the garbage collector would visit.
+    empty = [own[name] for _, own in originals for name in _TABLES if name in own and not own[name]]
     try:
         for module, attributes in originals:
-            lent = attributes | {name: attributes[name].copy() for name in _TABLES if name in attributes}
+            lent = attributes | {name: attributes[name].copy() for name in _TABLES if attributes.get(name)}
             lent["_modules"].update({name: copy_of(m) for name, m in lent["_modules"].items() if is_scripted(m)})
             for table in (lent, lent["_buffers"]):  # the tracer refuses a constant that has a gradient
                 table.update({name: item.detach() for name, item in table.items() if _has_gradient(item)})
@@ -93,6 +95,8 @@ def on_loan(model: nn.Module) -> Iterator[nn.Module]:
     finally:
         for module, attributes in originals:
             object.__setattr__(module, "__dict__", attributes)
+        for table in empty:
+            table.clear()
 
 
 def _has_gradient(item: object) -> bool:

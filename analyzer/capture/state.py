@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from operator import is_
 from typing import NamedTuple
 
@@ -120,7 +121,7 @@ class State:
     def __init__(self, model: nn.Module, guard: WriteGuard | None = None) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._saved: dict[int, _Saved] = {}
-        self._held_by: dict[int, list[int]] = defaultdict(list)
+        self._links: list[tuple[int, int]] = []  # the ids of an object and of one that holds it
         buffers = set(map(id, model.buffers()))  # kernels update these in ways that no guard sees
         pending: list[object] = list(model.modules())
         while pending:
@@ -129,8 +130,8 @@ class State:
                 continue
             self._saved[id(item)] = saved
             for part in reachable(item, saved.contents) if isinstance(saved, _SavedHolder) else ():
-                if type(part) not in _ATOMS and id(part) not in self._names:
-                    self._held_by[id(part)].append(id(item))
+                if not _is_constant(part) and id(part) not in self._names:
+                    self._links.append((id(part), id(item)))
                     pending.append(part)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -150,6 +151,14 @@ class State:
         for saved in self._saved.values():
             saved.restore()
 
+    @cached_property
+    def _held_by(self) -> dict[int, list[int]]:
+        """Built late, since most calls change nothing."""
+        holders = defaultdict(list)
+        for part, holder in self._links:
+            holders[part].append(holder)
+        return holders
+
     def _owners(self, key: int) -> set[str]:
         """The modules that can reach this object."""
         seen, pending = {key}, [key]
@@ -158,6 +167,10 @@ class State:
             seen |= holders
             pending += holders
         return {self._names[each] for each in seen if each in self._names}
+
+
+def _is_constant(item: object) -> bool:
+    return type(item) in _ATOMS or (type(item) is tuple and _ATOMS.issuperset(map(type, item)))
 
 
 def _save(item: object, guard: WriteGuard | None) -> _Saved | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..collector import no_collection
 from ..ir import ops
 from ..ir.graph import Graph
 from ..ir.search import upstream
@@ -86,7 +85,6 @@ class Facts:
         return layers_html(self.graph, calls, self.roles, lambda value: self.ranges[value].single_sided)
 
 
-@no_collection()
 def analyze(graph: Graph) -> Facts:
     """Find the layers of a captured model, their roles and their input ranges."""
     flow = trace_flow(graph)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from math import ceil, floor, inf, isfinite
 
 from analyzer import Facts, QuantplanError
-from analyzer.collector import no_collection
 from analyzer.errors import listed, suggest
 from analyzer.ir.graph import Slot
 from analyzer.ir.ops import names
@@ -41,7 +40,6 @@ _TORCH_LAYERS = names(
 )
 
 
-@no_collection()
 def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[str, SavedWeight] | None = None) -> Plan:
     """`saved` has the weights that the model's checkpoint holds another way, by parameter name."""
     for rule in recipe.rules:

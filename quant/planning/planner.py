@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, Opaque, analyze, capture
-from analyzer.collector import no_collection
 from analyzer.passes.scaling import find_scalings
 
 from ..plans.edits import Smoothing, TransformRecord
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@no_collection()
 def make_plan(
     model: "nn.Module",
     example: Any,

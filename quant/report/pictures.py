@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, Opaque, QuantplanError
-from analyzer.collector import no_collection
 from analyzer.draw.dot import Wording
 from analyzer.draw.drawing import Drawing
 from analyzer.draw.views import View
@@ -68,7 +67,6 @@ def draw(
         return draw_planned(planned, chosen)
 
 
-@no_collection()
 def draw_planned(planned: PlannedModel, view: View, heading: bool = True) -> PlanDrawing:
     facts, plan, quantization = planned.facts, planned.plan, planned.quantization
     boxes, taps = plan_boxes(facts, plan, view.detail), None

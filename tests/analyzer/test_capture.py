@@ -250,3 +250,16 @@ def test_a_higher_order_operator_is_refused_by_name(frontend):
     model = zoo.Lambda(lambda s, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     with pytest.raises(QuantplanError, match=r"uses torch\.cond"):
         capture(model, torch.ones(2), frontend)
+
+
+def test_a_first_hook_buffer_or_child_that_the_run_adds_is_gone_afterwards(frontend):
+    class Growing(nn.Linear):
+        def forward(self, x):
+            self.register_forward_pre_hook(lambda *_: None)
+            self.register_buffer("seen", torch.ones(1))
+            self.child = nn.ReLU()
+            return super().forward(x)
+
+    model = Growing(4, 4)
+    capture(model, torch.ones(1, 4), frontend)
+    assert not (model._forward_pre_hooks or model._buffers or model._modules)
