@@ -59,7 +59,9 @@ def read_function(code: CodeType, file: str) -> FunctionSyntax:
     for fork in [fork for each in functions for fork in _forks(each)] if tree else _without_source(code):
         for line in fork.lines:
             found.forks.setdefault(line, []).append(fork)
-    for function in functions if found.forks else ():
+    if not found.forks:
+        return found
+    for function in functions:
         for target, value in _assignments(function):
             for name in _variables(target, ast.Store):
                 found.made_from.setdefault(name, set()).update(_asked(value))

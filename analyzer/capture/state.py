@@ -129,7 +129,9 @@ class State:
             if id(item) in self._saved or not (saved := _save(item, None if id(item) in buffers else guard)):
                 continue
             self._saved[id(item)] = saved
-            for part in reachable(item, saved.contents) if isinstance(saved, _SavedHolder) else ():
+            if not isinstance(saved, _SavedHolder):
+                continue
+            for part in reachable(item, saved.contents):
                 if not _is_constant(part) and id(part) not in self._names:
                     self._links.append((id(part), id(item)))
                     pending.append(part)

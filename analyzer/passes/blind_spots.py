@@ -105,8 +105,8 @@ def _kept_state(graph: Graph, flow: Flow) -> Iterator[str]:
     holders = [name or "the model" for name in sorted(graph.state.unsettled or graph.state.modules)]
     if graph.state.unsettled:
         yield (
-            f"The state of {listed(holders)} changes between calls, and may steer later ones. "
-            "No range is claimed for a tensor that passes through that code, or that of the modules around it."
+            f"Something that is kept in {listed(holders)} changes between calls, so no range is claimed for the "
+            "tensors that pass there. If it is only a log or a counter, keep it in a hook instead."
         )
     elif any(node.args["how"] == "state" and flow.activations(node) for node in graph.find(ops.ESCAPE)):
         yield (

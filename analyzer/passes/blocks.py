@@ -49,7 +49,7 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
     """The graph must come from the eager front end."""
     tree = _CallTree(graph, flow)
     calls = tree.pieces(1, is_root=True) if tree.nodes[1] else []
-    entangled = tuple(graph.calls[call].module for call in calls if call in tree.entangled)
+    entangled = tuple(graph.calls[call].module for call in calls or [1] if call in tree.entangled)
     if not 2 <= len(calls) <= _MAX_BLOCKS:
         return replace(uncut(), entangled=entangled)
 

@@ -37,8 +37,10 @@ def find_unseen(graph: Graph, layers: dict[str, Layer], routers: set[str], exper
 def _dispatchers(routers: set[str], experts: set[str]) -> set[str]:
     """The modules from each router or expert up to the first that holds both kinds."""
     mixtures = _above(routers) & _above(experts)
+    if not mixtures:
+        return set()
     found = set()
-    for name in routers | experts if mixtures else ():
+    for name in routers | experts:
         for module in _lineage(name):
             found.add(module)
             if module in mixtures:
@@ -63,8 +65,10 @@ def _crossing(graph: Graph, modules: set[str]) -> set[Value]:
 def _handled_by(graph: Graph, modules: Iterable[str]) -> set[Value]:
     """The values that pass through the own code of these modules, or of those above them."""
     handlers = _above(modules)
+    if not handlers:
+        return set()
     found = set()
-    for node in graph.nodes if handlers else ():
+    for node in graph.nodes:
         for value in node.inputs:
             if value.producer and _common_parent(value.producer.scope, node.scope) in handlers:
                 found.add(value)

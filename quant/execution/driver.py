@@ -128,8 +128,9 @@ class Driver:
     def opened(self) -> Iterator[None]:
         """Makes the model ready to run in blocks."""
         snapshot = Snapshot(self.model, contents=False)
-        for module in set(self._modules) if len(self.blocks) > 1 else ():
-            vars(module)["forward"] = _Gate(module, self)
+        if len(self.blocks) > 1:
+            for module in set(self._modules):
+                vars(module)["forward"] = _Gate(module, self)
         try:
             with evaluating(self.model), self.store.loaded(self._glue):
                 yield

@@ -1,5 +1,7 @@
 """Numbers of a few bits as one stream of bytes, lowest bit first."""
 
+from math import ceil
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,4 +34,4 @@ def unpack_bits(packed: Tensor, bits: int, count: int, signed: bool) -> Tensor:
 
 
 def packed_size(count: int, bits: int) -> int:
-    return -(-count * bits // 8)
+    return ceil(count * bits / 8)

@@ -55,7 +55,9 @@ def _check_file(output: Path, inputs: Mapping[Path, str]) -> None:
 def _check_folder(folder: Path, inputs: Mapping[Path, str]) -> None:
     """A folder with an input in it is the user's own, and not an earlier result that may be replaced."""
     at_risk = [path for pattern in _RESULTS for path in folder.glob(pattern) if path.is_file()]
-    for given in inputs if at_risk else ():
+    if not at_risk:
+        return
+    for given in inputs:
         if folder.samefile(given if given.is_dir() else given.parent):
             raise QuantplanError(
                 f"Cannot write into {folder}: it holds the input {given}, and {at_risk[0].name} there could be lost. "

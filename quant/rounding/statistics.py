@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from math import prod
+from math import ceil, prod
 
 import torch
 from torch import Tensor
@@ -87,7 +87,7 @@ class Moments:
             return None
         if not self._sum.diagonal(0, 1, 2).isfinite().all():
             raise not_finite(self.name)
-        band = -(-self.width // _BANDS)
+        band = ceil(self.width / _BANDS)
         for start in range(band, self.width, band):
             self._sum[:, start : start + band, :start] = self._sum[:, :start, start : start + band].mT
         return feedback(self._sum.div_(self.rows), self.rows)
@@ -98,7 +98,7 @@ class Moments:
         rows, self._waiting = torch.cat(self._waiting, 1), []
         if self._sum is None:
             self._sum = rows.new_zeros(len(rows), self.width, self.width)
-        band = -(-self.width // _BANDS)
+        band = ceil(self.width / _BANDS)
         for start in range(0, self.width, band):  # the sum is symmetric, so little is computed below the diagonal
             self._sum[:, start : start + band, start:].baddbmm_(rows[..., start : start + band].mT, rows[..., start:])
 

@@ -96,8 +96,9 @@ def damages_of(menus: list[Menu], scores: Mapping[str, LayerScores]) -> list[dic
     """By menu. A layer that the data never reached gets the median damage of those that it did."""
     alike = defaultdict(list)
     for known in scores.values():
-        for key, value in known.damages.items() if known.reached else ():
-            alike[key].append(value)
+        if known.reached:
+            for key, value in known.damages.items():
+                alike[key].append(value)
     typical = {key: median(values) for key, values in alike.items()}
 
     def damage(menu: Menu, setting: Setting) -> float:

@@ -9,6 +9,7 @@ from quant import QuantplanError
 from quant.evaluation import MetricChoice
 from quant.writers.onnx.check import check_export
 from quant.writers.onnx.session import Session
+from tests import zoo
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, everything, run
 from tests.zoo import Lambda
@@ -99,3 +100,10 @@ def test_what_cannot_be_declared_is_refused(exported, tmp_path, settings, messag
     with pytest.raises(QuantplanError, match=message):
         exported(two_heads(), torch.randn(2, 4), **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_named_model_s_file_takes_the_inputs_that_its_data_has(tmp_path):
+    zoo.bert(num_hidden_layers=1)[0].save_pretrained(tmp_path / "model")
+    batches = [{"input_ids": zoo.tokens()["input_ids"]} for _ in range(3)]
+    outcome = quant.quantize(str(tmp_path / "model"), batches, tmp_path / "model.onnx")
+    assert (list(Session(outcome.path).shapes), outcome.evaluation.verdict) == (["input_ids"], "kept")

@@ -4,14 +4,16 @@ import sys
 from collections import Counter
 
 import pytest
+import torch
 
-import analyzer
 import quant
+from analyzer.capture.run import Run
 from quant.execution.copies import copy_model
 from quant.execution.digests import HashingReader
 from quant.rounding.calibrator import Calibrator
 from quant.sources.models.shards import Shards
 from quant.transforms.pipeline import replay_on
+from tests import zoo
 from tests.pipeline.formats import language_model, options_for, windows
 
 
@@ -35,32 +37,49 @@ def calls(monkeypatch):
     return watch
 
 
-@pytest.mark.parametrize("is_cheap", [True, False])
-@pytest.mark.parametrize(("format", "size"), [("gguf", 90_000), ("onnx", 330_000)])
-def test_counts(calls, tmp_path, monkeypatch, format, size, is_cheap):
-    model, batches = language_model(), windows(18)
-    model.save_pretrained(tmp_path / "model")
-    options = options_for(format, model, tmp_path)
-    quant.writers.FILE_FORMATS[format].writer  # noqa: B018
-    if not is_cheap:
-        monkeypatch.setattr("quant.tuning.search.CHEAP_MACS", 0)
-    captures, copies, replays = calls(analyzer.capture), calls(copy_model), calls(replay_on)
-    hashes, reads = calls(HashingReader.model_digest, HashingReader), calls(Shards.read, Shards)
-    rounded_plans, start = [], Calibrator.__init__
+@pytest.fixture
+def rounded_plans(monkeypatch):
+    settings, start = [], Calibrator.__init__
 
     def started(self, quantization, *others):
-        rounded_plans.append(settings_in(quantization.plan))
+        settings.append(settings_in(quantization.plan))
         start(self, quantization, *others)
 
     monkeypatch.setattr(Calibrator, "__init__", started)
+    return settings
 
-    outcome = quant.quantize(str(tmp_path / "model"), batches, **options, size=size)
-    print(len(captures), len(copies), len(replays), Counter(name for _, name in reads), len(rounded_plans))
-    assert outcome.size <= size and outcome.evaluation.verdict == "kept"
-    assert 1 <= len(captures) <= 2
-    assert (len(copies), len(hashes), len(replays)) == (1, 1, int(format == "onnx"))
-    assert max(Counter(name for _, name in reads).values(), default=1) <= 7
-    assert rounded_plans.count(settings_in(outcome.plan)) == 1
+
+@pytest.fixture(params=["cheap", "costly"])
+def counted(request, calls, rounded_plans, monkeypatch):
+    """Runs `quantize`, and holds it to the counts that every format has."""
+    if request.param == "costly":
+        monkeypatch.setattr("quant.tuning.search.CHEAP_MACS", 0)
+
+    def run(*arguments, size, **options):
+        captures, copies = calls(Run.finish, Run), calls(copy_model)
+        hashes = calls(HashingReader.model_digest, HashingReader)
+        outcome = quant.quantize(*arguments, size=size, **options)
+        assert outcome.size <= size and outcome.evaluation.verdict == "kept"
+        assert len(captures) in (1, 2)
+        assert (len(copies), len(hashes), rounded_plans.count(settings_in(outcome.plan))) == (1, 1, 1)
+        return outcome
+
+    return run
+
+
+def test_gguf_from_disk(counted, calls, tmp_path, monkeypatch):
+    monkeypatch.setattr("quant.writers.gguf.check.installed_version", lambda: None)  # decoding has more to read
+    model, reads = language_model(), calls(Shards.read, Shards)
+    model.save_pretrained(tmp_path / "model")
+    counted(str(tmp_path / "model"), windows(18), **options_for("gguf", model, tmp_path), size=90_000)
+    assert max(Counter(name for _, name in reads).values()) <= 7
+
+
+def test_onnx_with_a_transform(counted, calls, tmp_path):
+    replays, batches = calls(replay_on), list(torch.randn(9, 4, 3, 8, 8))
+    outcome = counted(zoo.residual()[0], batches, tmp_path / "model.onnx", size=36_000, cache=False)
+    assert (len(replays), [each.name for each in outcome.plan.transforms]) == (1, ["fold_batchnorm"])
+    assert outcome.size == outcome.path.stat().st_size
 
 
 def settings_in(plan):

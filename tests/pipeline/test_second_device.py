@@ -61,7 +61,9 @@ def test_a_model_that_the_user_keeps_on_the_device(same_on_both, tmp_path, forma
     same_on_both(lambda device: quant.quantize(copy.deepcopy(model).to(device), batches, **options).evaluation.damage)
 
 
-@pytest.mark.parametrize("make", [zoo.residual, lambda: zoo.mixtral(num_hidden_layers=1)], ids=["cnn", "experts"])
+@pytest.mark.parametrize(
+    "make", [zoo.residual, lambda: zoo.mixtral(experts_implementation="eager")], ids=["cnn", "experts"]
+)
 def test_tuning(same_on_both, make):
     model, example = make()
     batches = [zoo.tokens(8, 2) if isinstance(example, dict) else torch.randn(4, 3, 8, 8) for _ in range(6)]

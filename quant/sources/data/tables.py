@@ -151,12 +151,14 @@ def _cells(value: object, path: tuple[str, ...] = ()) -> dict[str, str]:
         return {".".join(path): value.strip()}
     if isinstance(value, list) and (chat := chat_in(value)):
         return {".".join(path): chat}
+    if len(path) >= _MAX_DEPTH:
+        return {}
     if isinstance(value, dict):
         parts = [(item, (*path, key)) for key, item in value.items()]
     else:
         parts = [(item, path) for item in value] if isinstance(value, list) else []
     cells: dict[str, str] = {}
-    for item, place in parts if len(path) < _MAX_DEPTH else ():
+    for item, place in parts:
         for key, text in _cells(item, place).items():
             cells[key] = f"{cells[key]}\n{text}" if key in cells else text
     return cells

@@ -1,6 +1,7 @@
 """Checkpoints whose weights are already quantized. Read as they are, their codes would pass for weights."""
 
 from collections.abc import Iterable, Mapping
+from math import ceil
 from typing import Any, NoReturn
 
 import torch
@@ -82,7 +83,7 @@ class Decoded:
             return scale.reshape(-1, 1)
         if len(shape) == 2 == scale.ndim:
             rows, columns = self._block or (shape[0] // len(scale) or 1, shape[1] // scale.shape[1] or 1)
-            if scale.shape == (-(-shape[0] // rows), -(-shape[1] // columns)):
+            if scale.shape == (ceil(shape[0] / rows), ceil(shape[1] / columns)):
                 return scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
         refuse(self._origin, [name])
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -145,7 +146,7 @@ def _packs_zero_points(layer: LayerPlan) -> bool:
 
 
 def _words(count: int, bits: int) -> int:
-    return -(-count * bits // _WORD_BITS)
+    return ceil(count * bits / _WORD_BITS)
 
 
 def _in_words(codes: Tensor, bits: int) -> Tensor:

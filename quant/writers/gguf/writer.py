@@ -143,13 +143,15 @@ class GgufWriter(Writer):
             ours = blocks_of(layers[piece.parameter])
             if (ours.format, ours.layout) == (weight.format, piece.layout):
                 content[piece.places], is_missing[piece.places] = ours.rows.numpy()[piece.rows], False
+        if not is_missing.any():
+            return content, False
         start = 0
-        for band in tensor.bands() if is_missing.any() else ():
+        for band in tensor.bands():
             if len(places := np.flatnonzero(is_missing[start : start + len(band)])):
                 rounded = round_to_nearest(band[places], weight, Layout((len(places), tensor.width), (1,)))
                 content[start + places] = _blocks(rounded).rows.numpy()
             start += len(band)
-        return content, bool(is_missing.any())
+        return content, True
 
 
 def _types(choices: dict[str, Choice]) -> dict[str, Type]:

@@ -173,8 +173,10 @@ def _widened(flat: _Flat, tensors: list[Tensor], output_count: int) -> list[Tens
     tensors = list(tensors)
     for axis in sorted({axis for axes in free for axis in axes}):
         narrow = [at for at, tensor in enumerate(tensors) if axis in free[at] and tensor.shape[axis] == 1]
+        if not narrow:
+            continue
         # All together, as inputs share their batch. Or else one by one, as a prompt's length is its own.
-        for group in [narrow, *([at] for at in narrow if axis and len(narrow) > 1)] if narrow else ():
+        for group in [narrow, *([at] for at in narrow if axis and len(narrow) > 1)]:
             wider = [resized(tensor, axis, 2) if at in group else tensor for at, tensor in enumerate(tensors)]
             if len(attempt(flat, wider) or ()) == output_count:  # a detector has outputs for each image
                 tensors = wider

@@ -50,7 +50,7 @@ class OnnxWriter(Writer):
         return len(set(map(self._image_sizes, batches))) <= 1
 
     def fit_inputs(self, example: Arguments, batches: Sequence[Arguments]) -> None:
-        """The file fixes the size of images, and a preprocessor's may not be the config's."""
+        """The file fixes its inputs and the size of images, and the data's may not be those of the config."""
         own, found = self._image_sizes(example), list(dict.fromkeys(map(self._image_sizes, batches)))
         if len(found) > 1:
             raise QuantplanError(
@@ -58,9 +58,12 @@ class OnnxWriter(Writer):
                 "Resize them, or free their size with --dynamic-axes."
             )
         self._example = example
-        if found and found[0] != own:
+        if batches and (found[0] != own or self._input_names(example) - self._input_names(batches[0])):
             rows = sample_count(example)  # a detector's file takes only as many images as its example has
             self._example = batches[0].map(itemgetter(slice(rows))) if sample_count(batches[0]) > rows else batches[0]
+
+    def _input_names(self, batch: Arguments) -> set[str]:
+        return {name for name, _ in batch.named_tensors(self.original.module)}
 
     def _image_sizes(self, batch: Arguments) -> str:
         """With a question mark for each free axis."""

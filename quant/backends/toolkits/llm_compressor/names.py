@@ -41,9 +41,9 @@ def saved_aliases(subject: CheckedModel, parts: dict[str, Part]) -> dict[str, li
     """The names that parts have in a checkpoint, where those differ."""
     aliases = defaultdict(list)
     for name, part in parts.items():
-        saved = subject.saved.get(f"{name}.weight")
-        for alias in saved.names if saved else ():
-            aliases[alias].append(name)
+        if saved := subject.saved.get(f"{name}.weight"):
+            for alias in saved.names:
+                aliases[alias].append(name)
         if part.layer and part.layer != name and (stack := subject.saved.get(part.layer)):
             *_, expert, projection = name.split(".")
             in_row_order = sorted(expert_projections(part.layer, "experts"))
