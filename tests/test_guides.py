@@ -1,6 +1,7 @@
 """Follows each guide from top to bottom, on stand-ins for its models and data.
 
-A block with a `title="NAME"` is saved as that file. Python blocks and `quantplan` commands are run.
+A block with a `title="NAME"` is saved as that file. Python blocks and `quantplan` commands are run, and the
+output that a guide shows must be worded as the real one is.
 """
 
 import re
@@ -22,6 +23,12 @@ def commands_in(block):
         command, _, shown = part.partition("\n")
         if command.startswith("quantplan "):
             yield shlex.split(command, comments=True)[1:], shown
+
+
+def wording(line):
+    """Of a row of a table its label, and of a sentence its start, since stand-ins have other layers and figures."""
+    start = re.split(r"(?<=\S)  +|\.\.\.|,|;", line.strip())[0]
+    return re.sub(r"\d[\d.]*( [kM]B)?", "0", start)
 
 
 def expected_status(arguments, shown):
@@ -46,5 +53,8 @@ def test_guide(guide, cli, tmp_path, monkeypatch):
         for arguments, shown in commands_in(block):
             result = cli(*arguments)
             assert result.status == expected_status(arguments, shown), f"{arguments}\n{result.out}{result.err}"
+            printed = [wording(line) for line in f"{result.out}\n{result.err}".splitlines()]
+            for line in shown.splitlines():
+                assert any(each.startswith(wording(line)) for each in printed), f"{line}\n{result.out}{result.err}"
             commands_run += 1
     assert commands_run
