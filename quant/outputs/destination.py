@@ -147,7 +147,8 @@ class FileDestination(Destination):
         self._data = self.home / f"{name}.data"
         self._plans = [self._target.with_suffix(".plan.yaml"), self.home / f"{name}.plan.yaml"]
         is_free = not os.path.lexists(self._plans[0]) or is_plan_of(self._plans[0], name)
-        self.plan_path = self._plans[0 if is_free else 1]
+        as_given = self._target if self.path.is_symlink() else self.path
+        self.plan_path = as_given.with_name(self._plans[0 if is_free else 1].name)
         self.claim(map(escape, (self._data.name, self.plan_path.name)))
 
     @property
