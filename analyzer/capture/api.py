@@ -55,7 +55,7 @@ def capture(
         except ModelError as error:
             raise QuantplanError(
                 f"The model failed on the example ({call.describe()}) with {error}. "
-                "Check the input's shape and dtype, or give another example (--input)."
+                "Check the input's shape and dtype, leave out any labels, or give another example (--input)."
             ) from error.__cause__
 
     # Only the jit front end sees the branches that scripted code does not take.

@@ -13,6 +13,8 @@ from typer import Exit, Option
 
 from analyzer.errors import reporting_memory
 
+from ..outputs.declarations import declared_in
+from ..outputs.guard import part_of_a_result
 from ..outputs.staging import write_text
 from .console import warn, warned
 
@@ -37,6 +39,8 @@ def reporting(command: Command) -> Callable[..., None]:
         if result is None:  # not the first rank
             return
         if json_file:
+            if json_file.name in declared_in(json_file.parent):  # such as a tokenizer's, which came only now
+                raise part_of_a_result(json_file)
             write_text(json_file, json.dumps(_finite(result), indent=2, default=str) + "\n")
         if isinstance(status := result.get("exit_status"), int) and status:
             raise Exit(status)

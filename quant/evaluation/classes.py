@@ -14,7 +14,8 @@ MIN_AGREEMENT = 0.7  # 8-bit language models keep about 0.85, since many of thei
 MAX_KL = 0.25
 _NOTABLE_KL = 0.05
 _NOTABLE_ERROR = 0.1
-_LEAST_CLASSES_TO_TELL = 8
+_LEAST_TO_TELL = 8  # classes, and rows
+_MANY_CLASSES = 100  # few regressions have as many targets
 _ROWS_TO_TELL = 256
 _LEADS = (2, 50)  # of a trained classifier's best score over its mean one, in nats
 _MAX_LOG_RATIO = 60  # its exponential is still a float32
@@ -89,7 +90,8 @@ class NumbersOrClasses(Numbers):
     def count(self, found: Outputs, expected: Outputs) -> Sums:
         classes = Classes(self.names)
         weight = classes.weight(expected)
-        return classes.count(found, expected) | {"KL": classes.damage(found, expected) * weight, "rows": weight}
+        kl = {"KL": classes.damage(found, expected) * weight, "rows": weight}
+        return super().count(found, expected) | classes.count(found, expected) | kl
 
     def conclude(self, damage: float, sums: Sums, errors: dict[str, float]) -> Finding:
         own = super().conclude(damage, sums, errors)
@@ -103,13 +105,18 @@ class NumbersOrClasses(Numbers):
 
 
 def look_like_classes(scores: Tensor) -> bool:
-    """A trained classifier's best score stands out further from the others than the largest of as many chance draws."""
+    """A trained classifier's best score stands out, and not just because its column is larger than the others."""
     rows = _rows(scores.detach())
-    rows, classes = rows[:: len(rows) // _ROWS_TO_TELL + 1].float(), rows.shape[1]
-    if classes < _LEAST_CLASSES_TO_TELL:
-        return False
+    rows = rows[:: len(rows) // _ROWS_TO_TELL + 1].float()
+    if len(rows) < _LEAST_TO_TELL:
+        return rows.shape[1] >= _MANY_CLASSES and _have_a_leader(rows)
+    return rows.shape[1] >= _LEAST_TO_TELL and _have_a_leader(rows) and _have_a_leader(rows - rows.median(0).values)
+
+
+def _have_a_leader(rows: Tensor) -> bool:
+    """Whether the best is further from the others than the largest of as many chance draws would be."""
     leads = rows.amax(1) - rows.mean(1)
-    return bool((leads / rows.std(1)).mean() > sqrt(2 * log(classes)) and _LEADS[0] < leads.mean() < _LEADS[1])
+    return bool((leads / rows.std(1)).nanmean() > sqrt(2 * log(rows.shape[1])) and _LEADS[0] < leads.mean() < _LEADS[1])
 
 
 def class_axis(scores: Tensor) -> int:

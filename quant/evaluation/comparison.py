@@ -14,7 +14,7 @@ from .detections import Detections
 from .evaluation import Evaluation
 from .judge import Finding, Judge, Sums
 from .metric import BROKEN, Metric, finite
-from .numbers import energy, squared_gap
+from .numbers import MIN_SAME, Labels, energy, squared_gap
 from .outputs import Outputs, named_alike, outputs_of, widened
 
 ELEMENTS_AT_ONCE = 2**21  # of the logits
@@ -23,6 +23,7 @@ _COLLAPSE = (
     "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it. "
     "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
 )
+_CHANGED = "The whole numbers in {} have changed in {:.0%} of their places. If they are answers, use more bits."
 _EMPTY = "The model's outputs were empty, so nothing was compared. Give data in which it finds something."
 _FLOAT_NAN = "The float model itself gives NaN on this data. Check its weights, and the data."
 _INFINITE = "Both models give infinity in places, so they cannot be compared there. Check the weights, and the data."
@@ -63,6 +64,7 @@ class Comparison(Shelf):
         self._tallies: dict[int, _Tally] = defaultdict(_Tally)  # by the id of the judge, or of the user's function
         self._noise: Sums = defaultdict(float)
         self._signal: Sums = defaultdict(float)
+        self._changed: dict[str, _Tally] = defaultdict(_Tally)  # the whole numbers that no judge reads
         self._flaws: set[str] = set()
 
     def add(self, run: Callable[[], object], run_in_float: Callable[[], object]) -> None:
@@ -101,6 +103,8 @@ class Comparison(Shelf):
         unordered = [judge for judge in judges if isinstance(judge, Detections)]
         for name, tensor in expected.items():
             if not tensor.is_floating_point():
+                if not (unordered or any(judge.reads(name) for judge in judges)):
+                    self._changed[name].add(Labels([name]).damage(found, expected), tensor.numel(), {})
                 continue
             self._flaws |= _flaws(found[name], tensor)
             if not any(judge.reads(name) for judge in unordered) and (tensor.numel() or found[name].numel()):
@@ -118,6 +122,8 @@ class Comparison(Shelf):
             verdict, warnings = "collapsed", [_COLLAPSE, *self._flaws & {_FLOAT_NAN}]
         elif _INFINITE in self._flaws:
             verdict, warnings = "unknown", [*warnings, _INFINITE]
+        elif changed := [(name, each.mean) for name, each in self._changed.items() if 1 - each.mean < MIN_SAME]:
+            verdict, warnings = "unknown", [*warnings, _CHANGED.format(*changed[0])]
         elif not (errors or figures or self.metric.function):
             warnings = [_EMPTY]
         return Evaluation(self.metric.name, self.metric.why, damage, verdict, figures, errors, warnings)

@@ -13,6 +13,10 @@ MAX_ERROR = 0.5
 LARGE_ERROR = 0.25
 MIN_SAME = 0.7
 
+_HIDDEN_BY_THE_MEAN = "The error of {} is small beside its mean, but over half of how much it varies. Use more bits."
+_LEAST_NUMBERS = 8
+_LEAST_VARIATION = 1e-5  # less is the rounding of a constant
+
 
 @dataclass
 class Numbers(Judge):
@@ -32,11 +36,26 @@ class Numbers(Judge):
             parts.append(signed_sum(tensor, generator) * sqrt(2 / (energy(tensor) or 1) / len(self.names)))
         return torch.stack(parts).sum()
 
+    def count(self, found: Outputs, expected: Outputs) -> Sums:
+        sums = {}
+        for name in self.names:
+            values = expected[name].nan_to_num(0, 0, 0).cpu().double()
+            sums |= {
+                f"{name} count": values.numel(),
+                f"{name} sum": float(values.sum()),
+                f"{name} energy": energy(values),
+            }
+        return sums
+
     def conclude(self, damage: float, sums: Sums, errors: dict[str, float]) -> Finding:
         if not errors:
             return Finding("unknown")
+        if not all(error <= MAX_ERROR for error in errors.values()):
+            return Finding("collapsed")
+        if flat := [name for name, error in errors.items() if error > MAX_ERROR * _variation(name, sums)]:
+            return Finding("unknown", warnings=[_HIDDEN_BY_THE_MEAN.format(flat[0])])
         far = [f"Over {LARGE_ERROR:.0%} off: {name}." for name, error in errors.items() if error > LARGE_ERROR]
-        return Finding(verdict_of(all(error <= MAX_ERROR for error in errors.values())), warnings=far[:3])
+        return Finding("kept", warnings=far[:3])
 
 
 @dataclass
@@ -57,6 +76,12 @@ class Labels(Judge):
 
     def conclude(self, damage: float, sums: Sums, errors: dict[str, float]) -> Finding:
         return Finding(verdict_of(1 - damage >= MIN_SAME), {"agreement": 1 - damage})
+
+
+def _variation(name: str, sums: Sums) -> float:
+    """An output's deviation from its mean, as a share of its size. It is 1 where too few numbers were seen to tell."""
+    count, total, whole = (sums[f"{name} {key}"] for key in ("count", "sum", "energy"))
+    return sqrt(max(1 - total**2 / count / whole, _LEAST_VARIATION**2)) if count >= _LEAST_NUMBERS and whole else 1
 
 
 def energy(tensor: Tensor) -> float:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from analyzer import QuantplanError
@@ -51,7 +52,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _walk(item: object, name: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
     if isinstance(item, Tensor):
-        yield name or "output", item
+        yield name or "output", torch.view_as_real(item.resolve_conj()) if item.is_complex() else item
     elif id(item) not in parents:
         for part_name, part in _parts(item, name):
             yield from _walk(part, part_name, (*parents, id(item)))

@@ -14,6 +14,7 @@ from analyzer.capture.inputs import Arguments
 
 from ..execution.batches import Batches, evaluating, run_batch, succeeds
 from ..execution.padding import Unpadded
+from ..execution.snapshot import Caches
 from .comparison import Comparison
 from .evaluation import Evaluation
 from .metric import Distance, MetricChoice
@@ -42,15 +43,26 @@ def evaluate(
 def compare_models(
     model: nn.Module, quantized: Callable[..., object], batches: Iterable[Arguments], metric: MetricChoice
 ) -> Evaluation:
-    in_float = _in_float32(model)
+    in_float = partial(_afresh, model, _in_float32(model))
     with Comparison(metric) as comparison, ExitStack() as modes:
         for each in (model, quantized):
             if isinstance(each, nn.Module):
                 modes.enter_context(evaluating(each))
         for batch in Unpadded(model, batches, lambda batch: succeeds(partial(in_float, batch))):
-            placed = batch.for_model(quantized) if isinstance(quantized, nn.Module) else batch
-            comparison.add(partial(run_batch, quantized, placed), partial(in_float, batch))
+            run = partial(run_batch, quantized, batch)
+            if isinstance(quantized, nn.Module):
+                run = partial(_afresh, quantized, partial(run_batch, quantized), batch.for_model(quantized))
+            comparison.add(run, partial(in_float, batch))
         return comparison.result()
+
+
+def _afresh(model: nn.Module, run: Callable[[Arguments], object], batch: Arguments) -> object:
+    """A model that keeps a running state gets it back, so that every batch meets both models in the same one."""
+    caches = Caches(model)
+    try:
+        return run(batch)
+    finally:
+        caches.restore()
 
 
 def _in_float32(model: nn.Module) -> Callable[[Arguments], object]:

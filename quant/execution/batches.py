@@ -1,7 +1,7 @@
 """Reads batches, and runs a model on one."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,14 +19,18 @@ def calls_in(batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = No
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise QuantplanError(f"`batches` is one {type(batches).__name__}. Give a list of examples or a DataLoader.")
     to_inputs = to_inputs or (without_labels if isinstance(batches, DataLoader) else None)
-    return (read_example(batch, to_inputs) for batch in batches)
+    calls = (read_example(batch, to_inputs) for batch in batches)
+    # A generator may refill one tensor again and again.
+    return calls if isinstance(batches, Sequence) else (call.map(Tensor.clone) for call in calls)
 
 
 class Batches:
     """The same calls, in a form that can be read more than once."""
 
     def __init__(self, batches: Iterable[Any], to_inputs: Callable[[Any], Any] | None = None) -> None:
-        self._batches, self._to_inputs = list(batches) if isinstance(batches, Iterator) else batches, to_inputs
+        if isinstance(batches, Iterator):
+            batches, to_inputs = list(calls_in(batches, to_inputs)), None
+        self._batches, self._to_inputs = batches, to_inputs
 
     def __iter__(self) -> Iterator[Arguments]:
         return calls_in(self._batches, self._to_inputs)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from .batches import evaluating, run_batch
 from .interceptor import Forward
 from .lanes import Lane, Returned, Visit
 from .proof import Sketch, agree, has_nan, sketch
-from .shared_state import ArgumentWatch
+from .shared_state import ArgumentWatch, HiddenState
 from .shelf import Shelf
 from .snapshot import Caches, Snapshot
 from .weight_store import WeightStore, stand_in
@@ -39,6 +39,10 @@ class UnexpectedPath(QuantplanError):
 
 class Diverged(UnexpectedPath):
     """A block got other inputs than in the plain model. A stand-in for a result that was let go may be the cause."""
+
+
+class KeepsState(UnexpectedPath):
+    """A block wrote to something other than its arguments, so one batch proves nothing about the others."""
 
 
 class _Done(BaseException):
@@ -71,7 +75,9 @@ class Driver:
                 self._readers[name].append(block)
         self._visit: Visit | None = None
         self._plain: list[Sketch] | None = None  # while the plain model runs
-        self._expected: dict[int, Sketch] = {}  # by block, until the first batch has been held to it
+        self._expected: dict[tuple[int, int], Sketch] = {}  # by batch and block, until the run has been held to it
+        self._watches_state = len(self.blocks) > 1
+        self._state: tuple[Block, HiddenState] | None = None  # of the latest block, before it ran
         self._tick: Callable[[], None] = _nothing
         self._stand_ins: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self.device = next(model.parameters(), torch.empty(0)).device
@@ -85,23 +91,28 @@ class Driver:
     def is_proved(self) -> bool:
         return not self._expected
 
-    def hold_to_plain_model(self) -> None:
-        """Runs the model once from end to end, with each block's weights put in as it is reached.
+    def hold_to_plain_model(self, every_batch: bool) -> None:
+        """Runs the model from end to end on the first batch or on all, with each block's weights put in as it comes.
 
-        The first run of each block on the first batch must then give the same, so it must be in float.
+        The first run of each block on such a batch must then give the same, so it must be in float.
         """
         if len(self.blocks) == 1:
             return
+        self._watches_state = not every_batch
+        with self.opened():
+            for position, batch in enumerate(islice(self.batches, None if every_batch else 1)):
+                self._expected |= {(position, index): each for index, each in enumerate(self._run_plainly(batch))}
+
+    def _run_plainly(self, batch: Arguments) -> list[Sketch]:
         sketches: list[Sketch] = []
         self._plain = sketches
         try:
-            with self.opened():
-                output = run_batch(self.model, next(iter(self.batches)).for_model(self.model))
+            output = run_batch(self.model, batch.for_model(self.model))
         finally:
             self._plain = None
         if len(sketches) != len(self.blocks):
             raise self._unexpected(f"it never called {self.blocks[len(sketches)].module}")
-        self._expected = dict(enumerate([*sketches[:-1], sketch(output)]))
+        return [*sketches[:-1], sketch(output)]
 
     @contextmanager
     def through(self, description: str, passes: int = 1, backwards: bool = False) -> Iterator[Iterator[Block]]:
@@ -176,7 +187,7 @@ class Driver:
 
     def visit(self, block: Block, lane: Lane, position: int, batch: Arguments, takes_gradients: bool = False) -> Visit:
         self._visit = visit = Visit(block, lane.results.setdefault(position, {}), takes_gradients)
-        visit.expected = None if position else self._expected.get(block.index)
+        visit.expected = self._expected.get((position, block.index))
         try:
             with torch.set_grad_enabled(takes_gradients), suppress(_Done):
                 visit.result = run_batch(self.model, batch.for_model(self.model))
@@ -193,16 +204,17 @@ class Driver:
         finally:
             self._visit = None
         self._check(visit)
+        self._expected.pop((position, block.index), None)
         return visit
 
     def _check(self, visit: Visit) -> None:
         name = visit.block.module
         if visit.has_stand_ins and (visit.result is None or has_nan(visit.result)) and visit.has_met_a_stand_in():
             raise Diverged(f"On some batches, {name} needs a result that it did not need on the example.")
-        if visit.expected is not None:
-            if not agree(sketch(visit.result), visit.expected):
-                raise Diverged(f"Run by itself, {name} gives another result than it does in the whole model.")
-            del self._expected[visit.block.index]
+        if visit.expected is not None and not agree(sketch(visit.result), visit.expected):
+            raise Diverged(f"Run by itself, {name} gives another result than it does in the whole model.")
+        if self._state and self._state[1].has_changed():
+            raise KeepsState(f"{name} keeps state outside its arguments.")
 
     def stop(self) -> None:
         """Ends the run of the last block early and without a result, unless the proof needs that."""
@@ -221,6 +233,8 @@ class Driver:
             if effects.repeat((args, kwargs)):
                 self._stand_ins.clear()  # one may have been written to
             return result
+        if self._watches_state and not (self._state and self._state[0] is block):
+            self._state = block, HiddenState(gate.module)
         visit.is_inside, visit.arguments, watch = True, (args, kwargs), ArgumentWatch((args, kwargs))
         result = gate.__wrapped__(*args, **kwargs)
         visit.is_inside, visit.gave_nan = False, visit.has_stand_ins and has_nan(result)

@@ -102,6 +102,11 @@ class Forward:
         return self.__wrapped__(*args, **kwargs)
 
 
+def is_ours(item: object) -> bool:
+    """Such as a quantizer or an observer, which a model holds but which is no part of it."""
+    return type(item).__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 @cache
 def op_of(func: Function) -> Op:
     name = getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", None) or getattr(func, "__name__", "")

@@ -1,15 +1,19 @@
-"""What a block does to its arguments, such as adding to a list that all blocks share, and doing that again."""
+"""What a block does besides returning. What it does to its arguments can be done again, and the rest noticed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import is_
 from types import FunctionType
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from analyzer.capture.holders import Contents, contents, refill
+from analyzer.capture.holders import Contents, contents, reachable, refill
 
-_NOT_STATE = (bool, int, float, str, type(None), type, FunctionType, nn.Module)
+from .interceptor import Forward, is_ours
+
+_PLAIN = (bool, int, float, str, type(None))
+_NOT_STATE = (*_PLAIN, type, FunctionType, nn.Module)
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,38 @@ class ArgumentWatch:
 
     def _refilled(self) -> Iterator[tuple[Spot, list[tuple[object, object]]]]:
         for holder, before in self._holders:
-            now = contents(holder)
-            if list(now) != list(before) or any(item is not before[key] for key, item in now.items()):
+            if _differ(now := contents(holder), before):
                 yield self._spots[id(holder)], [(key, self._spots.get(id(item), item)) for key, item in now.items()]
+
+
+class HiddenState:
+    """All else that a module can write to: its attributes, and the closures and globals of its code."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._holders: list[tuple[object, Contents]] = []
+        self._tensors: list[tuple[Tensor, int]] = []
+        seen: dict[int, object] = {}  # it keeps each alive, so that no id is used again
+        pending: list[object] = [module]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, _PLAIN) or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if isinstance(item, Forward):
+                pending.append(item.inner)
+            elif isinstance(item, Tensor):
+                self._tensors.append((item, _version(item)))
+            elif not is_ours(item):
+                self._holders.append((item, held := contents(item)))
+                pending += reachable(item, held)
+
+    def has_changed(self) -> bool:
+        is_written = any(_version(tensor) != version for tensor, version in self._tensors)
+        return is_written or any(_differ(contents(holder), before) for holder, before in self._holders)
+
+
+def _differ(now: Contents, before: Contents) -> bool:
+    return list(now) != list(before) or not all(map(is_, now.values(), before.values()))
 
 
 def _version(tensor: Tensor) -> int:

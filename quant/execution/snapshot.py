@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .interceptor import is_ours
+
 
 class Snapshot:
     """Every module's class and attributes, and with `contents` the numbers in its tensors too."""
@@ -38,10 +40,15 @@ class Caches:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [(vars(module), _copied(_own(vars(module)))) for module in model.modules()]
+        buffers = (each for module in model.modules() if not is_ours(module) for each in module.buffers(recurse=False))
+        self._buffers = [(each, each._version, each.clone()) for each in buffers if not each.is_inference()]
 
     def restore(self) -> None:
         for current, kept in self._modules:
             _put_back(current, kept, _own(current).keys() - kept.keys())
+        for buffer, version, numbers in self._buffers:
+            if buffer._version != version:
+                buffer.data = numbers
 
 
 def _own(attributes: dict[str, Any]) -> dict[str, Any]:

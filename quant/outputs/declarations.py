@@ -16,17 +16,27 @@ _MAX_PLAN_BYTES = 2**26
 def declared_in(folder: Path) -> set[str]:
     """Our own format always has the same two files. Any other lists its files, and loses those that were changed."""
     declared = {CHECKPOINT, PLAN} if b'"quantplan-model/' in _head(folder / CHECKPOINT) else set()
-    try:
-        marks = dict(json.loads(_head(folder / MANIFEST))["files"])
-    except (ValueError, KeyError, TypeError):  # there is none, or it is not ours
+    if not isinstance(marks := _manifest(folder).get("files"), dict):
         return declared
     return declared | {MANIFEST} | {name for name in os.listdir(folder) if marks.get(name) == _mark(folder / name)}
 
 
-def declare_all_in(folder: Path) -> None:
+def declare_all_in(folder: Path, is_collapsed: bool = False) -> None:
     names = sorted(os.listdir(folder))
-    if not declared_in(folder).issuperset(names):
-        (folder / MANIFEST).write_text(json.dumps({"files": {name: _mark(folder / name) for name in names}}, indent=2))
+    if is_collapsed or not declared_in(folder).issuperset(names):
+        manifest = {"files": {name: _mark(folder / name) for name in names}, "set_aside": is_collapsed}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def holds_only_a_collapse(folder: Path) -> bool:
+    """Whether we set a collapsed result aside there, and nothing has been added or changed since."""
+    is_set_aside = not folder.is_symlink() and _manifest(folder).get("set_aside")
+    return bool(is_set_aside) and declared_in(folder).issuperset(os.listdir(folder))
+
+
+def plan_names(result: Path) -> tuple[str, str]:
+    """Of the plan beside a single file: the usual one, and another for when that is taken."""
+    return f"{result.stem}.plan.yaml", f"{result.name}.plan.yaml"
 
 
 def signed(plan: bytes, result: str) -> bytes:
@@ -44,6 +54,13 @@ def is_data_of(path: Path, result: Path) -> bool:
     """Whether an ONNX file of ours keeps its weights there. Such a file has little else, and its metadata last."""
     text = _head(result, _MAX_PLAN_BYTES) if os.path.isfile(path) else b""
     return ONNX_SETTINGS_KEY.encode() in text and os.fsencode(path.name) in text
+
+
+def _manifest(folder: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads(_head(folder / MANIFEST)))
+    except (ValueError, TypeError):  # there is none, or it is not ours
+        return {}
 
 
 def _mark(path: Path) -> str:

@@ -14,9 +14,19 @@ from analyzer import QuantplanError
 from analyzer.errors import listed
 
 from ..files import PathLike
-from .declarations import MANIFEST, PLAN, declare_all_in, declared_in, is_data_of, is_plan_of, signed
+from .declarations import (
+    MANIFEST,
+    PLAN,
+    declare_all_in,
+    declared_in,
+    holds_only_a_collapse,
+    is_data_of,
+    is_plan_of,
+    plan_names,
+    signed,
+)
 from .guard import check_writable
-from .scratch import Busy, owned, remove_if_dead, uninterrupted
+from .scratch import Busy, is_free_for_scratch, owned, remove_if_dead, uninterrupted
 from .staging import put_in_place, writing
 
 
@@ -34,6 +44,8 @@ class Destination(ABC):
         # A folder that exists may be on another disk than its parent.
         self.workspace = self._target / hidden if self._target.is_dir() else self._beside
         self._stage = self.workspace / "result"
+        if not is_free_for_scratch(self.workspace):
+            raise QuantplanError(f"Cannot write {path}: {self.workspace} is in the way. Move it away.")
 
     @property
     @abstractmethod
@@ -81,18 +93,22 @@ class Destination(ABC):
         self.claim(escape(file.name) for file in files if not _are_equal(file, self.home / file.name))
 
     def commit(self) -> None:
-        """The staged files take the place of the earlier result, and nothing of that stays."""
+        """The staged files take the place of the earlier result. Nothing stays of that, or of a collapsed one."""
         with writing(self.path), uninterrupted():
-            if not self.home.exists():
+            if self.home.exists():
+                self._replace_files()
+            else:
                 os.replace(self._stage, self.home)
-                return
-            files = sorted(self._stage.iterdir(), key=lambda file: file.name == PLAN)  # the weights go in first
-            self.claim_copies(files)
-            stale = self._declared() - {file.name for file in files}
-            for file in files:
-                put_in_place(file, self.home / file.name)
-            for name in stale:
-                (self.home / name).unlink(missing_ok=True)
+            shutil.rmtree(self._aside(), ignore_errors=True)
+
+    def _replace_files(self) -> None:
+        files = sorted(self._stage.iterdir(), key=lambda file: file.name == PLAN)  # the weights go in first
+        self.claim_copies(files)
+        stale = self._declared() - {file.name for file in files}
+        for file in files:
+            put_in_place(file, self.home / file.name)
+        for name in stale:
+            (self.home / name).unlink(missing_ok=True)
 
     @property
     def has_earlier_result(self) -> bool:
@@ -100,13 +116,17 @@ class Destination(ABC):
 
     def set_aside(self) -> Path:
         """Puts the staged files in a folder beside the earlier result. Returns what `path` is there."""
-        names = (f"{self._target.name}.collapsed{number if number > 1 else ''}" for number in count(1))
-        folder = next(filter(_holds_only_ours, map(self._target.with_name, names)))
+        folder = self._aside()
         with writing(folder), uninterrupted():
-            declare_all_in(self._stage)
+            declare_all_in(self._stage, is_collapsed=True)
             shutil.rmtree(folder, ignore_errors=True)
             shutil.move(self._stage, folder)
         return folder / self.staged.relative_to(self._stage)
+
+    def _aside(self) -> Path:
+        names = (f"{self._target.name}.collapsed{number if number > 1 else ''}" for number in count(1))
+        folders = map(self._target.with_name, names)
+        return next(each for each in folders if not os.path.lexists(each) or holds_only_a_collapse(each))
 
 
 class FolderDestination(Destination):
@@ -141,11 +161,11 @@ class FileDestination(Destination):
 
     def __init__(self, path: PathLike) -> None:
         super().__init__(path)
-        if self._target.exists() and not self._target.is_file():
+        if os.fspath(path).endswith(os.sep) or (self._target.exists() and not self._target.is_file()):
             raise QuantplanError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
         self.home, name = self._target.parent, self._target.name
         self._data = self.home / f"{name}.data"
-        self._plans = [self._target.with_suffix(".plan.yaml"), self.home / f"{name}.plan.yaml"]
+        self._plans = [self.home / each for each in plan_names(self._target)]
         is_free = not os.path.lexists(self._plans[0]) or is_plan_of(self._plans[0], name)
         as_given = self._target if self.path.is_symlink() else self.path
         self.plan_path = as_given.with_name(self._plans[0 if is_free else 1].name)
@@ -173,9 +193,3 @@ class FileDestination(Destination):
 
 def _are_equal(one: Path, other: Path) -> bool:
     return os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
-
-
-def _holds_only_ours(folder: Path) -> bool:
-    if not os.path.lexists(folder):
-        return True
-    return folder.is_dir() and not folder.is_symlink() and declared_in(folder).issuperset(os.listdir(folder))

@@ -7,17 +7,23 @@ from pathlib import Path
 from analyzer import QuantplanError
 
 from ..files import PathLike
+from .declarations import MANIFEST, PLAN, plan_names
 
 _WRITABLE = 0o222
 _MAY_BE_FOLDERS = {"model", "data", "checkpoint"}
 # What an output folder may get.
-_RESULTS = ("plan.yaml", "*.json", "*.safetensors", "*.onnx")
+_PARTS = (PLAN, MANIFEST, "*config.json", "*.safetensors*", "*.onnx*")
+_RESULTS = (*_PARTS, "*.json")  # with those that are copied
 # Kinds of file that we write, and never read from a folder. So they may be kept, and written again, beside a model.
 _NEVER_READ = {".yaml", ".yml", ".html", ".svg", ".dot", ".onnx", ".gguf"}
 
 
 def check_writable(path: PathLike) -> None:
-    folder = Path(path).resolve().parent
+    if not os.fspath(path):
+        raise QuantplanError("The output has an empty name. Give a path, or . for this folder.")
+    if os.path.islink(os.path.realpath(path)):
+        raise QuantplanError(f"Cannot write {path}: it is a link that leads back to itself. Choose another path.")
+    folder = Path(os.path.realpath(path)).parent
     if not folder.is_dir():
         raise QuantplanError(f"Cannot write {path}: there is no folder {folder}. Create it first.")
     for place in (Path(path), folder):
@@ -33,6 +39,8 @@ def check_outputs(outputs: Sequence[Path], inputs: Mapping[Path, str]) -> None:
         raise QuantplanError(f"-o and --json both name {outputs[0]}. Give each a path of its own.")
     for output in outputs:
         folder = Path(os.path.realpath(output)).parent
+        if any(_may_be_part_of(place, folder / output.name) for place in places - {folder / output.name}):
+            raise part_of_a_result(output)
         if folder in places and not folder.exists():  # it goes into the result, which is yet to be made
             continue
         check_writable(output)
@@ -40,6 +48,16 @@ def check_outputs(outputs: Sequence[Path], inputs: Mapping[Path, str]) -> None:
             _check_folder(output, inputs)
         elif os.path.exists(output):
             _check_file(output, inputs)
+
+
+def part_of_a_result(path: Path) -> QuantplanError:
+    return QuantplanError(f"Cannot write {path}: it is a file of the result. Give --json another name.")
+
+
+def _may_be_part_of(result: Path, path: Path) -> bool:
+    if path.parent == result:
+        return any(map(path.match, _PARTS))
+    return path.parent == result.parent and path.name in (*plan_names(result), f"{result.name}.data")
 
 
 def _check_file(output: Path, inputs: Mapping[Path, str]) -> None:

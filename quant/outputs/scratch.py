@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 _LOCK = "quantplan.lock"
 _MARK = "quantplan.scratch"  # made once the lock is held. No folder without it is ever swept.
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
 _live: set[Path] = set()
 
@@ -38,6 +39,17 @@ def _prefix(parent: Path | None) -> str:
     return ".quantplan-" if parent else "quantplan-"
 
 
+def is_free_for_scratch(folder: Path) -> bool:
+    """Whether the name is unused, or that of a run's folder."""
+    if not os.path.lexists(folder):
+        return True
+    return (
+        not folder.is_symlink()
+        and folder.is_dir()
+        and (os.path.isfile(folder / _MARK) or set(os.listdir(folder)) <= {_LOCK})
+    )
+
+
 def remove_if_dead(folder: Path) -> None:
     if os.path.isfile(folder / _MARK) and not folder.is_symlink() and os.access(folder, os.W_OK):
         try:
@@ -51,8 +63,9 @@ def remove_if_dead(folder: Path) -> None:
 def owned(folder: Path, outlives: tuple[type[BaseException], ...] = ()) -> Iterator[Path]:
     """The folder, with whatever a dead run left in it. It goes at the end, unless one of `outlives` ends the run."""
     with ExitStack() as stack:
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # by default it would skip every clean-up
-            stack.enter_context(_handling(signal.SIGTERM, _clear_and_die))
+        for number in _ENDINGS:
+            if signal.getsignal(number) is signal.SIG_DFL:  # by default it would skip every clean-up
+                stack.enter_context(_handling(number, _clear_and_die))
         folder.mkdir(mode=0o700, exist_ok=True)
         try:
             stack.enter_context(FileLock(folder / _LOCK, timeout=0))
@@ -74,11 +87,11 @@ def owned(folder: Path, outlives: tuple[type[BaseException], ...] = ()) -> Itera
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait until the block has ended."""
+    """Ctrl-C, SIGTERM and SIGHUP wait until the block has ended."""
     waiting: list[int] = []
     try:
         with ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *_ENDINGS):
                 stack.enter_context(_handling(number, lambda number, _: waiting.append(number)))
             yield
     finally:

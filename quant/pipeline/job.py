@@ -170,4 +170,6 @@ def _source(model: Model, example: Arguments | None, batches: list[Arguments] | 
         return model if example is None else replace(model, example=example)
     if not isinstance(model, nn.Module):
         raise QuantplanError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
+    if not (example or batches or hasattr(model, "config")):
+        raise QuantplanError("There is no batch to trace the model on. Give batches as the data, or an `example`.")
     return source_of(model, example or (batches[0] if batches else None))

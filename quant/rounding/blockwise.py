@@ -13,7 +13,7 @@ from analyzer.passes.blocks import Cuts, find_blocks, uncut
 from analyzer.passes.flow import trace_flow
 
 from ..execution.batches import evaluating, run_batch, succeeds, without_cache
-from ..execution.driver import Diverged, Driver, UnexpectedPath
+from ..execution.driver import Diverged, Driver, KeepsState, UnexpectedPath
 from ..execution.padding import Unpadded
 from ..execution.shelf import Shelf
 from ..execution.weight_store import WeightStore
@@ -32,7 +32,7 @@ class Blockwise:
     def __init__(self, quantization: Quantization, store: WeightStore, cuts: Cuts | None) -> None:
         self.quantization, self.store, self.cuts = quantization, store, cuts
         self.warnings: list[str] = []
-        self._is_proved = self._keeps_all = False
+        self._is_proved = self._keeps_all = self._keeps_state = False
 
     def drive(self, batches: Iterable[Arguments], work: Callable[[Driver], Result]) -> Result:
         """Does the work on the batches without their padding. It must begin with a pass in float."""
@@ -58,9 +58,9 @@ class Blockwise:
     def _attempt(self, cuts: Cuts, parts: Iterable[Arguments], work: Callable[[Driver], Result]) -> Result:
         with Shelf() as shelf:
             driver = Driver(self.quantization.model, cuts, parts, self.store, self.quantization.carry, shelf)
-            if not self._is_proved:
+            if self._keeps_state or not self._is_proved:
                 with running(Float(self.quantization)):
-                    driver.hold_to_plain_model()
+                    driver.hold_to_plain_model(every_batch=self._keeps_state)
             self._is_proved = True  # for work that drives other batches meanwhile
             result = work(driver)
             self._is_proved = driver.is_proved
@@ -69,6 +69,9 @@ class Blockwise:
     def _safer(self, cuts: Cuts, fault: UnexpectedPath) -> Cuts:
         if len(cuts.blocks) == 1:
             raise fault
+        if isinstance(fault, KeepsState):
+            self._keeps_state = True
+            return cuts
         if isinstance(fault, Diverged) and not self._keeps_all:
             self._keeps_all = True
             return cuts.keeping_all()

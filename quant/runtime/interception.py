@@ -25,7 +25,7 @@ from .attention import open_attention
 from .integer_outputs import after_layer, between_layers
 from .labels import Labels
 from .quantization import PreparedLayer, Quantization, Tap, holder_of
-from .runners import runner_for
+from .runners import Float, runner_for
 
 PRODUCTS = frozenset({*ops.PRODUCTS, "einsum", ops.ATTENTION})
 
@@ -143,9 +143,12 @@ class Interception(Interceptor):
             return None  # such a method may be saving or training the weight
         key = layer.name, name, id(parameter)
         if key not in self._rounded or not frame.is_forward:
-            rounded = self.runner.weight(layer, name, parameter)
-            self._rounded[key] = rounded = rounded.view_as(rounded)  # a label of its own, if tied
+            given = self.runner.weight(layer, name, parameter)
+            rounded = given.view_as(given)  # a label of its own, if tied
             self.quantization.from_weights.set(rounded, [layer])
+            if given is parameter and isinstance(self.runner, Float):
+                return rounded  # if it were kept, so would be the weights of a block that has been emptied
+            self._rounded[key] = rounded
         return self._rounded[key]
 
     def _with_weights(self, layers: list[PreparedLayer], op: str, call: Call) -> Any:

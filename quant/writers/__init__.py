@@ -94,7 +94,7 @@ def file_format(name: str | None, output: PathLike, target: str = "any") -> File
     is_plainly_a_folder = os.path.isdir(output) or os.fspath(output).endswith(("/", os.sep))
     if kind.is_folder(output) and _FILE_SUFFIX.fullmatch(suffix) and not is_plainly_a_folder:
         raise QuantplanError(
-            f"quantplan writes no {suffix} files. Give -o a name that ends in .onnx or .gguf, or a folder. "
+            f"quantplan writes no {suffix} files. Give a name that ends in .onnx or .gguf, or a folder. "
             f"For a folder of this very name, end it with a slash."
         )
     return kind

@@ -20,7 +20,6 @@ from ..files import PathLike
 from ..formats.tensor import QuantizedTensor
 from ..outputs.declarations import CHECKPOINT as WEIGHTS
 from ..outputs.declarations import PLAN
-from ..outputs.destination import FolderDestination
 from ..outputs.staging import writing
 from ..plans.compare import diff_plans
 from ..plans.document import parse_document
@@ -32,6 +31,7 @@ from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.preparation import prepare
 from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
 from ..sources.models.shards import Shards
+from . import file_format
 from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
 from .writer import DECODED, FileCheck, FloatModel, Writer
 
@@ -43,6 +43,11 @@ _HEADER_BYTES = 200
 
 
 class CheckpointWriter(Writer):
+    def __init__(self, path: Path, original: FloatModel) -> None:
+        super().__init__(path, original)
+        if _has_an_edited_plan(path):
+            raise QuantplanError(f"Cannot write {path}: its {PLAN} was edited. Move that away, or choose another path.")
+
     def size(self, plan: Plan) -> int:
         """Of the weights' file. Its header is the one part that is bounded rather than counted."""
         module, layers = self.original.module, plan.layers
@@ -89,7 +94,7 @@ class CheckpointWriter(Writer):
 
 def save(prepared: nn.Module, folder: PathLike) -> None:
     """Write the folder, or replace an earlier result in it. Other files there stay."""
-    model, destination = QuantizedModel.of(prepared), FolderDestination(folder, [WEIGHTS])
+    model, destination = QuantizedModel.of(prepared), file_format("quantplan", folder).destination(folder)
     writer = CheckpointWriter(Path(folder), FloatModel(model.quantization.model, model.read))
     with destination.opened(), writing(folder):
         writer.write(model, destination.staged)
@@ -189,6 +194,19 @@ def _plan_in(folder: Path, metadata: dict[str, str]) -> Plan:
     if changes := diff_plans(own, beside):
         raise _misfit(folder / WEIGHTS, changes.changes[0].subject)
     return beside
+
+
+def _has_an_edited_plan(folder: Path) -> bool:
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            metadata = file.metadata() or {}
+    except (OSError, SafetensorError):  # there is no earlier result, or it is damaged
+        return False
+    try:
+        _plan_in(folder, metadata)
+    except QuantplanError:
+        return (folder / PLAN).exists()
+    return False
 
 
 def _embedded(plan: Plan) -> str:

@@ -34,7 +34,7 @@ def queries():
 
 
 def confident(self, x):
-    return self.fc(x) + 8 * torch.eye(50)[3]
+    return self.fc(x) + 8 * torch.eye(50)[: len(x)]
 
 
 def pooled(self, x):
@@ -45,7 +45,7 @@ def pooled(self, x):
     ("model", "shape", "name", "figure"),
     [
         (nn.Linear(8, 5), (4, 8), "squared error", "agreement"),
-        (Lambda(confident, fc=nn.Linear(8, 50)), (4, 8), "KL", "agreement"),
+        (Lambda(confident, fc=nn.Linear(8, 50)), (16, 8), "KL", "agreement"),
         (nn.Sequential(nn.Linear(8, 5), nn.LogSoftmax(-1)), (4, 8), "KL", "agreement"),
         (nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)), (4, 8), "squared error", None),
         (nn.Sequential(nn.Linear(8, 5), nn.Softmax(-1)), (4, 8), "KL", "agreement"),
@@ -189,3 +189,33 @@ def test_the_users_function_has_no_probe_and_gives_no_verdict():
 def test_a_metric_that_does_not_fit_is_refused(metric, message):
     with pytest.raises(quant.QuantplanError, match=message):
         choose_metric(metric, torch.randn(4, 1))
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("large", [[3], [3, 7]])
+def test_a_regression_with_large_targets_is_not_taken_for_a_classifier(rows, large):
+    model = nn.Linear(8, 40)
+    model.bias.data[large] = 20
+    assert quant.evaluate(model, model, [torch.randn(rows, 8)]).metric == "squared error"
+
+
+def test_an_offset_does_not_hide_a_regression_s_error():
+    model, batches = nn.Linear(8, 1), [torch.randn(32, 8)]
+    model.bias.data.fill_(288)
+    assert quant.evaluate(model, lambda x: model(x) + 0.01, batches).verdict == "kept"
+    result = quant.evaluate(model, lambda x: model(x.flip(0)), batches)
+    assert result.errors["output"] < 0.01
+    assert result.verdict == "unknown" and "small beside its mean" in result.warnings[0]
+
+
+def test_whole_numbers_beside_a_float_output_are_compared():
+    model, batches = Lambda(lambda s, x: (s.fc(x).argmax(-1), x), fc=nn.Linear(8, 5)), [torch.randn(32, 8)]
+    assert quant.evaluate(model, model, batches).verdict == "kept"
+    result = quant.evaluate(model, lambda x: (model(x)[0] + 1, x), batches)
+    assert result.verdict == "unknown" and "output.0 have changed in 100%" in result.warnings[0]
+
+
+def test_a_complex_output_is_judged_by_its_error():
+    model = Lambda(lambda s, x: torch.fft.rfft(s.fc(x)), fc=nn.Linear(8, 6))
+    result = quant.evaluate(model, lambda x: model(x) * 1.01, [torch.randn(4, 8)])
+    assert (result.verdict, result.errors["output"]) == ("kept", pytest.approx(0.01, rel=0.01))

@@ -135,3 +135,60 @@ def test_a_collapsed_result_exits_with_1_and_replaces_nothing(cli, tmp_path):
     assert contents(tmp_path / "out") == before
     assert sorted(os.listdir()) == ["out", "out.collapsed", "two.yaml"]
     assert quant.load_plan("out.collapsed/plan.yaml").layers["lm_head"].weight.bits == 2
+    assert cli(*command, "w8a8").status == 0
+    assert sorted(os.listdir()) == ["out", "two.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("output", "report"),
+    [
+        ("out", "out/quantized.safetensors"),
+        ("out", "out/plan.yaml"),
+        ("out", "out/config.json"),
+        ("m.onnx", "m.plan.yaml"),
+        ("m.onnx", "m.onnx.data"),
+    ],
+)
+def test_the_json_report_replaces_no_file_of_the_result(cli, output, report):
+    status, _, err = cli("quantize", "tests.zoo:llama", "-o", output, "--json", report)
+    assert (status, os.listdir()) == (2, []) and "a file of the result" in err
+
+
+def test_the_json_report_replaces_no_file_that_was_copied(cli, tmp_path):
+    with_tokenizer(tmp_path / "model", zoo.llama)
+    command = ("quantize", "model", "-r", "vllm-w8a16", "--samples", 2, "--length", 4, "-o", "out", "--json")
+    assert [cli(*command, f"out/{name}.json").status for name in ("tokenizer", "result", "result")] == [2, 0, 0]
+    assert Path("out/tokenizer.json").read_bytes() == Path("model/tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [("", "empty name"), ("loop", "back to itself"), ("m.onnx/", "a folder"), ("taken", "in the way")],
+)
+def test_odd_outputs_are_refused(cli, output, message):
+    Path("loop").symlink_to("loop")
+    Path(".taken.quantplan").mkdir()
+    Path(".taken.quantplan/mine").touch()
+    status, _, err = cli("quantize", "tests.zoo:llama", "-o", output)
+    assert status == 2 and message in err
+    assert sorted(map(str, Path().rglob("*"))) == [".taken.quantplan", ".taken.quantplan/mine", "loop"]
+
+
+def test_the_steps_have_the_command_s_guards(tmp_path):
+    model, [example, *_] = small()
+    prepared = quant.prepare(model, quant.make_plan(model, example, "w8a8"), example)
+    (tmp_path / "weights.pt").write_text("mine")
+    with pytest.raises(QuantplanError, match=r"no \.pt files"):
+        quant.export_onnx(prepared, example, tmp_path / "weights.pt")
+    with pytest.raises(QuantplanError, match="named like a file of format onnx"):
+        quant.save(prepared, tmp_path / "model.onnx")
+    assert contents(tmp_path) == {"weights.pt": b"mine"}
+
+
+def test_a_plan_that_was_edited_in_its_folder_is_not_replaced(tmp_path):
+    plan = quant.quantize(*small(), tmp_path, {"skip": []}, check=False).plan
+    plan.layers["0"].action = "skip"
+    plan.save(tmp_path / "plan.yaml")
+    with pytest.raises(QuantplanError, match="was edited"):
+        quant.quantize(*small(), tmp_path)
+    assert quant.load_plan(tmp_path / "plan.yaml").layers["0"].action == "skip"

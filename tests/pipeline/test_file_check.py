@@ -146,3 +146,12 @@ def test_logits_that_are_nan_in_both_models_agree_on_nothing(tmp_path):
     model.model.norm.weight.data.fill_(math.nan)
     result = quant.evaluate(model, model, windows(2))
     assert (result.verdict, result.figures["agreement"]) == ("collapsed", 0)
+
+
+@needs_binding
+def test_a_base_with_other_settings_collapses_and_is_blamed(tmp_path):
+    model, other = language_model(), language_model()
+    other.config.rms_norm_eps = 1.0
+    base = llama_cpp.write_base(tmp_path / "base.gguf", other, "llama", tensors=llama_cpp.tensors_of(model, "llama"))
+    outcome = quant.quantize(model, windows(), tmp_path / "out.gguf", base=base)
+    assert outcome.has_collapsed and "Make the base anew" in str(outcome)

@@ -96,6 +96,46 @@ def test_state_in_a_closure_makes_one_block_whose_memory_is_stated(use, tmp_path
     assert re.search(r"one block, whose weights take 5[67]\.\d kB of memory", str(outcome))
 
 
+@pytest.mark.filterwarnings("ignore:.*run as one block")
+@pytest.mark.parametrize("writes_always", [False, True])
+def test_hidden_state_that_matters_only_on_later_batches(writes_always, tmp_path, monkeypatch):
+    latest = SimpleNamespace()
+
+    def state_of(model, own):
+        if own:
+            latest.previous = 0
+        return latest
+
+    def use(step, x, shared):
+        result = step(x) + (shared.previous if len(x) > 4 else 0)
+        if writes_always or len(x) > 4:
+            shared.previous = result
+        return result
+
+    batches = [torch.randn(size, 32) for size in (4, 8, 8, 8, 8, 8)]
+    assert held_to_the_whole_model(stack(use, state_of), batches, tmp_path, monkeypatch).blocks == 1
+
+
+def test_blocks_that_only_keep_notes_still_stream(tmp_path, monkeypatch):
+    notes = []
+    model = stack(lambda step, x, shared: notes.append(len(x)) or step(x))
+    assert held_to_the_whole_model(model, list(torch.randn(6, 8, 32)), tmp_path, monkeypatch).blocks > DEPTH
+
+
+@pytest.mark.filterwarnings("ignore:.*another path")
+@pytest.mark.parametrize("output", ["out", "out.onnx"])
+def test_a_running_buffer_is_no_damage_and_is_left_as_it_was(tmp_path, output):
+    def forward(self, x):
+        result = self.layer(x) + self.level
+        self.level.add_(1)
+        return result
+
+    model = zoo.Lambda(forward, layer=nn.Linear(32, 3))
+    model.register_buffer("level", torch.zeros(3))
+    assert quant.quantize(model, list(torch.randn(6, 8, 32)), tmp_path / output).evaluation.errors["output"] < 0.03
+    assert not model.level.any()
+
+
 def test_the_proof_notices_a_driver_that_loses_state(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_state.Effects, "repeat", lambda self, arguments: [])
     with pytest.warns(UserWarning, match="another result than it does in the whole model"):

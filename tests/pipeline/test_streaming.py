@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import quant
 from analyzer.passes.blocks import uncut
@@ -87,14 +88,15 @@ def test_shards_and_offloading_give_the_same_file_and_one_block_is_in_memory(tmp
     model, batches = zoo.mixtral(num_hidden_layers=3)[0].bfloat16(), texts()
     model.save_pretrained(tmp_path / "model", max_shard_size="50kB")
     expected = written(load_model(str(tmp_path / "model")), batches, tmp_path / "memory")
-    present, place = [], weight_store.HollowStore._placed
-    monkeypatch.setattr(
-        weight_store.HollowStore,
-        "_placed",
-        lambda self, tensor: (
-            present.append(sum(map(torch.numel, getattr(self, "_present", ())))) or place(self, tensor)
-        ),
-    )
+    placed, present, place = [], [], weight_store.HollowStore._placed
+
+    def counted(self, tensor):
+        result = place(self, tensor)
+        placed.append((StorageWeakRef(result.untyped_storage()), result.numel()))
+        present.append(sum(count for storage, count in placed if not storage.expired()))
+        return result
+
+    monkeypatch.setattr(weight_store.HollowStore, "_placed", counted)
     assert written(str(tmp_path / "model"), batches, tmp_path / "shards") == expected
     assert max(present) < 1.1 * sum(each.numel() for each in model.model.layers[0].parameters())
     offloaded = disk_offload(load_model(str(tmp_path / "model")).model, tmp_path / "disk", "cpu")

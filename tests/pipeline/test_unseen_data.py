@@ -49,3 +49,11 @@ def test_a_loader_is_read_only_as_far_as_the_samples_need(tmp_path):
 
     quant.quantize(MODEL, DataLoader(Endless(), batch_size=4), tmp_path / "out", "int8", samples=16)
     assert next(drawn) == 24
+
+
+def test_a_generator_may_refill_one_tensor(tmp_path):
+    batches, one = [torch.randn(8, 4) * size for size in (9, 1, 1, 1, 1, 1)], torch.empty(8, 4)
+    given = {"list": batches, "refilled": (one.copy_(batch) for batch in batches)}
+    for name, data in given.items():
+        quant.quantize(MODEL, data, tmp_path / name, {"skip": []})
+    assert len({(tmp_path / name / "quantized.safetensors").read_bytes() for name in given}) == 1

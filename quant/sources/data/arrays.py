@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import tensors_in, without_labels
+from analyzer.capture.inputs import map_tensors, tensors_in, without_labels
 from analyzer.errors import brief
 
 from ..factories import call_factory
@@ -53,7 +53,7 @@ def read_factory(name: str, source: Source, samples: int) -> list[Any]:
         raise QuantplanError(f"{name}() returned a {type(made).__name__}. Return a list or a DataLoader of inputs.")
     batches, count = [], 0
     for batch in _guarded(made, name):
-        batches.append(_inputs_of(batch, source.example))
+        batches.append(map_tensors(_inputs_of(batch, source.example), Tensor.clone))  # it may refill one tensor
         if not (tensors := tensors_in(batches[-1])):
             raise QuantplanError(f"{name}() gave a {type(batch).__name__} with no tensor. Give the model's inputs.")
         count += len(tensors[0]) if tensors[0].ndim else 1

@@ -13,6 +13,11 @@ from ...rounding.side_by_side import SideBySide
 from ..writer import DECODED, FileCheck
 from .runtime import CannotRun, can_judge, installed_version, on_llama_cpp
 
+_BASE_AT_FAULT = (
+    "The file's tensors are sound, so more bits will not help: llama.cpp runs another model than yours. "
+    "Make the base anew, from this model's folder and with a current converter."
+)
+
 
 def check_file(
     path: Path, model: nn.Module, trial: SideBySide, decoded: Callable[[], tuple[Evaluation, list[str]]]
@@ -26,7 +31,10 @@ def check_file(
     else:
         try:
             with on_llama_cpp(path, model, trial.batches) as run:
-                return FileCheck(trial.running(run), f"running the file on llama.cpp (llama-cpp-python {version})")
+                evaluation = trial.running(run)
+            is_base_at_fault = evaluation.has_collapsed and not decoded()[0].has_collapsed
+            method = f"running the file on llama.cpp (llama-cpp-python {version})"
+            return FileCheck(evaluation, method, [_BASE_AT_FAULT] if is_base_at_fault else [])
         except CannotRun as error:
             cause = "llama.cpp could not run it"
             doubts.append(

@@ -15,7 +15,7 @@ from ...outputs.destination import FileDestination, FolderDestination
 from ...outputs.staging import writing
 from ...plans.plan import Plan
 from ...targets.onnxruntime import missing_form
-from .. import FILE_FORMATS
+from .. import file_format
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,8 +44,8 @@ def export_onnx(
     require_libraries()
     model = QuantizedModel.of(prepared)
     check_exportable(model.plan)
-    as_folder = as_folder or Path(path).is_dir()
-    destination = FolderDestination(path, FILE_FORMATS["onnx"].folder_names) if as_folder else FileDestination(path)
+    kind, as_folder = file_format("onnx", path), as_folder or Path(path).is_dir()
+    destination = FolderDestination(path, kind.folder_names) if as_folder else FileDestination(path)
     model.quantization.check_calibrated()
 
     from .files import Settings, write_model
