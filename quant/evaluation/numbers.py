@@ -37,7 +37,7 @@ class Numbers(Judge):
         return torch.stack(parts).sum()
 
     def count(self, found: Outputs, expected: Outputs) -> Sums:
-        sums = {}
+        sums: Sums = {}
         for name in self.names:
             values = expected[name].nan_to_num(0, 0, 0).cpu().double()
             sums |= {
