@@ -18,7 +18,7 @@ def _llama():
 
     with torch.random.fork_rng():
         torch.manual_seed(0)  # the base must have the folder's weights
-        return llama_cpp.build("llama")
+        return llama_cpp.build("llama", num_hidden_layers=11)  # so that `layers.1.*` matches too much
 
 
 def chat_model(path):
@@ -42,13 +42,14 @@ def detector(path):
     from transformers import DetrImageProcessor
 
     model, _ = zoo.language("YolosForObjectDetection", num_hidden_layers=1, image_size=[320, 320], patch_size=64)
+    model.class_labels_classifier.layers[-1].bias.data[0] = 5  # so that it finds something
     model.save_pretrained(path)
     DetrImageProcessor().save_pretrained(path)
 
 
 def images(path):
     path.mkdir()
-    for number in range(6):
+    for number in range(14):
         pixels = np.random.default_rng(number).integers(256, size=(40, 48, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(path / f"{number}.jpg")
 
@@ -59,7 +60,7 @@ def _sentences(count):
 
 
 def running_text(path):
-    path.write_text("\n".join(_sentences(200)))
+    path.write_text("\n".join(_sentences(800)))
 
 
 def table_of_text(path):

@@ -147,6 +147,7 @@ class Driver:
                 yield
         finally:
             snapshot.restore()
+            self._state = None
 
     def first_reader(self, names: Iterable[str]) -> Block:
         """No block before it reads these parameters."""

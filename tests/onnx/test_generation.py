@@ -21,7 +21,7 @@ pytestmark = needs_sound_exporter
 def test_a_decoder_reads_its_cache_under_optimums_names(tmp_path):
     model, example = zoo.gpt2(num_hidden_layers=1)
     prepared, folder = calibrated(model, example, "onnx-transformer", [zoo.tokens(16, 4)]), tmp_path / "out"
-    quant.export_onnx(prepared, example, folder)
+    quant.export_onnx(prepared, example, folder, as_folder=True)
     assert {file.name for file in folder.iterdir()} == {"model.onnx", "config.json", "generation_config.json", MANIFEST}
     session = Session(folder / "model.onnx")
     assert list(session.shapes) == ["input_ids", "attention_mask", "past_key_values.0.key", "past_key_values.0.value"]

@@ -38,23 +38,24 @@ def test_the_text_is_the_models_own_and_starts_as_it_expects(lazy, tmp_path):
 
 
 def test_text_is_kept_for_the_same_weights_and_seed_alone(tmp_path):
-    source, cache = with_tokenizer(tmp_path, zoo.llama), tmp_path / "cache"
+    with_tokenizer(tmp_path, zoo.llama)
+    cache = tmp_path / "cache"
 
-    def write(source, **options):
-        said = []
+    def write(**options):
+        source, said = load_model(str(tmp_path), lazy=True), []
         options["model_digest"] = HashingReader(source.model, reader_of(source.model, source.read)).model_digest()
         return ids(write_batches(source, 2, length=8, cache=cache, tell=said.append, **options)), "before" in said[0]
 
-    first, _ = write(source)
-    again, was_kept = write(load_model(str(tmp_path), lazy=True))
+    first, _ = write()
+    again, was_kept = write()
     assert was_kept and again.equal(first)
     [kept] = cache.iterdir()
     kept.write_bytes(kept.read_bytes()[:-9])
-    again, was_kept = write(source)
+    again, was_kept = write()
     assert not was_kept and again.equal(first)
-    assert not write(source, seed=1)[0].equal(first)
+    assert not write(seed=1)[0].equal(first)
     rewrite(tmp_path, lambda state: state | {"model.norm.weight": state["model.norm.weight"] + torch.eye(32)[7]})
-    assert not write(load_model(str(tmp_path)))[1]
+    assert not write()[1]
 
 
 def test_tokens_are_drawn_from_the_nucleus_in_proportion():
