@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..errors import QuantplanError, brief, raise_if_out_of_memory
@@ -21,11 +22,13 @@ def capture(
     *,
     to_inputs: Callable[[Any], Any] | None = None,
     opaque: Sequence[Opaque] = (),
+    for_blocks: bool = False,
 ) -> Graph:
     """The graph of one eval-mode run. Nothing about the model, the example or the random state changes.
 
     `example` is a tensor, a tuple of positional arguments, a mapping of keyword arguments, or a
     DataLoader. `to_inputs` turns it, or the DataLoader's first batch, into one of the first three.
+    `for_blocks` also records what each module leaves in its arguments, which is slow where they hold a cache.
     """
     import torch
 
@@ -51,7 +54,7 @@ def capture(
 
     def recorded() -> Graph:
         try:
-            return attempt(eager.record)
+            return attempt(partial(eager.record, for_blocks=for_blocks))
         except ModelError as error:
             raise QuantplanError(
                 f"The model failed on the example ({call.describe()}) with {error}. "

@@ -24,8 +24,8 @@ _TO_NUMBER = ops.names("item _local_scalar_dense")
 _PLAIN = (int, float, bool, str, type(None))
 
 
-def record(run: Run) -> Graph:
-    recorder = _Recorder(run)
+def record(run: Run, for_blocks: bool = False) -> Graph:
+    recorder = _Recorder(run, for_blocks)
     # Under inference mode, linear, convolution and attention arrive whole.
     with torch.inference_mode(), recorder:
         results = run.execute(recorder)
@@ -41,9 +41,9 @@ class _Stored(NamedTuple):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, for_blocks: bool) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._for_blocks = run, for_blocks
         self._calls = [0]
         self.finished = {0: ModuleCall("", 0, ())}
         self._signatures: dict[Any, Signature] = {}
@@ -60,7 +60,8 @@ class _Recorder(TorchDispatchMode):
 
     def leave(self, result: object, arguments: object) -> None:
         call = self._calls.pop()
-        returned, left = tuple(self._latest(result)), frozenset(filter(None, self._latest(arguments)))
+        returned = tuple(self._latest(result))
+        left = frozenset(filter(None, self._latest(arguments))) if self._for_blocks else frozenset()
         self.finished[call] = ModuleCall(self._run.scopes[call], self._calls[-1], returned, left)
 
     def _latest(self, item: object) -> list[Value | None]:

@@ -46,7 +46,7 @@ def uncut() -> Cuts:
 
 
 def find_blocks(graph: Graph, flow: Flow) -> Cuts:
-    """The graph must come from the eager front end."""
+    """The graph must come from the eager front end, captured `for_blocks`."""
     tree = _CallTree(graph, flow)
     calls = tree.pieces(1, is_root=True) if tree.nodes[1] else []
     entangled = tuple(graph.calls[call].module for call in calls or [1] if call in tree.entangled)

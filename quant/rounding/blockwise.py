@@ -85,7 +85,7 @@ class Blockwise:
 
     def _find_cuts(self, first: Arguments) -> Cuts:
         with uninstalled(self.quantization.model):
-            graph = capture(self.quantization.model, first, "eager", opaque=self.quantization.opaque)
+            graph = capture(self.quantization.model, first, "eager", opaque=self.quantization.opaque, for_blocks=True)
         return find_blocks(graph, trace_flow(graph))
 
 

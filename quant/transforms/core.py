@@ -34,7 +34,7 @@ class Subject:
 
     @cached_property
     def graph(self) -> Graph:
-        return capture(self.model, self.example, "eager", opaque=self.opaque)
+        return capture(self.model, self.example, "eager", opaque=self.opaque, for_blocks=True)
 
     @cached_property
     def facts(self) -> Facts:

@@ -12,7 +12,7 @@ from tests.zoo import Lambda
 
 def blocks_of(model, example):
     example = {**example, "use_cache": False} if isinstance(example, dict) else example
-    facts = analyzer.analyze(analyzer.capture(model, example, "eager"))
+    facts = analyzer.analyze(analyzer.capture(model, example, "eager", for_blocks=True))
     return {block.module: block.needed_until for block in find_blocks(facts.graph, facts.flow).blocks}
 
 

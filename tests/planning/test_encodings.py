@@ -26,23 +26,6 @@ def test_unicode_is_read_without_a_word(read, text, encoding, line_end):
     assert read(text.replace("\n", line_end).encode(encoding)) == text
 
 
-@pytest.mark.parametrize("text", [WESTERN, LATE_ACCENT, "café"], ids=["short", "late", "one word"])
-def test_windows_1252_is_read_and_named(read, text):
-    with pytest.warns(UserWarning, match="read as Windows-1252. If 'é"):
-        assert read(text.encode("cp1252")) == text
-
-
-def test_another_code_page_does_not_pass_for_windows_1252_in_silence(read):
-    with pytest.warns(UserWarning, match="is garbled, save it as UTF-8"):
-        read("Привет, как дела\n".encode("cp1251") * 5)
-
-
-def test_windows_1252_may_hold_a_sequence_that_is_valid_utf8(read):
-    text = "Le “CAFÉ” a fermé à midi, près de l'église\n"
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert read(text.encode("cp1252")) == text
-
-
 @pytest.mark.parametrize(
     ("data", "line"),
     [
@@ -52,9 +35,11 @@ def test_windows_1252_may_hold_a_sequence_that_is_valid_utf8(read):
         ("café\n".encode() * 50 + b"caf\xe9 noir", 51),
         ("café\n".encode() + b"caf\xe9 noir", 2),
         (WESTERN.encode("utf-8-sig") + b"\xff and so on", 3),
+        (LATE_ACCENT.encode("cp1252"), 30_001),
+        ("Привет".encode("cp1251"), 1),
     ],
-    ids=["cut", "cut at the start", "cut utf-16", "stray byte", "one of each", "stray byte after a mark"],
+    ids=["cut", "cut start", "cut utf-16", "stray byte", "one of each", "after a mark", "western", "cyrillic"],
 )
-def test_a_damaged_file_is_refused_with_its_line(read, data, line):
-    with pytest.raises(QuantplanError, match=f"line {line}: not valid UTF.*cut short or mixes encodings"):
+def test_a_damaged_file_or_a_code_page_is_refused_with_its_line(read, data, line):
+    with pytest.raises(QuantplanError, match=f"line {line}: not valid UTF.*cut short.*save the file as UTF-8"):
         read(data)

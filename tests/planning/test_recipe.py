@@ -16,9 +16,8 @@ def load(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 def test_files_as_people_save_them(load, encoding, line_end):
     recipe = load(RECIPE.replace("\n", line_end).encode(encoding))
     assert (recipe.weights.bits, recipe.rules[0].match) == (4, "1.10")

@@ -95,8 +95,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_as_it_is_really_stored(name, encoding, encoder, tmp_path):
     (tmp_path / name).write_bytes(TEXTS[name].replace("\n", "\n" if encoding == "utf-8" else "\r\n").encode(encoding))
     batches = read_batches(tmp_path / name, encoder, 64)
