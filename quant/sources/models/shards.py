@@ -1,6 +1,7 @@
 """The tensors of a checkpoint, read one at a time."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
@@ -29,11 +30,12 @@ class InMemory:
 
 
 class Shards:
-    """Safetensors files. No file stays open, and none is mapped: a shard may be larger than memory."""
+    """Safetensors files. None is mapped, as a shard may be larger than memory."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.outline: dict[str, Tensor] = {}
         self._paths: dict[str, Path] = {}
+        self._latest = lru_cache(maxsize=1)(_opened)  # opening one parses its whole header
         for path in paths:
             with _opened(path) as shard:
                 for name in shard.offset_keys():
@@ -43,8 +45,7 @@ class Shards:
                     self._paths[name] = path
 
     def read(self, name: str) -> Tensor:
-        with _opened(self._paths[name]) as shard:
-            return shard.get_tensor(name)
+        return self._latest(self._paths[name]).get_tensor(name)
 
 
 def _opened(path: Path) -> safe_open:
