@@ -3,6 +3,7 @@
 python -m benchmarks.streaming depth     apply at 8 and 80 blocks
 python -m benchmarks.streaming tune      tune at 4 and 40 blocks, and apply at 40
 python -m benchmarks.streaming wide      apply on two blocks of Llama-3-8B's widths
+python -m benchmarks.streaming logits    apply with Qwen's vocabulary, on windows of 2,048 tokens
 """
 
 import argparse
@@ -47,11 +48,11 @@ class Cost(NamedTuple):
     seconds: float
 
 
-def measure(sizes: dict[str, int], blocks: int, command: str, windows: int = WINDOWS) -> Cost:
+def measure(sizes: dict[str, int], blocks: int, command: str, windows: int = WINDOWS, length: int = LENGTH) -> Cost:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         weights = write_model(sizes, blocks, folder)
-        ids = np.random.default_rng(0).integers(sizes["vocab_size"], size=(windows, LENGTH))
+        ids = np.random.default_rng(0).integers(sizes["vocab_size"], size=(windows, length))
         np.savez(folder / "data.npz", input_ids=ids, attention_mask=np.ones_like(ids))
         options = {
             "apply": "--plan plan.yaml -o out",
@@ -97,15 +98,17 @@ def compare(small: Cost, large: Cost) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("depth", "tune", "wide"))
+    parser.add_argument("what", choices=("depth", "tune", "wide", "logits"))
     what = parser.parse_args().what
     if what == "depth":
         compare(measure(NARROW, 8, "apply"), measure(NARROW, 80, "apply"))
     elif what == "tune":
         compare(measure(NARROW, 4, "tune"), deep := measure(NARROW, 40, "tune"))
         print(f"tune takes {deep.seconds / measure(NARROW, 40, 'apply').seconds:.1f} times one apply.")
-    else:
+    elif what == "wide":
         measure(WIDE, 2, "apply", windows=3)
+    else:
+        measure(NARROW | {"vocab_size": 151936}, 2, "apply", windows=3, length=2048)
 
 
 if __name__ == "__main__":
