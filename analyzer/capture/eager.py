@@ -61,7 +61,7 @@ class _Recorder(TorchDispatchMode):
     def leave(self, result: object, arguments: object) -> None:
         call = self._calls.pop()
         returned = tuple(self._latest(result))
-        left = frozenset(filter(None, self._latest(arguments))) if self._for_blocks else frozenset()
+        left = tuple(filter(None, self._latest(arguments))) if self._for_blocks else ()
         self.finished[call] = ModuleCall(self._run.scopes[call], self._calls[-1], returned, left)
 
     def _latest(self, item: object) -> list[Value | None]:

@@ -128,7 +128,7 @@ class Run:
             frontend=frontend,
             to_html=graph_html,
             calls=tuple(
-                call._replace(returned=tuple(map(final.value, call.returned)), left=frozenset(final.values(call.left)))
+                call._replace(returned=tuple(map(final.value, call.returned)), left=tuple(final.values(call.left)))
                 for call in calls
             ),
             writes_parameters=self._guard.saved_parameters or self.stand_ins.were_written,

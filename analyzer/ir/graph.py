@@ -96,7 +96,7 @@ class ModuleCall(NamedTuple):
     module: str
     parent: int  # the call that made it
     returned: tuple[Value | None, ...]  # one for each tensor in its result; None where the graph has no such value
-    left: frozenset[Value] = frozenset()  # what its arguments hold when it returns
+    left: tuple[Value, ...] = ()  # what its arguments hold when it returns, if it was captured `for_blocks`
 
 
 class Fork(NamedTuple):

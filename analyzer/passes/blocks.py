@@ -159,7 +159,7 @@ class _CallTree:
     def _leaks(self, call: int) -> bool:
         """Whether something that it computes gets out in a way that the driver cannot follow, as through a hook."""
         inside, record = set(self.nodes[call]), self.graph.calls[call]
-        handed_on = record.left.union(record.returned)
+        handed_on = {*record.left, *record.returned}
         outputs = set(self.graph.outputs)
         return any(
             value not in handed_on and (value in outputs or not inside.issuperset(value.users))
