@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from .judge import Finding, Judge, Sums, Verdict, signed_sum, verdict_of
-from .numbers import LARGE_ERROR, Numbers
+from .numbers import LARGE_ERROR, NOTABLE_ERROR, Numbers
 from .outputs import Outputs
 
 MIN_AGREEMENT = 0.7  # 8-bit language models keep about 0.85, since many of their predictions are near ties
 MAX_KL = 0.25
 _NOTABLE_KL = 0.05
-_NOTABLE_ERROR = 0.1
 _LEAST_TO_TELL = 8  # classes, and rows
 _MANY_CLASSES = 100  # few regressions have as many targets
 _ROWS_TO_TELL = 256
@@ -99,7 +98,7 @@ class NumbersOrClasses(Numbers):
         if own.verdict != "kept" or as_classes.verdict != "collapsed":
             return Finding(own.verdict, as_classes.figures, own.warnings)
         # A regression of large numbers has a huge KL at a tiny error.
-        verdict: Verdict = "kept" if max(errors.values()) <= _NOTABLE_ERROR else "unknown"
+        verdict: Verdict = "kept" if max(errors.values()) <= NOTABLE_ERROR else "unknown"
         doubt = "If the output is class scores, it is badly hurt. Say which it is, with --metric kl or --metric error."
         return Finding(verdict, as_classes.figures, [*own.warnings, doubt])
 

@@ -11,10 +11,12 @@ from .outputs import Outputs
 
 MAX_ERROR = 0.5
 LARGE_ERROR = 0.25
+NOTABLE_ERROR = 0.1
 MIN_SAME = 0.7
 
 _HIDDEN_BY_THE_MEAN = "The error of {} is small beside its mean, but over half of how much it varies. Use more bits."
 _LEAST_NUMBERS = 8
+_MAX_TARGETS = 64
 _LEAST_VARIATION = 1e-5  # less is the rounding of a constant
 
 
@@ -40,11 +42,10 @@ class Numbers(Judge):
         sums: Sums = {}
         for name in self.names:
             values = expected[name].nan_to_num(0, 0, 0).cpu().double()
-            sums |= {
-                f"{name} count": values.numel(),
-                f"{name} sum": float(values.sum()),
-                f"{name} energy": energy(values),
-            }
+            sums |= _moments(name, values)
+            if values.dim() == 2 and values.shape[1] <= _MAX_TARGETS:
+                for index, column in enumerate(values.T):
+                    sums |= _moments(f"{name}[{index}]", column)
         return sums
 
     def conclude(self, damage: float, sums: Sums, errors: dict[str, float]) -> Finding:
@@ -52,7 +53,7 @@ class Numbers(Judge):
             return Finding("unknown")
         if not all(error <= MAX_ERROR for error in errors.values()):
             return Finding("collapsed")
-        if flat := [name for name, error in errors.items() if error > MAX_ERROR * _variation(name, sums)]:
+        if flat := [name for name, error in errors.items() if _is_lost_in_its_mean(name, error, sums)]:
             return Finding("unknown", warnings=[_HIDDEN_BY_THE_MEAN.format(flat[0])])
         far = [f"Over {LARGE_ERROR:.0%} off: {name}." for name, error in errors.items() if error > LARGE_ERROR]
         return Finding("kept", warnings=far[:3])
@@ -78,10 +79,19 @@ class Labels(Judge):
         return Finding(verdict_of(1 - damage >= MIN_SAME), {"agreement": 1 - damage})
 
 
-def _variation(name: str, sums: Sums) -> float:
-    """An output's deviation from its mean, as a share of its size. It is 1 where too few numbers were seen to tell."""
-    count, total, whole = (sums[f"{name} {key}"] for key in ("count", "sum", "energy"))
-    return sqrt(max(1 - total**2 / count / whole, _LEAST_VARIATION**2)) if count >= _LEAST_NUMBERS and whole else 1
+def _moments(key: str, values: Tensor) -> Sums:
+    return {f"{key} count": values.numel(), f"{key} sum": float(values.sum()), f"{key} energy": energy(values)}
+
+
+def _is_lost_in_its_mean(name: str, error: float, sums: Sums) -> bool:
+    """Whether the error is over half of the output's deviation from its mean, where enough was seen to tell."""
+    columns = [key for index in range(_MAX_TARGETS) if f"{(key := f'{name}[{index}]')} count" in sums]
+    # An untrained model's columns hardly vary, so each is given a mean of its own only if the error is notable.
+    parts = columns if columns and error > NOTABLE_ERROR else [name]
+    if min(sums[f"{key} count"] for key in parts) < _LEAST_NUMBERS or not sums[f"{name} energy"]:
+        return False
+    in_the_mean = sum(sums[f"{key} sum"] ** 2 / sums[f"{key} count"] for key in parts) / sums[f"{name} energy"]
+    return error > MAX_ERROR * sqrt(max(1 - in_the_mean, _LEAST_VARIATION**2))
 
 
 def energy(tensor: Tensor) -> float:

@@ -208,6 +208,12 @@ def test_an_offset_does_not_hide_a_regression_s_error():
     assert result.verdict == "unknown" and "small beside its mean" in result.warnings[0]
 
 
+def test_one_large_target_does_not_hide_the_loss_of_the_others():
+    model, batches = nn.Linear(8, 10), [torch.randn(32, 8)]
+    model.bias.data[3] = 12
+    assert quant.evaluate(model, lambda x: model(x.flip(0)), batches).verdict == "unknown"
+
+
 def test_whole_numbers_beside_a_float_output_are_compared():
     model, batches = Lambda(lambda s, x: (s.fc(x).argmax(-1), x), fc=nn.Linear(8, 5)), [torch.randn(32, 8)]
     assert quant.evaluate(model, model, batches).verdict == "kept"
