@@ -55,7 +55,8 @@ def quantize(row: Row, bench: Bench) -> float:
     command = [sys.executable, "-m", "quant", "quantize", MODELS[row.model], "--base", bench.base]
     command += ["--size", bench.file(row.preset).stat().st_size, "-o", bench.file(row.name)]
     command += ["--samples", CALIBRATION_WINDOWS, "--length", 512]
-    output, seconds = run(*command, *(["--data", bench.calibration] if row.has_data else []))
+    command += ["--data", bench.calibration] if row.has_data else []
+    output, seconds = run(*command, statuses=(0, 1))  # a collapsed file is written too, and its log says so
     bench.file(row.name).with_suffix(".log").write_text(output)
     return seconds
 

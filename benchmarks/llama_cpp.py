@@ -14,12 +14,12 @@ JUDGED_WINDOWS = {"wikitext": 16, "code": 8}
 CODE_START = 20_000  # characters into Python's argparse.py, past its manual
 
 
-def run(*command: object) -> tuple[str, float]:
+def run(*command: object, statuses: tuple[int, ...] = (0,)) -> tuple[str, float]:
     """What a program printed, and the CPU seconds that it took."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     output = done.stdout.decode(errors="replace")
-    if done.returncode:
+    if done.returncode not in statuses:
         raise RuntimeError(f"{command[0]} failed:\n{output[-2000:]}")
     return output, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 

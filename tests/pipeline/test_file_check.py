@@ -155,3 +155,14 @@ def test_a_base_with_other_settings_collapses_and_is_blamed(tmp_path):
     base = llama_cpp.write_base(tmp_path / "base.gguf", other, "llama", tensors=llama_cpp.tensors_of(model, "llama"))
     outcome = quant.quantize(model, windows(), tmp_path / "out.gguf", base=base)
     assert outcome.has_collapsed and "Make the base anew" in str(outcome)
+
+
+@needs_binding
+def test_a_head_whose_input_has_outliers_collapses_on_llama_cpp_and_the_cure_works(tmp_path):
+    model, batches = language_model(), windows()
+    model.model.norm.weight.data[::32] *= 1000
+    model.lm_head.weight.data[:, ::32] = 0
+    outcome = written_as("gguf", model, batches, tmp_path)
+    assert outcome.has_collapsed and "{role: last, action: skip}" in str(outcome)
+    recipe = {"extends": "gguf", "rules": [{"role": "last", "action": "skip"}]}
+    assert written_as("gguf", model, batches, tmp_path, recipe=recipe).evaluation.verdict == "kept"

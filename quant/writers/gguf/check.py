@@ -14,13 +14,17 @@ from ..writer import DECODED, FileCheck
 from .runtime import CannotRun, can_judge, installed_version, on_llama_cpp
 
 _BASE_AT_FAULT = (
-    "The file's tensors are sound, so more bits will not help: llama.cpp runs another model than yours. "
+    "The file's tensors are sound, so more bits will not help: llama.cpp runs the base as another model than yours. "
     "Make the base anew, from this model's folder and with a current converter."
+)
+_INPUTS_AT_FAULT = (
+    "The file's tensors are sound, but llama.cpp rounds each quantized layer's input to 8 bits, which this model "
+    "cannot bear. Try the head in float, with the rule {role: last, action: skip}."
 )
 
 
 def check_file(
-    path: Path, model: nn.Module, trial: SideBySide, decoded: Callable[[], tuple[Evaluation, list[str]]]
+    path: Path, base: Path, model: nn.Module, trial: SideBySide, decoded: Callable[[], tuple[Evaluation, list[str]]]
 ) -> FileCheck:
     """`decoded` judges the tensors, and names those of the model that it could not find in the file."""
     version, doubts = installed_version(), []
@@ -30,11 +34,10 @@ def check_file(
         cause = "llama.cpp gives only the logits of text"
     else:
         try:
-            with on_llama_cpp(path, model, trial.batches) as run:
-                evaluation = trial.running(run)
-            is_base_at_fault = evaluation.has_collapsed and not decoded()[0].has_collapsed
-            method = f"running the file on llama.cpp (llama-cpp-python {version})"
-            return FileCheck(evaluation, method, [_BASE_AT_FAULT] if is_base_at_fault else [])
+            evaluation = _on_runtime(path, model, trial)
+            if evaluation.has_collapsed and not decoded()[0].has_collapsed:
+                doubts.append(_BASE_AT_FAULT if _on_runtime(base, model, trial).has_collapsed else _INPUTS_AT_FAULT)
+            return FileCheck(evaluation, f"running the file on llama.cpp (llama-cpp-python {version})", doubts)
         except CannotRun as error:
             cause = "llama.cpp could not run it"
             doubts.append(
@@ -48,3 +51,8 @@ def check_file(
     if doubts and evaluation.verdict == "kept":
         evaluation = replace(evaluation, verdict="unknown")
     return FileCheck(evaluation, f"{DECODED}, as {cause}", doubts)
+
+
+def _on_runtime(path: Path, model: nn.Module, trial: SideBySide) -> Evaluation:
+    with on_llama_cpp(path, model, trial.batches) as run:
+        return trial.running(run)

@@ -110,7 +110,7 @@ class GgufWriter(Writer):
             evaluation = trial.decoding(file.weight, lambda name: file.tensor(name) if name in in_float else None)
             return evaluation, [name for name in self._tensors_read if not file.is_whole(name)]
 
-        return check_file(path, self.original.module, trial, decoded)
+        return check_file(path, self.base.path, self.original.module, trial, decoded)
 
     def _quantized_layers(self, plan: Plan) -> dict[str, str]:
         """By parameter. A tied one goes by its first name, and its layers have one setting."""
