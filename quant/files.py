@@ -22,7 +22,7 @@ def read_text(path: PathLike, max_bytes: int) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise QuantplanError(
-            f"{path}, line {line}: not valid {error.encoding.upper()}. The file is cut short, or is in a code page "
-            "such as Windows-1252, which its bytes cannot tell from others. Mend that line, or save the file as UTF-8."
+            f"{path}, line {line}: not valid {error.encoding.upper()}. It is cut short, is not a text file, or has a "
+            "code page such as Windows-1252, which cannot be told from others. Mend it, or save the file as UTF-8."
         ) from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
