@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .inputs import slot_names
 
@@ -95,6 +96,14 @@ def refill(holder: object, held: Contents) -> None:
             kind.__delattr__(holder, name)  # type: ignore[arg-type, call-arg]
         for name, item in held.items():
             kind.__setattr__(holder, name, item)  # type: ignore[arg-type, call-arg]
+
+
+def is_identical(one: Contents, other: Contents) -> bool:
+    return list(one) == list(other) and all(map(is_, one.values(), other.values()))
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _assign(variables: dict[str, object], now: Contents, wanted: Contents) -> None:

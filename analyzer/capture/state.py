@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from operator import is_
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .holders import Contents, contents, reachable, refill
+from .holders import Contents, contents, is_identical, reachable, refill, version_of
 from .inputs import tensors_in
 from .parameters import WriteGuard
 from .torchscript import is_scripted, paused
@@ -41,24 +40,24 @@ class _SavedHolder(NamedTuple):
 
     def change(self, stored: list[Tensor]) -> _Change:
         now = contents(self.holder)
-        if _is_identical(now, self.contents):
+        if is_identical(now, self.contents):
             return _Change.NONE
         stored += tensors_in([item for key, item in now.items() if item is not self.contents.get(key)])
         return _difference_within(self.contents, now, set())
 
     def restore(self) -> None:
-        if not _is_identical(contents(self.holder), self.contents):
+        if not is_identical(contents(self.holder), self.contents):
             refill(self.holder, self.contents)
 
 
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._memory, self._numbers = tensor, tensor.data, tensor.data.clone()
-        self._version = _version(tensor)
+        self._version = version_of(tensor)
 
     def change(self, stored: list[Tensor]) -> _Change:
         # A write that happens to change nothing still shows in the version.
-        if _version(self._tensor) == self._version and self._is_intact():
+        if version_of(self._tensor) == self._version and self._is_intact():
             return _Change.NONE
         stored.append(self._tensor)
         return _Change.TENSOR if self._tensor.shape == self._numbers.shape else _Change.PYTHON
@@ -198,14 +197,6 @@ def _is_writable(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.is_meta or tensor.layout is not torch.strided:
         return False
     return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _is_identical(one: Contents, other: Contents) -> bool:
-    return list(one) == list(other) and all(map(is_, one.values(), other.values()))
 
 
 def _difference_within(old: Contents, new: Contents, seen: set[int]) -> _Change:

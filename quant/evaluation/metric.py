@@ -78,8 +78,6 @@ class MetricChoice:
 def choose_metric(
     wanted: str | Distance, output: object, facts: Facts | None = None, has_logits: bool | None = None
 ) -> Metric:
-    if isinstance(wanted, Metric):
-        return wanted
     if callable(wanted):
         return Metric(getattr(wanted, "__name__", type(wanted).__name__), "it was given", function=wanted)
     judges, why = Task(output, facts, has_logits).judges(wanted)

@@ -10,13 +10,13 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 import analyzer
 from analyzer.capture.holders import contents, reachable
 from analyzer.capture.inputs import Arguments
 
+from ..formats.packing import bytes_of
 from ..progress import track
 from .weight_store import Read
 
@@ -29,7 +29,7 @@ def digest(parts: Iterable[Tensor | str]) -> str:
     for part in parts:
         if isinstance(part, Tensor):
             state.update(f"{part.dtype}{tuple(part.shape)}".encode())
-            state.update(part.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            state.update(bytes_of(part.detach().to_dense()))
         else:
             state.update(f"{len(part)} {part}".encode(errors="backslashreplace"))
     return state.hexdigest()[:32]

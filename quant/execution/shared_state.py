@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import is_
 from types import FunctionType
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from analyzer.capture.holders import Contents, contents, reachable, refill
+from analyzer.capture.holders import Contents, contents, is_identical, reachable, refill, version_of
 
 from .interceptor import Forward, is_ours
 
@@ -56,7 +55,7 @@ class ArgumentWatch:
         self._note(arguments, ())
 
     def effects(self) -> Effects:
-        written = [(self._spots[id(each)], each) for each, version in self._tensors if _version(each) != version]
+        written = [(self._spots[id(each)], each) for each, version in self._tensors if version_of(each) != version]
         return Effects(list(self._refilled()), written)
 
     def _note(self, item: object, keys: tuple[object, ...]) -> None:
@@ -64,7 +63,7 @@ class ArgumentWatch:
             return
         self._spots[id(item)] = Spot(keys)
         if isinstance(item, Tensor):
-            self._tensors.append((item, _version(item)))
+            self._tensors.append((item, version_of(item)))
             return
         self._holders.append((item, held := contents(item)))
         for key, part in held.items():
@@ -72,7 +71,7 @@ class ArgumentWatch:
 
     def _refilled(self) -> Iterator[tuple[Spot, list[tuple[object, object]]]]:
         for holder, before in self._holders:
-            if _differ(now := contents(holder), before):
+            if not is_identical(now := contents(holder), before):
                 yield self._spots[id(holder)], [(key, self._spots.get(id(item), item)) for key, item in now.items()]
 
 
@@ -92,19 +91,11 @@ class HiddenState:
             if isinstance(item, Forward):
                 pending.append(item.inner)
             elif isinstance(item, Tensor):
-                self._tensors.append((item, _version(item)))
+                self._tensors.append((item, version_of(item)))
             elif not is_ours(item):
                 self._holders.append((item, held := contents(item)))
                 pending += reachable(item, held)
 
     def has_changed(self) -> bool:
-        is_written = any(_version(tensor) != version for tensor, version in self._tensors)
-        return is_written or any(_differ(contents(holder), before) for holder, before in self._holders)
-
-
-def _differ(now: Contents, before: Contents) -> bool:
-    return list(now) != list(before) or not all(map(is_, now.values(), before.values()))
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+        is_written = any(version_of(tensor) != version for tensor, version in self._tensors)
+        return is_written or not all(is_identical(contents(holder), before) for holder, before in self._holders)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from analyzer import QuantplanError
 
+from ..formats.packing import bytes_of
 from ..outputs.scratch import scratch_folder
 
 MAX_BYTES_IN_MEMORY = 2**29
@@ -42,7 +43,7 @@ class Shelf(ExitStack):
         try:  # written first, since a mapped page that finds the disk full kills the process
             self._folder = self._folder or self.enter_context(scratch_folder())
             path = self._folder / str(next(self._numbers))
-            path.write_bytes(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            path.write_bytes(bytes_of(tensor))
         except OSError as error:
             raise QuantplanError(
                 f"Cannot keep activations in a temporary file: {error.strerror}. "

@@ -43,3 +43,7 @@ def unpack_bits(packed: Tensor, bits: int, count: int, signed: bool) -> Tensor:
 
 def packed_size(count: int, bits: int) -> int:
     return ceil(count * bits / 8)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..formats.packing import bytes_of
+
 Tensors = Callable[[], Iterator[tuple[str, Tensor]]]  # called twice: for the header, and for the data
 
 CHECKSUM = "checksum"
@@ -50,10 +52,6 @@ def _header(outline: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple
     text = json.dumps({"__metadata__": dict(metadata), **entries}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _ALIGNMENT)
     return len(text).to_bytes(8, "little") + text, starts
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def tensor_checksum(name: str, tensor: Tensor) -> int:

@@ -14,9 +14,9 @@ import quant
 from analyzer.passes.blocks import uncut
 from quant import QuantplanError, progress
 from quant.execution import shelf, weight_store
+from quant.formats.packing import bytes_of
 from quant.rounding import calibrator
 from quant.sources.models.loading import load_model
-from quant.writers.safetensors_file import bytes_of
 from tests import zoo
 from tests.runtime.support import run
 
