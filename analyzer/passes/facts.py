@@ -11,6 +11,7 @@ from .boundary import boundary_roles
 from .evidence import Link, evidence
 from .flow import Flow, trace_flow
 from .layers import Layer, find_layers, find_ties, structural_roles
+from .off_stream import find_heads, find_selectors
 from .outline import outline
 from .products import Product, find_products
 from .proposals import find_proposal_heads
@@ -25,7 +26,7 @@ from .unseen import Unseen, find_unseen
 
 ROLES = (
     "first", "last", "shortcut", "depthwise", "fpn", "rpn", "router", "expert_gate", "expert",
-    "embedding", "tied", "tower", "direct", "unused", "decoding",
+    "embedding", "tied", "tower", "direct", "unused", "decoding", "head", "selector",
 )  # fmt: skip
 
 
@@ -121,6 +122,8 @@ def analyze(graph: Graph) -> Facts:
     }
     # A choice that is acted on in Python leaves no edge to the experts that follow it.
     members["last"] -= mixtures.roles["router"]
+    members["head"] = find_heads(graph, flow, ran) - members["last"] - members["unused"] - members["router"]
+    members["selector"] = find_selectors(graph, ran, members["last"]) - members["router"] - members["rpn"]
     present = [role for role in ROLES if members.get(role)]
     return Facts(
         graph=graph,

@@ -1,4 +1,4 @@
-"""Towers: the layers that only one of a model's inputs reaches."""
+"""Towers: the layers that only one of a model's inputs reaches, with what describes that input."""
 
 from ..ir import ops
 from ..ir.graph import Graph, Value
@@ -10,17 +10,25 @@ Inputs = frozenset[Value]
 
 
 def find_towers(graph: Graph, flow: Flow, layers: dict[str, Layer]) -> dict[str, str]:
-    """Layer name -> input name."""
+    """Layer name -> input name. Integers with no network of their own, such as a grid, only describe another input."""
     if len(graph.inputs) < 2:
         return {}
     reach = streams(graph, flow)
     entered = frozenset[Value]().union(*reach.values())
-    towers = {}
-    for name, layer in layers.items():
-        inputs = {value for call in layer.calls for value in reach.get(call.data, ())}
-        if len(inputs) == 1 < len(entered) and layer.kind != "embedding":
-            towers[name] = inputs.pop().name
-    return towers
+    reached = {
+        name: frozenset(value for call in layer.calls for value in reach.get(call.data, ()))
+        for name, layer in layers.items()
+        if layer.kind != "embedding"
+    }
+    leading = {value for value in entered if not value.is_integer}
+    for name, inputs in reached.items():
+        if len(inputs) == 1 and any(flow.depth.get(call.data) for call in layers[name].calls):
+            leading |= inputs
+    return {
+        name: min(inputs & leading or inputs, key=graph.inputs.index).name
+        for name, inputs in reached.items()
+        if inputs and inputs < entered and len(inputs & leading) <= 1
+    }
 
 
 def streams(graph: Graph, flow: Flow) -> dict[Value, Inputs]:

@@ -30,7 +30,7 @@ class ModelOptions:
         str,
         Argument(
             metavar="MODEL",
-            help="A Hugging Face id or folder, torchvision:NAME, timm:NAME, file.py:factory, "
+            help="A Hugging Face id or folder, also of a LoRA adapter, torchvision:NAME, timm:NAME, file.py:factory, "
             "package.module:factory, or a TorchScript file.",
         ),
     ]
@@ -69,7 +69,9 @@ class DataOptions:
     data: Annotated[
         str | None,
         Option(
-            "--data", metavar="DATA", help="A folder of images or sounds, a file of text or arrays, or file.py:factory."
+            "--data",
+            metavar="DATA",
+            help="A file or folder of text, images, sounds or arrays, a data set on the hub, or file.py:factory.",
         ),
     ] = None
     length: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a sample of text. Usually 256.")] = None
@@ -77,14 +79,19 @@ class DataOptions:
         list[str] | None,
         Option("--column", metavar="NAME", help="The column of a table that holds the text. Twice for a pair."),
     ] = None
+    normalize: Annotated[
+        str | None, Option(metavar="HOW", help="What pixels become: imagenet, 0..1, -1..1, or MEAN/DEVIATION.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.data:
             from ..sources.data.reading import check_data
 
-            check_data(self.data, self.length, self.columns or ())
+            check_data(self.data, self.length, self.columns or (), self.normalize)
         elif self.columns:
             raise QuantplanError("--column names a column of DATA. Add --data.")
+        elif self.normalize:
+            raise QuantplanError("--normalize is for the images of DATA. Add --data.")
 
     def __bool__(self) -> bool:
         return bool(self.data)
@@ -93,7 +100,15 @@ class DataOptions:
         from ..sources.data.reading import read_batches
 
         assert self.data
-        return read_batches(self.data, source, samples, length=self.length, columns=self.columns or (), tell=note)
+        return read_batches(
+            self.data,
+            source,
+            samples,
+            length=self.length,
+            columns=self.columns or (),
+            normalize=self.normalize,
+            tell=note,
+        )
 
 
 def takes_model(command: Command) -> Command:

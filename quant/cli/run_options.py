@@ -104,6 +104,7 @@ def run_quantize(
             samples=run.samples,
             length=data.length,
             columns=data.columns or (),
+            normalize=data.normalize,
             metric=run.metric,
             check=not out.no_check,
             device=run.own_device,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import inf, sqrt
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..execution.shelf import Shelf
@@ -16,6 +17,7 @@ from .judge import Finding, Judge, Sums
 from .metric import BROKEN, Metric, finite
 from .numbers import MIN_SAME, Labels, energy, squared_gap
 from .outputs import Outputs, named_alike, outputs_of, widened
+from .ranking import Scores, order_of
 
 ELEMENTS_AT_ONCE = 2**21  # of the logits
 
@@ -66,6 +68,7 @@ class Comparison(Shelf):
         self._signal: Sums = defaultdict(float)
         self._changed: dict[str, _Tally] = defaultdict(_Tally)  # the whole numbers that no judge reads
         self._flaws: set[str] = set()
+        self._scores: list[Tensor] = []
 
     def add(self, run: Callable[[], object], run_in_float: Callable[[], object]) -> None:
         """Runs one batch through both models, with only one's logits in memory at a time."""
@@ -100,6 +103,8 @@ class Comparison(Shelf):
             self._tallies[id(judge)].add(
                 judge.damage(found, expected), judge.weight(expected), judge.count(found, expected)
             )
+            if isinstance(judge, Scores):
+                self._scores.append(judge.scores(found, expected))
         unordered = [judge for judge in judges if isinstance(judge, Detections)]
         for name, tensor in expected.items():
             if not tensor.is_floating_point():
@@ -115,6 +120,8 @@ class Comparison(Shelf):
         assert self.metric
         errors = {name: sqrt(noise / (self._signal[name] or 1)) for name, noise in self._noise.items()}
         findings = [self._finding(judge, errors) for judge in self.metric.judges] or [Finding("unknown")]
+        if self._scores:
+            findings.append(order_of(torch.cat(self._scores)))
         damage = BROKEN if _COLLAPSE in self._flaws else finite(sum(each.mean for each in self._tallies.values()))
         figures = {name: value for finding in findings for name, value in finding.figures.items()}
         verdict, warnings = findings[0].verdict, [warning for finding in findings for warning in finding.warnings]

@@ -11,6 +11,7 @@ _LINES = {
     "pixel agreement": "{pixel agreement:.1%} of {pixels:,.0f} pixels",
     "KL": "{KL:.3g} nats per prediction",
     "cosine": "{cosine:.4f}",
+    "ranking": "{ranking:.1%} of {ranked pairs:,.0f} pairs of samples keep their order",
     "matched": "{matched:.1%} of {detections:,.0f} confident detections",
     "new detections": "{new detections:,.0f}",
     "IoU": "{IoU:.3f} on average",

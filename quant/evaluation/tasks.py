@@ -12,6 +12,7 @@ from .embeddings import Embeddings
 from .judge import Judge
 from .numbers import Labels, Numbers
 from .outputs import leaf, outputs_of
+from .ranking import Scores
 
 METRICS = ("auto", "kl", "error", "cosine", "boxes")
 
@@ -52,7 +53,7 @@ class Task:
         if not self.floats:
             return [Labels(list(self.outputs))], "the outputs are whole numbers"
         logits = None if self._has_logits is False else self._named_logits()
-        reading = self._detections() or logits or self._embeddings() or self._bare_scores()
+        reading = self._detections() or logits or self._embeddings() or self._text_scores() or self._bare_scores()
         if reading is None:
             return [Numbers(list(self.floats))], "the outputs are not logits, embeddings or boxes"
         judge, why = reading
@@ -91,6 +92,12 @@ class Task:
         names = [name for name in vectors if self._is_embedding(name)]
         is_all = names and len(names) == len(self.floats)
         return (Embeddings(names), "the output is a normalised or pooled vector, an embedding") if is_all else None
+
+    def _text_scores(self) -> Chosen | None:
+        name, tensor = next(iter(self.floats.items()))
+        reads_tokens = self.facts and any(layer.kind == "embedding" for layer in self.facts.layers.values())
+        is_one_each = tensor.dim() in (1, 2) and tensor.shape[1:] in ((), (1,))
+        return (Scores([name]), "the output is one score for each sample") if reads_tokens and is_one_each else None
 
     def _is_embedding(self, name: str) -> bool:
         tensor, value = self.floats[name], self.values.get(name)

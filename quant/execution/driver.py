@@ -2,14 +2,14 @@
 
 Each run calls the model itself, so its own code makes the masks, positions and other inputs of the block. The blocks
 before it are not computed: they give what they gave last time, and do to their arguments what they did then. The run
-stops as soon as the block has returned.
+stops as soon as the block has returned. A batch may pass blocks by, but must keep to their order.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from analyzer.passes.blocks import Block, Cuts
 from ..progress import Progress
 from .batches import evaluating, run_batch
 from .interceptor import Forward
-from .lanes import Lane, Returned, Visit
+from .lanes import PASSED_BY, Lane, Returned, Visit
 from .proof import Sketch, agree, has_nan, sketch
 from .shared_state import ArgumentWatch, HiddenState
 from .shelf import Shelf
@@ -92,16 +92,20 @@ class Driver:
         return not self._expected
 
     def hold_to_plain_model(self, every_batch: bool) -> None:
-        """Runs the model from end to end on the first batch or on all, with each block's weights put in as it comes.
+        """Runs the model from end to end on all batches, or on the first that has each set of inputs.
 
-        The first run of each block on such a batch must then give the same, so it must be in float.
+        Each block's weights are put in as it comes. The first run of each block on such a batch must then give the
+        same, so it must be in float.
         """
         if len(self.blocks) == 1:
             return
         self._watches_state = not every_batch
+        tried: set[frozenset[str]] = set()
         with self.opened():
-            for position, batch in enumerate(islice(self.batches, None if every_batch else 1)):
-                self._expected |= {(position, index): each for index, each in enumerate(self._run_plainly(batch))}
+            for position, batch in enumerate(self.batches):
+                if every_batch or frozenset(batch.kwargs) not in tried:
+                    tried.add(frozenset(batch.kwargs))
+                    self._expected |= {(position, index): each for index, each in enumerate(self._run_plainly(batch))}
 
     def _run_plainly(self, batch: Arguments) -> list[Sketch]:
         sketches: list[Sketch] = []
@@ -228,9 +232,15 @@ class Driver:
         visit = self._visit
         if visit is None or visit.is_inside:
             return gate.__wrapped__(*args, **kwargs)
-        block, visit.reached = self._block_at(visit.reached, gate), visit.reached + 1
+        block = self._next_block(visit.reached, gate)
+        visit.reached = block.index + 1
+        if block.index > visit.block.index:
+            visit.result = PASSED_BY
+            raise _Done
         if block is not visit.block:
-            result, effects = map_tensors(visit.known[block.index], lambda kept: self._given(kept, visit))
+            result, effects, has_run = map_tensors(visit.known[block.index], lambda kept: self._given(kept, visit))
+            if not has_run:
+                raise self._unexpected(f"it calls {block.module} only at times")
             if effects.repeat((args, kwargs)):
                 self._stand_ins.clear()  # one may have been written to
             return result
@@ -250,16 +260,19 @@ class Driver:
         self, sketches: list[Sketch], gate: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         self._plain, watch = None, ArgumentWatch((args, kwargs))  # what the block calls is no block
-        with self.loaded(self._block_at(len(sketches), gate)):
+        block = self._next_block(len(sketches), gate)
+        sketches += [sketch(PASSED_BY)] * (block.index - len(sketches))
+        with self.loaded(block):
             result = gate.__wrapped__(*args, **kwargs)
         sketches.append(sketch(Returned(result, watch.effects())))
         self._plain = sketches
         return result
 
-    def _block_at(self, index: int, gate: Forward) -> Block:
-        if index >= len(self.blocks) or gate.module is not self._modules[index]:
-            raise self._unexpected("it called its modules in another order")
-        return self.blocks[index]
+    def _next_block(self, start: int, gate: Forward) -> Block:
+        for index in range(start, len(self.blocks)):
+            if gate.module is self._modules[index]:
+                return self.blocks[index]
+        raise self._unexpected("it called its modules in another order")
 
     def _given(self, kept: Tensor, visit: Visit) -> Tensor:
         """A copy, since the model may write to it."""

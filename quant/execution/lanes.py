@@ -14,6 +14,10 @@ from .shared_state import Effects
 class Returned(NamedTuple):
     result: Any
     effects: Effects
+    has_run: bool = True
+
+
+PASSED_BY = Returned(None, Effects([], []), has_run=False)  # as text alone passes by a vision tower
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Visit:
     block: Block
     known: dict[int, Returned]
     takes_gradients: bool = False
-    reached: int = 0  # how many blocks have been called
+    reached: int = 0  # the index after that of the latest block to be called
     is_inside: bool = False
     given: dict[Tensor, Tensor] = field(default_factory=dict)  # each kept tensor's copy in this run
     leaves: dict[Tensor, Tensor] = field(default_factory=dict)  # where each kept tensor's gradient arrives

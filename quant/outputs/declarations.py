@@ -18,11 +18,26 @@ def declared_in(folder: Path) -> set[str]:
     declared = {CHECKPOINT, PLAN} if b'"quantplan-model/' in _head(folder / CHECKPOINT) else set()
     if not isinstance(marks := _manifest(folder).get("files"), dict):
         return declared
-    return declared | {MANIFEST} | {name for name in os.listdir(folder) if marks.get(name) == _mark(folder / name)}
+    unchanged = {
+        name for name, mark in marks.items() if is_inside(folder, name) and mark and mark == _mark(folder / name)
+    }
+    return declared | {MANIFEST} | unchanged
+
+
+def files_under(folder: Path) -> list[str]:
+    """By their paths within it. A link counts as a file."""
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def is_inside(folder: Path, name: str) -> bool:
+    """Whether the way to a file stays in the folder, with no link and no `..` on it."""
+    parent = Path(name).parent
+    return not parent.is_absolute() and Path(os.path.realpath(folder / parent)) == folder.resolve() / parent
 
 
 def declare_all_in(folder: Path, is_collapsed: bool = False) -> None:
-    names = sorted(os.listdir(folder))
+    names = files_under(folder)
     if is_collapsed or not declared_in(folder).issuperset(names):
         manifest = {"files": {name: _mark(folder / name) for name in names}, "set_aside": is_collapsed}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
@@ -31,7 +46,7 @@ def declare_all_in(folder: Path, is_collapsed: bool = False) -> None:
 def holds_only_a_collapse(folder: Path) -> bool:
     """Whether we set a collapsed result aside there, and nothing has been added or changed since."""
     is_set_aside = not folder.is_symlink() and _manifest(folder).get("set_aside")
-    return bool(is_set_aside) and declared_in(folder).issuperset(os.listdir(folder))
+    return bool(is_set_aside) and declared_in(folder).issuperset(files_under(folder))
 
 
 def plan_names(result: Path) -> tuple[str, str]:

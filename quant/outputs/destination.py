@@ -4,8 +4,8 @@ import filecmp
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
 from itertools import count
 from pathlib import Path
@@ -19,8 +19,10 @@ from .declarations import (
     PLAN,
     declare_all_in,
     declared_in,
+    files_under,
     holds_only_a_collapse,
     is_data_of,
+    is_inside,
     is_plan_of,
     plan_names,
     signed,
@@ -28,6 +30,8 @@ from .declarations import (
 from .guard import check_writable
 from .scratch import Busy, is_free_for_scratch, owned, remove_if_dead, uninterrupted
 from .staging import put_in_place, writing
+
+_CARD = "README.md"  # the user's own wins over the source's
 
 
 class Destination(ABC):
@@ -79,7 +83,9 @@ class Destination(ABC):
     def claim(self, patterns: Iterable[str]) -> None:
         """Refuses the files that have such names and are someone else's."""
         declared = self._declared()
-        found = sorted({path.name for pattern in patterns for path in self.home.glob(pattern)})
+        found = sorted(
+            {path.relative_to(self.home).as_posix() for pattern in patterns for path in self.home.glob(pattern)}
+        )
         if foreign := [name for name in found if name not in declared]:
             raise QuantplanError(
                 f"Cannot write {self.path}: {self.home} holds {listed(foreign, 3)}, which quantplan did not write, or "
@@ -88,9 +94,15 @@ class Destination(ABC):
         for name in declared:
             check_writable(self.home / name)
 
-    def claim_copies(self, files: Iterable[Path]) -> None:
-        """Of files that will come into `home` as they are. An equal one that is there loses nothing."""
-        self.claim(escape(file.name) for file in files if not _are_equal(file, self.home / file.name))
+    def claim_copies(self, files: Mapping[str, Path]) -> None:
+        """Of files that will come into `home` as they are, by name. An equal one that is there loses nothing."""
+        for folder in {parent for name in files for parent in Path(name).parents[:-1]}:
+            place = self.home / folder
+            if os.path.lexists(place) and not (place.is_dir() and is_inside(self.home, f"{folder}/file")):
+                raise QuantplanError(f"Cannot write {self.path}: {place} is a file or a link. Move it away.")
+        self.claim(
+            escape(name) for name, file in files.items() if name != _CARD and not _are_equal(file, self.home / name)
+        )
 
     def commit(self) -> None:
         """The staged files take the place of the earlier result. Nothing stays of that, or of a collapsed one."""
@@ -102,13 +114,18 @@ class Destination(ABC):
             shutil.rmtree(self._aside(), ignore_errors=True)
 
     def _replace_files(self) -> None:
-        files = sorted(self._stage.iterdir(), key=lambda file: file.name == PLAN)  # the weights go in first
-        self.claim_copies(files)
-        stale = self._declared() - {file.name for file in files}
-        for file in files:
-            put_in_place(file, self.home / file.name)
-        for name in stale:
+        names = sorted(files_under(self._stage), key=lambda name: name == PLAN)  # the weights go in first
+        self.claim_copies({name: self._stage / name for name in names})
+        declared = self._declared()
+        for name in names:
+            if name != _CARD or name in declared or not os.path.lexists(self.home / name):
+                (self.home / name).parent.mkdir(parents=True, exist_ok=True)
+                put_in_place(self._stage / name, self.home / name)
+        for name in declared - set(names):
             (self.home / name).unlink(missing_ok=True)
+            for folder in Path(name).parents[:-1]:
+                with suppress(OSError):  # it holds something else
+                    (self.home / folder).rmdir()
 
     @property
     def has_earlier_result(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from analyzer import Opaque, QuantplanError
+from analyzer import Facts, Opaque, QuantplanError
 from analyzer.capture.inputs import Arguments, read_example, sample_count
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import listed
@@ -31,8 +31,10 @@ from ..progress import Tell, silent
 from ..rounding.streamed import StreamedModel
 from ..rounding.working_copy import WorkingCopy
 from ..sources.data.own_text import batch_like_own_text, can_write_text, write_batches
-from ..sources.data.reading import check_data, read_batches
-from ..sources.data.samples import check_count
+from ..sources.data.reading import check_data, is_ready, read_batches
+from ..sources.data.samples import check_count, is_causal
+from ..sources.data.tokens import check_tokens
+from ..sources.models.examples import taken_by
 from ..sources.models.loading import NamedModel, load_model, source_of
 from ..sources.models.source import Source
 from ..writers.writer import FloatModel, Writer
@@ -55,12 +57,13 @@ class Settings:
     cache: PathLike | bool = True
     opaque: Sequence[Opaque] = ()
     tell: Tell = silent
+    normalize: str | None = None
 
     def __post_init__(self) -> None:
         check_metric(self.metric)
         check_count(self.samples)
         if self.data_path:
-            check_data(self.data_path, self.length, self.columns)
+            check_data(self.data_path, self.length, self.columns, self.normalize)
         if self.device is not None:
             usable_device(self.device)
 
@@ -80,6 +83,7 @@ class Job:
         self.batches = None if settings.data is None or settings.data_path else _given_batches(settings)
         given = None if example is None else read_example(example, settings.to_inputs)
         self.source = _source(model, given, self.batches, lazy)
+        self._device = self._device or self.source.device
         for text in self.source.notes:
             self.tell(text)
         self.warnings = list(self.source.warnings_about_weights())
@@ -87,7 +91,7 @@ class Job:
             warnings.warn(text, stacklevel=2)  # now, and not only after a long run
         module = unwrap(self.source.model)
         self._reader = HashingReader(module, reader_of(module, self.source.read))
-        self.original = FloatModel(module, self._reader, self.source.repository)
+        self.original = FloatModel(module, self._reader, self.source)
 
     @cached_property
     def digest(self) -> str:
@@ -97,15 +101,28 @@ class Job:
         settings = self.settings
         if path := settings.data_path:
             count = with_those_aside(settings.samples)
-            read = partial(read_batches, path, samples=count, length=settings.length, columns=settings.columns)
+            read = partial(
+                read_batches,
+                path,
+                samples=count,
+                length=settings.length,
+                columns=settings.columns,
+                normalize=settings.normalize,
+            )
             self.batches = list(Batches(read(self.source, tell=self.tell)))
-            if writer and os.path.isdir(path) and not writer.takes_all(self.batches):
+            if writer and not is_ready(path) and not writer.takes_all(self.batches):
                 self.tell(
                     f"The file takes one size, so all images get the first one's ({self.batches[0].describe()}). "
                     "Choose another with --input."
                 )
-                self.source = replace(self.source, example=self.batches[0], example_given=True)
+                self.source = replace(self.source, example=self.batches[0], example_given=True, example_is_ours=False)
                 self.batches = list(Batches(read(self.source)))
+        elif self.batches:
+            check_tokens(self.source, self.batches)
+        if self.batches and self.source.example_is_ours:
+            inputs = taken_by(self.source.model, _fullest(self.batches).kwargs)
+            if inputs.keys() - self.source.example.keys():
+                self.source.example = inputs
         if writer:
             writer.fit_inputs(read_example(self.source.example), self.batches or [])
 
@@ -116,8 +133,15 @@ class Job:
             self._check_can_write(["tuning"])
             example = batch_like_own_text(self.source, self.settings.length)
         elif tunes and self.batches:
-            example = self.batches[0]
+            example = _fullest(self.batches)
         return WorkingCopy(self.original.module, self._reader, read_example(example), self.settings.opaque)
+
+    def unfed_inputs(self, facts: Facts, needs_data: bool) -> list[str]:
+        """Those of a language model's towers that the data does not reach, as its own text does not."""
+        if not is_causal(self.source) or (self.batches is None and not (needs_data and can_write_text(self.source))):
+            return []
+        fed = {name for batch in self.batches or () for name, _ in batch.named_tensors(self.source.model)}
+        return sorted(set(facts.towers.values()) - fed - {"input_ids"})
 
     def divide_data(self, copy: WorkingCopy, needed_for: list[str], least_batches: int = 2) -> Samples:
         """Without data, a language model writes its own if any is needed."""
@@ -150,6 +174,11 @@ class Job:
             raise QuantplanError(f"The plan needs calibration data, for {listed(needed_for)}. Add --data.")
 
 
+def _fullest(batches: Sequence[Arguments]) -> Arguments:
+    """The first with the most inputs: some chats have images, and some do not."""
+    return max(batches, key=lambda batch: len(batch.kwargs))
+
+
 def _given_batches(settings: Settings) -> list[Arguments]:
     """A list is in memory already, and is taken whole. Of a loader, only as much is read as the samples need."""
     data: Any = settings.data
@@ -167,9 +196,9 @@ def _source(model: Model, example: Arguments | None, batches: list[Arguments] | 
         name, options = NamedModel(model) if isinstance(model, str) else model
         model = load_model(name, **options, lazy=lazy)
     if isinstance(model, Source):
-        return model if example is None else replace(model, example=example)
+        return model if example is None else replace(model, example=example, example_is_ours=False)
     if not isinstance(model, nn.Module):
         raise QuantplanError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
     if not (example or batches or hasattr(model, "config")):
         raise QuantplanError("There is no batch to trace the model on. Give batches as the data, or an `example`.")
-    return source_of(model, example or (batches[0] if batches else None))
+    return source_of(model, example or (batches[0] if batches else None), lazy)

@@ -51,6 +51,7 @@ def quantize(
     samples: int = 64,
     length: int | None = None,
     columns: Sequence[str] = (),
+    normalize: str | None = None,
     metric: str | Distance = "auto",
     check: bool = True,
     device: str | torch.device | None = None,
@@ -76,15 +77,16 @@ def quantize(
     if format is None and kind.is_folder(output) and (suffix := FILE_FORMATS[TARGETS[target].file_format].suffix):
         tell(f"Only quant.load reads this folder. For a file that {target} runs, end -o with {suffix}.")
     options = kind.own_options(base=base, dynamic_axes=dynamic_axes, outputs=outputs)
-    settings = Settings(data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell)
+    settings = Settings(data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell, normalize)
     check_outputs([Path(output)], _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe))
     destination = kind.destination(output)
     kind.writer.check_setup(**options)
 
     with _workspace(destination) as workspace, Job(model, example, settings, workspace, kind.writer.streams) as job:
         writer = kind.writer(Path(output), job.original, **options)
-        if copied := writer.copied_files():
-            destination.claim_copies(copied)
+        if side_files := writer.side_files:
+            side_files.leave_out(settings.data_path, output)
+            destination.claim_copies(side_files.paths)
         product = plan_and_round(job, writer, Request(kind, wanted, given, goal, instruments))
         outcome = Outcome(Path(output), kind.name, product.plan, warnings=job.warnings)
         if rank() == 0:

@@ -5,16 +5,19 @@ from typing import NamedTuple
 
 from analyzer import Facts
 from analyzer.capture.inputs import Arguments
+from analyzer.errors import listed
 
 from ..execution.division import Samples
 from ..planning.fingerprint import check_made_for
 from ..plans.measured import Point
+from ..plans.name_patterns import named
 from ..plans.plan import Plan
-from ..plans.recipe import Recipe, load_recipe
+from ..plans.recipe import Recipe, Rule, load_recipe
 from ..progress import Tell
 from ..rounding.rounded import QuantizedModel
 from ..rounding.side_by_side import SideBySide
 from ..rounding.streamed import StreamedModel
+from ..rounding.working_copy import WorkingCopy
 from ..runtime.preparation import check_plan
 from ..transforms import Instrument
 from ..tuning.goals import Goal
@@ -67,7 +70,7 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> Product:
         tuned = tuning.run(streamed, samples, metric, job.cache, job.tell, check_follows=fit is samples.fit)
         writer.check(tuned.plan)
     else:
-        tuned = Tuned(copy.plan(asked) if isinstance(asked, Recipe) else asked, None, 0)
+        tuned = Tuned(_plan_for_the_data(job, writer, copy, asked), None, 0)
         check_plan(tuned.plan, copy.facts)
         writer.check(tuned.plan)
         samples = job.divide_data(copy, tuned.plan.in_need_of_data())
@@ -82,6 +85,23 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> Product:
     point = tuned.plan.measured.tuned if request.goal and tuned.plan.measured else None
     unmeasured = point if point and is_unseen and not point.ran else None
     return Product(tuned.plan, model, streamed, trial, trial_data, unmeasured, rounded.warnings)
+
+
+def _plan_for_the_data(job: Job, writer: Writer, copy: WorkingCopy, asked: Plan | Recipe) -> Plan:
+    """A tower that the data does not reach can be neither calibrated nor checked, so a recipe must ask for it."""
+    plan = copy.plan(asked) if isinstance(asked, Recipe) else asked
+    if not (unfed := job.unfed_inputs(copy.facts, needs_data=bool(plan.in_need_of_data()))):
+        return plan
+    writer.check_unfed(unfed)
+    if isinstance(asked, Recipe):
+        skips = [Rule(tower=name, action="skip") for name in unfed]
+        plan = copy.plan(asked.model_copy(update={"rules": skips + asked.rules}))
+    unseen = f"The data has no {listed(unfed)}, so the check does not cover that input"
+    if quantized := [name for name, layer in plan.layers.items() if layer.quantized and layer.tower in unfed]:
+        job.warnings.append(f"{unseen}, and these layers are quantized unseen: {named(quantized)}.")
+    else:
+        job.tell(f"{unseen}, and its tower stays in float.")
+    return plan
 
 
 def _recipe(request: Request, facts: Facts, tell: Tell) -> Recipe:

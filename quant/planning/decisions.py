@@ -33,6 +33,8 @@ _REASONS = {
     "direct": "direct: another module reads its weight",
     "unused": "unused: it runs, but nothing reads its result",
     "decoding": "decoding: it turns a softmax into a coordinate, by fixed weights",
+    "head": "head: it comes after the last block",
+    "selector": "selector: its result only feeds a ranking",
 }
 _SLOWER = "faster in float: in 8 bits it would cost more than it saves, with the conversions around it"
 _TORCH_LAYERS = names(

@@ -55,6 +55,8 @@ def _other_versions(plan: Plan) -> str:
 def check_made_for(model: "nn.Module", plan: Plan) -> None:
     """A plan without a fingerprint, as one written by hand, is taken on its layer names alone."""
     if plan.model.fingerprint not in ("", own := fingerprint(model)):
+        if getattr(model, "peft_config", None):
+            raise QuantplanError("The plan is not for this model with its adapter. Give model.merge_and_unload().")
         raise QuantplanError(
             f"The plan was made for another model ({plan.model.name}, fingerprint {plan.model.fingerprint}), not for "
             f"this {type(model).__name__} ({own}).{_other_versions(plan)} Make a new one with `quantplan plan`."

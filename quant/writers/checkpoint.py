@@ -31,6 +31,7 @@ from ..runtime.activation_state import activation_tensors, restore_activations
 from ..runtime.preparation import prepare
 from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
 from ..sources.models.shards import Shards
+from ..sources.models.source import Source
 from . import file_format
 from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
 from .writer import DECODED, FileCheck, FloatModel, Writer
@@ -95,7 +96,8 @@ class CheckpointWriter(Writer):
 def save(prepared: nn.Module, folder: PathLike) -> None:
     """Write the folder, or replace an earlier result in it. Other files there stay."""
     model, destination = QuantizedModel.of(prepared), file_format("quantplan", folder).destination(folder)
-    writer = CheckpointWriter(Path(folder), FloatModel(model.quantization.model, model.read))
+    module = model.quantization.model
+    writer = CheckpointWriter(Path(folder), FloatModel(module, model.read, Source("", "user", module)))
     with destination.opened(), writing(folder):
         writer.write(model, destination.staged)
         destination.commit()

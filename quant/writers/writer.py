@@ -15,7 +15,8 @@ from ..plans.plan import Plan
 from ..rounding.rounded import QuantizedModel
 from ..rounding.side_by_side import SideBySide
 from ..rounding.working_copy import WorkingCopy
-from ..sources.models.repository import Repository
+from ..sources.models.source import Source
+from .side_files import SideFiles
 
 DECODED = "decoding the file's tensors into the model"
 
@@ -26,7 +27,7 @@ class FloatModel:
 
     module: nn.Module  # for its names, shapes, ties and config. Its values are not to be read.
     read: Read  # one parameter or buffer, as it is stored
-    repository: Repository | None = None  # where its tokenizer and preprocessors are
+    source: Source  # for its other files, and the tensors that it does not load
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Writer(ABC):
 
     streams = True  # it never needs the whole model in memory
     can_time = False
+    side_files: SideFiles | None = None  # of a format that has a folder which other programs load
 
     def __init__(self, path: Path, original: FloatModel) -> None:
         """Refuses at once a model that it cannot use. A format's own options follow, as keywords."""
@@ -61,9 +63,8 @@ class Writer(ABC):
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuses, before any calibration, what the format cannot hold."""
 
-    def copied_files(self) -> list[Path]:
-        """Those of the source that will be part of the result as they are."""
-        return []
+    def check_unfed(self, inputs: Sequence[str]) -> None:  # noqa: B027
+        """Refuses data without these inputs of the model, if the file would then lack them too."""
 
     def takes_all(self, batches: Sequence[Arguments]) -> bool:
         """Whether one file can take the sizes of all these batches."""

@@ -8,7 +8,9 @@ import torch
 
 from quant import QuantplanError
 from quant.sources.data.reading import read_batches
-from quant.sources.data.tables import json_records, table_records
+from quant.sources.data.records import records_of
+from quant.sources.data.rows import rows_of
+from quant.sources.data.samples import spread
 from tests import zoo
 from tests.sources.support import sentences, with_tokenizer
 
@@ -23,8 +25,19 @@ def table(header, texts, make_row, **options):
     return out.getvalue()
 
 
-def read(text, columns=(), name="rows.csv", count=1000, tell=lambda _: None):
-    return table_records(text, Path(name), count, columns, tell)
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read_with_columns(text, columns=(), name="rows.csv", count=1000, tell=lambda _: None):
+    Path(name).write_text(text)
+    records, names = records_of(rows_of([Path(name)], count, columns, tell), columns)
+    return [tuple(record.texts.values()) for record in spread(records, count)], names
+
+
+def read(*arguments, **options):
+    return read_with_columns(*arguments, **options)[0]
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +63,8 @@ def test_the_text_is_found_beside_ids_addresses_and_labels(texts, separator):
     def row(index, text):
         return f"doc-{index}", text, f"https://example.org/all/the/films/{index}", "a very good one"
 
-    records = read(table(("document", "remark", "url", "rating"), texts, row, delimiter=separator))
-    assert (records, records.columns) == ([(text,) for text in texts], ["remark"])
+    text = table(("document", "remark", "url", "rating"), texts, row, delimiter=separator)
+    assert read_with_columns(text) == ([(text,) for text in texts], ["remark"])
 
 
 @pytest.mark.parametrize(("header", "name"), [("sentence", "a.csv"), ("sentence", "a.tsv"), ("Remark", "a.tsv")])
@@ -142,8 +155,7 @@ def test_columns_by_name_or_number():
 )
 def test_nested_json(shape, column):
     lines = "\n".join(json.dumps({"id": f"doc-{index}", **shape(text)}) for index, text in enumerate(REVIEWS))
-    records = json_records(lines, "file")
-    assert (records, records.columns) == ([(text,) for text in REVIEWS], [column])
+    assert read_with_columns(lines, name="rows.jsonl") == ([(text,) for text in REVIEWS], [column])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import transformers
 import quant
 from quant.execution.weight_store import reader_of
 from quant.rounding.rounded import QuantizedModel
+from quant.sources.models.loading import source_of
 from quant.writers.compressed_tensors import CompressedTensorsWriter
 from quant.writers.writer import FloatModel
 from tests import zoo
@@ -93,7 +94,7 @@ def prepare(model, plan, example):
 
 
 def writer_for(model, folder):
-    return CompressedTensorsWriter(folder, FloatModel(model, reader_of(model)))
+    return CompressedTensorsWriter(folder, FloatModel(model, reader_of(model), source_of(model, ())))
 
 
 def write(model, example, recipe, folder):

@@ -6,6 +6,7 @@ import torch
 
 import quant
 from quant import QuantplanError
+from quant.sources.models.loading import source_of
 from quant.writers.gguf import GgufWriter
 from quant.writers.writer import FloatModel
 from tests import llama_cpp
@@ -33,7 +34,9 @@ def written(model, example, base, recipe=NEAREST, batches=None):
 
 
 def writer_for(model, base):
-    return GgufWriter(base.with_name("model.gguf"), FloatModel(model, model.state_dict().__getitem__), base)
+    return GgufWriter(
+        base.with_name("model.gguf"), FloatModel(model, model.state_dict().__getitem__, source_of(model, ())), base
+    )
 
 
 def simulated(model, plan, example, batches):

@@ -40,6 +40,7 @@ def command(
         device=run.own_device,
         cache=run.cache or True,
         tell=note,
+        normalize=data.normalize,
     )
     with launched_group():
         plan = tuned_plan(model.named, wanted, aim, base, settings)

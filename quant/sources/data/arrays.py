@@ -14,8 +14,9 @@ from analyzer.capture.inputs import map_tensors, tensors_in, without_labels
 from analyzer.errors import brief
 
 from ..factories import call_factory
+from ..models.examples import taken_by
 from ..models.source import Source
-from .samples import batches_like, example_tensors, spread
+from .samples import batches_like, example_tensors, lacking, spread
 
 MAX_BYTES = 8 * 2**30
 
@@ -23,7 +24,8 @@ MAX_BYTES = 8 * 2**30
 def read_arrays(path: Path, source: Source, samples: int) -> list[Any]:
     """One array per input, with the samples along its first axis."""
     wanted = example_tensors(source)
-    arrays = _by_input(_load(path), wanted, path)
+    arrays = _by_input(_load(path), source, path)
+    wanted = arrays | wanted
     for name, array in arrays.items():
         example = wanted[name]
         if array.ndim not in (example.ndim, example.ndim + 1) or not array.numel():
@@ -77,17 +79,22 @@ def _load(path: Path) -> dict[str, Tensor]:
         raise QuantplanError(f"Cannot read {path} ({brief(error)}). Store plain arrays of numbers in it.") from error
 
 
-def _by_input(arrays: dict[str, Tensor], wanted: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
-    if set(wanted) <= set(arrays):
-        return {name: arrays[name] for name in wanted}
-    if set(wanted) - set(arrays) == {"attention_mask"} and "input_ids" in arrays:
-        return _by_input({**arrays, "attention_mask": torch.ones_like(arrays["input_ids"])}, wanted, path)
-    if list(arrays) == [f"arr_{index}" for index in range(len(wanted))]:  # saved by position
-        return dict(zip(wanted, arrays.values(), strict=True))
-    if len(wanted) == 1:
-        [(name, example)] = wanted.items()
-        if len(fitting := [array for array in arrays.values() if array.ndim >= example.ndim or len(arrays) == 1]) == 1:
-            return {name: fitting[0]}
+def _by_input(arrays: dict[str, Tensor], source: Source, path: Path) -> dict[str, Tensor]:
+    wanted = example_tensors(source)
+    if not lacking(source, arrays):
+        return {name: arrays[name] for name in wanted if name in arrays} | taken_by(source.model, arrays)
+    if list(arrays) == [f"arr_{index}" for index in range(len(arrays))]:  # saved by position
+        by_position = dict(zip(wanted, arrays.values(), strict=False))
+        if len(arrays) <= len(wanted) and not lacking(source, by_position):
+            return by_position
+    name, example = next(iter(wanted.items()))
+    fitting = [array for array in arrays.values() if array.ndim >= example.ndim or len(arrays) == 1]
+    if (
+        len(fitting) == 1
+        and (len(wanted) == 1 or example.is_floating_point())
+        and not lacking(source, {name: fitting[0]})
+    ):
+        return {name: fitting[0]}
     held = ", ".join(arrays) or "no arrays"
     raise QuantplanError(f"{path} holds {held}, but the model reads {', '.join(wanted)}. Name the arrays so.")
 

@@ -7,7 +7,15 @@ from statistics import fmean
 from analyzer import QuantplanError
 from analyzer.errors import suggest
 
-TEXT_NAMES = {"text", "sentence", "content", "prompt", "question", "review", "document", "body", "input", "messages"}
+from .chats import Chat
+
+INSTRUCTION = "instruction"
+TEXT_NAMES = {
+    "text", "sentence", "content", "prompt", "question", "review", "document", "body", "input", "messages", INSTRUCTION,
+}  # fmt: skip
+
+_AFTER_AN_INSTRUCTION = (("input", "context"), ("output", "response", "answer", "completion"))
+_BESIDE_A_CHAT = ("tools", "functions", "system")
 
 _SENTENCE_WORDS = 3  # fewer make a label, a name or an id
 _LABEL_WORDS = 6  # up to here, a cell that many rows share is a label
@@ -20,23 +28,36 @@ _NO_WORD = re.compile(r"[\d_@/\\]")  # these mark ids, addresses and paths
 
 
 def text_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[int]:
-    """The column of text, and the next wordiest too if it holds sentences. They come in the table's order."""
+    """The column of text, and the next wordiest too if it holds sentences. They come in the table's order.
+
+    A chat comes first, and has a second column only if it lacks a side. An instruction has its input and its output.
+    """
     columns = [cells[:: len(cells) // _CELLS_TO_JUDGE + 1] for cells in columns]
+    lowered = [name.lower() for name in names]
+    chats = [[cell for cell in cells if isinstance(cell, Chat)] for cells in columns]
+    if INSTRUCTION in lowered and not any(chats):
+        wanted = (next((name for name in each if name in lowered), None) for each in _AFTER_AN_INSTRUCTION)
+        if len(parts := [lowered.index(name) for name in (INSTRUCTION, *wanted) if name]) > 1:
+            return parts
     words = [_wordiness(cells) for cells in columns]
     has_sentences = [count >= _SENTENCE_WORDS for count in words]
 
     def merit(index: int) -> tuple[float, ...]:
         letters = sum(character.isalpha() for cell in columns[index] for character in cell[:_CHARACTERS_TO_JUDGE])
-        return has_sentences[index], names[index].lower() in TEXT_NAMES and letters > 0, words[index], letters
+        return has_sentences[index], lowered[index] in TEXT_NAMES and letters > 0, words[index], letters
 
-    best, *others = sorted(range(len(columns)), key=merit, reverse=True)
-    return sorted([best, *[index for index in others if has_sentences[index]][:1]])
+    by_merit = sorted(range(len(columns)), key=merit, reverse=True)
+    best = next((index for index in by_merit if chats[index]), by_merit[0])
+    others = [index for index in by_merit if index != best and has_sentences[index]]
+    if chats[best]:
+        lacks_a_side = all(len({turn["role"] for turn in chat.turns} - {"system"}) < 2 for chat in chats[best])
+        lacks_a_side |= all(chat.turns[-1]["role"] == "user" for chat in chats[best])
+        others = [index for index in others if lacks_a_side and not lowered[index].startswith(_BESIDE_A_CHAT)]
+    return sorted([best, *others[:1]])
 
 
 def named_columns(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """Columns by their names, or by their numbers from 1."""
-    if len(wanted) > 2:
-        raise QuantplanError("Give --column once, or twice for a pair of texts.")
     return [_index_of(name, names) for name in wanted]
 
 

@@ -13,7 +13,6 @@ from analyzer import QuantplanError
 from analyzer.errors import brief, raise_if_out_of_memory
 
 from ...progress import Tell, track
-from ..models import hub
 from ..models.source import Source
 from .samples import Sample, example_tensors
 
@@ -39,9 +38,9 @@ def runnable(source: Source, device: str | torch.device | None = None) -> "PreTr
         return model  # its owner has placed it
     place = _place(device, sum(each.nbytes for each in parameters.values()))
     is_small = sum(each.numel() for each in parameters.values()) <= _MAX_PARAMETERS_IN_FLOAT32
-    if place.type == "cpu" and not is_small:
-        return hub.with_weights(source.repository).model if source.read and source.repository else model
-    dtype = torch.float32 if place.type == "cpu" else None
+    if place.type == "cpu" and not is_small and (source.mapped or not source.read):
+        return source.mapped() if source.mapped else model
+    dtype = torch.float32 if place.type == "cpu" and is_small else None
     replaced = {
         id(each): nn.Parameter((source.read(name) if source.read else each.detach()).to(place, dtype), False)
         for name, each in parameters.items()
@@ -67,10 +66,7 @@ def with_decoder_inputs(samples: Sequence[Sample], source: Source, tell: Tell) -
         except Exception as error:
             raise_if_out_of_memory(error)
             tell(f"{source.name} cannot generate ({brief(error)}), so its decoder is not fed its own words.")
-    return [
-        {**sample, "decoder_input_ids": ids[None], "decoder_attention_mask": torch.ones_like(ids[None])}
-        for sample, ids in zip(samples, written, strict=True)
-    ]
+    return [{**sample, "decoder_input_ids": ids[None]} for sample, ids in zip(samples, written, strict=True)]
 
 
 def _groups(samples: Sequence[Sample], names: list[str]) -> list[list[Sample]]:

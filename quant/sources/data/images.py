@@ -1,8 +1,8 @@
-"""A folder of images, through the model's own preprocessing."""
+"""Images, through the model's own preprocessing."""
 
 import copy
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,70 +13,70 @@ from analyzer import QuantplanError
 
 from ...extras import require
 from ...progress import Tell
+from ..models.preprocessors import IMAGE_PROCESSOR, OWN_INPUTS, preprocessor_of
 from ..models.source import Source
-from .folders import opened
-from .samples import OWN_INPUTS, Sample, example_tensors, from_hub
+from .media import Media, opened
+from .normalization import Normalization, guess_from, read_normalization
+from .pictures import FAULTS, Span, as_image, pixels_of, span_of
+from .samples import Sample, example_tensors, spread
 
-Preprocess = Callable[[Image.Image], Sample]
+Preprocess = Callable[[np.ndarray], Sample]
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
-
-_FAULTS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
-_MODES = {1: "L", 3: "RGB"}
-_IMAGENET_MEAN, _IMAGENET_STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-
-
-def read_images(paths: Sequence[Path], source: Source, samples: int, tell: Tell) -> list[Sample]:
-    preprocess = _preprocessor(source)
-    return [preprocess(image) for image in opened(paths, samples, _open, _FAULTS, tell)]
+_CHANNELS = (1, 3)
+_GREY = np.array([0.299, 0.587, 0.114], np.float32)
+_OTHERWISE = "If it was trained on another, add --normalize, as in 0..1, -1..1, imagenet or MEAN/DEVIATION."
 
 
-def _open(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, and with white behind what is transparent."""
-    with Image.open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _preprocessor(source: Source) -> Preprocess:
+def read_images(
+    files: Sequence[Media], source: Source, samples: int, normalize: str | None, tell: Tell
+) -> list[Sample]:
     inputs = example_tensors(source)
     name = next((name for name, tensor in inputs.items() if _is_image(name, tensor)), None)
     if name is None:
         raise QuantplanError(f"{source.name} does not read images: its inputs are {', '.join(inputs)}. {OWN_INPUTS}")
-    if preprocess := _hub_preprocessor(source, name, inputs[name]):
-        return preprocess
-    transform = _library_transform(source, inputs[name]) or _by_shape(inputs[name])
-    return lambda image: {name: transform(image)[None] if inputs[name].ndim == 4 else transform(image)}
+    span = span_of(spread(files, samples), tell)
+    preprocess = _preprocessor(source, name, normalize, span, tell)
+    return list(map(preprocess, opened(files, samples, partial(pixels_of, span=span), FAULTS, tell)))
+
+
+def _preprocessor(source: Source, name: str, normalize: str | None, span: Span | None, tell: Tell) -> Preprocess:
+    example, given = example_tensors(source)[name], read_normalization(normalize) if normalize else None
+    own = _hub_preprocessor(source, name, example, given) or (None if given else _library_preprocessor(source, name))
+    if own:
+        if source.has_own_weights and not given:
+            tell(f"The images get the normalisation that was published with {source.name}. {_OTHERWISE}")
+        return own
+    if given is None:
+        given = read_normalization(guess := guess_from(example, span))
+        tell(f"{source.name} does not tell its normalisation, so {guess} was guessed from the example. {_OTHERWISE}")
+    return partial(_by_shape, name, example, given)
 
 
 def _is_image(name: str, tensor: Tensor) -> bool:
     if tensor.ndim not in (3, 4) or not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
         return name == "pixel_values"
-    return tensor.shape[-3] in _MODES or tensor.shape[-1] in _MODES
+    return tensor.shape[-3] in _CHANNELS or tensor.shape[-1] in _CHANNELS
 
 
-def _hub_preprocessor(source: Source, name: str, example: Tensor) -> Preprocess | None:
-    def load(name: str, **options: object) -> Callable[..., Sample]:
-        from transformers import AutoImageProcessor
-
-        return AutoImageProcessor.from_pretrained(name, **options)
-
-    processor = from_hub(source, "image processor", load)
-    if processor is None:
+def _hub_preprocessor(source: Source, name: str, example: Tensor, given: Normalization | None) -> Preprocess | None:
+    if (
+        source.library not in ("transformers", "user")
+        or (processor := preprocessor_of(source, IMAGE_PROCESSOR)) is None
+    ):
         return None
     size = example.shape[-2:] if source.example_given and example.ndim == 4 else None
+    is_grey, options = example.ndim == 4 and example.shape[1] == 1, dict[str, object](return_tensors="pt")
+    if given:
+        mean, deviation = given.for_channels(1 if is_grey else 3)
+        options |= {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
+        options |= {"image_mean": mean, "image_std": deviation}
 
-    def preprocess(image: Image.Image) -> Sample:
-        if example.ndim == 4 and example.shape[1] == 1:
-            image = image.convert("L")
-        sample = dict(processor(image, return_tensors="pt"))
+    def preprocess(pixels: np.ndarray) -> Sample:
+        image = as_image(pixels).convert("L" if is_grey else "RGB")
+        sample = dict(processor(image, **options))
         if size and name in sample and sample[name].shape[-2:] != size:
             as_it_is = {step: False for step in ("do_resize", "do_center_crop", "do_pad") if hasattr(processor, step)}
-            sample = dict(processor(_fitted(image, *size), return_tensors="pt", **as_it_is))
+            sample = dict(processor(_fitted(image, *size), **options, **as_it_is))
         return sample
 
     return preprocess
@@ -84,6 +84,13 @@ def _hub_preprocessor(source: Source, name: str, example: Tensor) -> Preprocess 
 
 def _fitted(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+
+
+def _library_preprocessor(source: Source, name: str) -> Preprocess | None:
+    example = example_tensors(source)[name]
+    if transform := _library_transform(source, example):
+        return lambda pixels: _sample(name, example, transform(as_image(pixels)))
+    return None
 
 
 def _library_transform(source: Source, example: Tensor) -> Callable[[Image.Image], Tensor] | None:
@@ -104,21 +111,18 @@ def _library_transform(source: Source, example: Tensor) -> Callable[[Image.Image
     return None
 
 
-def _by_shape(example: Tensor) -> Callable[[Image.Image], Tensor]:
-    """Resized and cropped to the example. Its values tell the scale: 0 to 255, 0 to 1, or ImageNet's normalisation."""
-    channels_first = example.shape[-3] in _MODES
+def _by_shape(name: str, example: Tensor, normalization: Normalization, pixels: np.ndarray) -> Sample:
+    """Resized and cropped to the example. Each channel goes as floats, which keeps a deep image's shades."""
+    channels_first = example.shape[-3] in _CHANNELS
     channels, height, width = example.shape[-3:] if channels_first else (example.shape[-1], *example.shape[-3:-1])
-    mean, std = _IMAGENET_MEAN, _IMAGENET_STD
-    if channels == 1:
-        mean, std = mean.mean(), std.mean()
+    planes = [pixels @ _GREY] if channels == 1 else pixels.transpose(2, 0, 1)
+    images = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
+    fitted = np.stack([np.asarray(_fitted(each, height, width)) for each in images], 2)
+    mean, deviation = map(torch.tensor, normalization.for_channels(channels))
+    image = (torch.from_numpy(fitted) / 255 - mean) / deviation
+    image = image if example.is_floating_point() else image.round()
+    return _sample(name, example, image.permute(2, 0, 1).contiguous() if channels_first else image)
 
-    def transform(image: Image.Image) -> Tensor:
-        fitted = _fitted(image.convert(_MODES[channels]), height, width)
-        pixels = torch.from_numpy(np.array(fitted, np.float32)).reshape(height, width, channels)
-        if example.min() < 0:
-            pixels = (pixels / 255 - mean) / std
-        elif example.max() <= 1 and example.is_floating_point():
-            pixels = pixels / 255
-        return pixels.permute(2, 0, 1).contiguous() if channels_first else pixels
 
-    return transform
+def _sample(name: str, example: Tensor, image: Tensor) -> Sample:
+    return {name: image[None] if example.ndim == 4 else image}

@@ -15,11 +15,11 @@ from analyzer.errors import brief
 from ...execution.digests import digest
 from ...outputs.staging import replacing
 from ...progress import Tell, silent, track
+from ..models.preprocessors import tokenizer_of
 from ..models.source import Source
 from .generating import runnable
-from .samples import batches_like, check_count, example_tensors
-from .texts import token_sample
-from .tokens import is_causal, opening, tokenizer_of, window_length
+from .samples import batches_like, check_count, is_causal, lacking
+from .tokens import opening, token_sample, vocabulary_of, window_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -30,7 +30,7 @@ _TOKENS_PER_BATCH = 32 * 512  # bounds the memory of keys and values
 
 
 def can_write_text(source: Source) -> bool:
-    return is_causal(source) and set(example_tensors(source)) <= set(token_sample([0]))
+    return is_causal(source) and not lacking(source, token_sample([0]))
 
 
 def write_batches(
@@ -51,7 +51,7 @@ def write_batches(
     check_count(samples)
     tokenizer, length = _tokenizer_and_length(source, length)
     generator = torch.Generator().manual_seed(seed)
-    prompts = _prompts(tokenizer, samples, generator)
+    prompts = _prompts(tokenizer, _known_tokens(source, tokenizer), samples, generator)
     path = cache and cache / f"text-{digest([model_digest, f'{length} {seed}', prompts])}.safetensors"
     if path and (ids := _kept(path, (samples, length))) is not None:
         tell(f"Using the text that {source.name} wrote before: {samples} samples of {length} tokens.")
@@ -68,12 +68,18 @@ def write_batches(
 def batch_like_own_text(source: Source, length: int | None) -> Any:
     """Of the shape that `write_batches` will give, and made at once."""
     tokenizer, length = _tokenizer_and_length(source, length)
-    return batches_like(source, [token_sample([index % len(tokenizer) for index in range(length)])], "text")[0]
+    known = _known_tokens(source, tokenizer)
+    return batches_like(source, [token_sample([index % known for index in range(length)])], "text")[0]
+
+
+def _known_tokens(source: Source, tokenizer: "PreTrainedTokenizerBase") -> int:
+    """A tokenizer may have been given more than the embedding has."""
+    return min(len(tokenizer), vocabulary_of(source.model) or len(tokenizer))
 
 
 def _tokenizer_and_length(source: Source, length: int | None) -> tuple["PreTrainedTokenizerBase", int]:
     if not can_write_text(source):
-        raise QuantplanError(f"{source.name} is no model of text alone, so it cannot write its own data. Add --data.")
+        raise QuantplanError(f"{source.name} cannot continue a text, so it cannot write its own data. Add --data.")
     try:
         tokenizer = tokenizer_of(source)
     except QuantplanError as error:
@@ -83,10 +89,10 @@ def _tokenizer_and_length(source: Source, length: int | None) -> tuple["PreTrain
     return tokenizer, window_length(source, tokenizer, length)
 
 
-def _prompts(tokenizer: "PreTrainedTokenizerBase", count: int, generator: torch.Generator) -> Tensor:
+def _prompts(tokenizer: "PreTrainedTokenizerBase", known: int, count: int, generator: torch.Generator) -> Tensor:
     """Tokenizers number their pieces from the most common on."""
     special = set(tokenizer.all_special_ids)
-    ordinary = [token for token in sorted(tokenizer.get_vocab().values()) if token not in special]
+    ordinary = [token for token in sorted(tokenizer.get_vocab().values()) if token not in special and token < known]
     words = []
     for token in ordinary:
         piece = tokenizer.decode([token]).strip()

@@ -1,6 +1,7 @@
 """What the readers of DATA share: which samples to take, and how to lay them out for a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -8,15 +9,16 @@ from torch import Tensor
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import map_tensors, read_example
-from analyzer.errors import brief
 
-from ..models.repository import Repository
+from ..models.examples import taken_by
+from ..models.preprocessors import OWN_INPUTS
 from ..models.source import Source
 
 Item = TypeVar("Item")
 Sample = dict[str, Tensor]  # a batch of one, by input name
 
-OWN_INPUTS = "Give ready inputs instead, as a .safetensors or .npz file or by file.py:factory."
+
+_NEUTRAL = {"mask": 1, "type_ids": 0}  # by how an input's name ends: what a model assumes without it
 
 
 def check_count(samples: int) -> None:
@@ -34,11 +36,42 @@ def example_tensors(source: Source) -> dict[str, Tensor]:
     return dict(read_example(source.example).named_tensors(source.model))
 
 
+def is_causal(source: Source) -> bool:
+    """Whether it is a language model that continues the text that it is given."""
+    inputs = example_tensors(source)
+    return "input_ids" in inputs and "decoder_input_ids" not in inputs and getattr(source.model, "can_generate", bool)()
+
+
+def reads_images_too(source: Source) -> bool:
+    takes_images = is_causal(source) and "pixel_values" in inspect.signature(source.model.forward).parameters
+    return takes_images and (source.example_is_ours or "pixel_values" in example_tensors(source))
+
+
+def lacking(source: Source, sample: Mapping[str, Tensor]) -> list[str]:
+    """The inputs that the model needs, and that a sample does not have. A language model can do with its text."""
+    names = [name for name in example_tensors(source) if name not in _completed(sample, example_tensors(source))]
+    if names and source.example_is_ours and is_causal(source):
+        takes = inspect.signature(source.model.forward).parameters
+        return [name for name in names if name == "input_ids" or takes[name].default is inspect.Parameter.empty]
+    return names
+
+
 def batches_like(source: Source, samples: Sequence[Mapping[str, Tensor]], origin: object) -> list[Any]:
     """Samples, each a batch of one by input name, in the example's containers and batch size."""
     wanted = example_tensors(source)
-    if missing := [name for name in wanted if name not in samples[0]]:
-        raise QuantplanError(f"The model also reads {', '.join(missing)}, which {origin} does not give. {OWN_INPUTS}")
+    if missing := [name for sample in samples for name in lacking(source, sample)]:
+        missed = ", ".join(dict.fromkeys(missing))
+        raise QuantplanError(f"The model also reads {missed}, which {origin} does not give. {OWN_INPUTS}")
+    samples = [_completed(sample, wanted) for sample in samples]
+    if source.example_is_ours:  # it has one sample, and may lack inputs that the data has
+        inputs = (taken_by(source.model, {**dict.fromkeys(wanted), **sample}) for sample in samples)
+        return [{name: x.to(wanted.get(name, x)) for name, x in each.items()} for each in inputs]
+    for sample in samples:
+        if lost := [k for k, x in taken_by(source.model, sample).items() if k not in wanted and x.min() != x.max()]:
+            raise QuantplanError(
+                f"{origin} also gives the model {', '.join(lost)}, which the example lacks. "
+                "Add that to the example, or give no example."
+            )
     # A model may be written for one batch size. Samples of unequal length go one by one, which needs no padding.
     sizes = {
         len(tensor) if tensor.ndim and samples[0][name].shape[:1] == (1,) else 1 for name, tensor in wanted.items()
@@ -49,18 +82,20 @@ def batches_like(source: Source, samples: Sequence[Mapping[str, Tensor]], origin
     return [_filled(source.example, [_joined([each[name] for each in group]) for name in wanted]) for group in groups]
 
 
-def from_hub(source: Source, what: str, load: Callable[..., Item]) -> Item | None:
-    """What is stored beside a Hugging Face model, by a `from_pretrained`. None for any other model."""
-    name = getattr(getattr(source.model, "config", None), "name_or_path", None)
-    if not name:
-        return None
-    repository = source.repository or Repository(name)  # a factory's model has none of ours
-    try:
-        return load(repository.name, **repository.options)
-    except Exception as error:
-        needs_code = "trust_remote_code" in str(error) and not repository.trust_remote_code
-        cure = "If you trust its code, add --trust-remote-code." if needs_code else OWN_INPUTS
-        raise QuantplanError(f"Cannot load the {what} of {name} ({brief(error)}). {cure}") from error
+def _completed(sample: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Sample:
+    """With the masks and token types that it leaves out. Each is as large as the input that it describes."""
+    completed = dict(sample)
+    for name, example in wanted.items():
+        value = next((value for ending, value in _NEUTRAL.items() if name.endswith(ending)), None)
+        if value is None or name in sample or example.dim() < 2:
+            continue
+        axes = slice(1 - example.dim(), None)
+        for other in wanted:
+            is_same_side = other.startswith("decoder_") == name.startswith("decoder_")
+            if other in sample and is_same_side and wanted[other].shape[axes] == example.shape[axes]:
+                completed[name] = example.new_full((len(sample[other]), *sample[other].shape[axes]), value)
+                break
+    return completed
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

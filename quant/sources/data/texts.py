@@ -1,112 +1,147 @@
-"""A file of text, through the model's own tokenizer."""
+"""Text and conversations, through the model's own tokenizer or processor."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from analyzer import QuantplanError
-from analyzer.errors import brief
+from analyzer.errors import brief, listed
 
-from ...files import read_text
 from ...progress import Tell
+from ..models.examples import taken_by
+from ..models.preprocessors import PROCESSOR, home_of, preprocessor_of, tokenizer_of
 from ..models.source import Source
-from .chats import Chat
-from .samples import OWN_INPUTS, Sample, example_tensors, spread
-from .tables import Record, json_records, table_records
-from .tokens import is_causal, opening, tokenizer_of, window_length
+from .chats import Chat, turn
+from .conversations import Conversation, conversation_of, is_conversation, templated
+from .media import Media
+from .pictures import FAULTS, Span, as_image, pixels_of, span_of
+from .plain_text import lines_in, windows_in
+from .records import Record, records_of
+from .rows import Row
+from .samples import Sample, is_causal, reads_images_too, spread
+from .tokens import is_opened, plain_ids, token_sample, window_length
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
-
-TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl")
-SUFFIXES = (".txt", *TABLE_SUFFIXES)
-MAX_BYTES = 256 * 2**20
-
-_CHARACTERS_PER_TOKEN = 8  # at most, in any language that we know of
+_OF_A_LONE_IMAGE = "Describe this image."
 
 
-def read_texts(
-    path: Path, source: Source, samples: int, length: int | None, columns: Sequence[str], tell: Tell
-) -> list[Sample]:
-    inputs = example_tensors(source)
-    if "input_ids" not in inputs:
-        raise QuantplanError(f"{source.name} does not read text: its inputs are {', '.join(inputs)}. {OWN_INPUTS}")
-    text = read_text(path, MAX_BYTES)
-    records = _records(text, path, samples, columns, tell)
-    if not records:
-        raise QuantplanError(
-            f"There is no text in {path}. Give a sentence or more per line, under a header in a table."
+class TextReader:
+    def __init__(self, source: Source, samples: int, length: int | None, tell: Tell) -> None:
+        self._source, self._count, self._tell = source, samples, tell
+        self._tokenizer, self._is_causal = tokenizer_of(source), is_causal(source)
+        self._length = window_length(source, self._tokenizer, length)
+
+    def plain(self, paths: Sequence[Path]) -> list[Sample]:
+        if self._is_causal:
+            return list(map(token_sample, windows_in(paths, self._count, self._tokenizer, self._length, self._tell)))
+        return [self._encoded([line]) for line in lines_in(paths, self._count, self._tell)]
+
+    def table(self, rows: Sequence[Row], columns: Sequence[str], origin: object) -> list[Sample]:
+        if not columns and (tokenized := [row for row in rows if _holds_tokens(row)]):
+            self._tell(f"Reading the tokens in column 'input_ids' of {origin}. For text, add --column.")
+            return [self._ready(row) for row in spread(tokenized, self._count)]
+        records, names = records_of(rows, columns)
+        if records and not columns:
+            taken = " and ".join(f"column {name!r:.60}" for name in names)
+            self._tell(f"Reading {taken} of {origin}. For another, add --column.")
+        return self._records(spread(records, self._count))
+
+    def lone_images(self, images: Sequence[Media]) -> list[Sample]:
+        """For a language model that reads images too."""
+        self._tell(
+            f"Each image is given with the question {_OF_A_LONE_IMAGE!r} For your own, give chats that name them."
         )
-    tokenizer, causal = tokenizer_of(source), is_causal(source)
-    length = window_length(source, tokenizer, length)
-    if causal and path.suffix.lower() == ".txt":
-        return [token_sample(ids) for ids in _windows(text, tokenizer, length, samples)]
-    chosen = spread(records, samples)
-    if causal and not tokenizer.chat_template and any(isinstance(record[0], Chat) for record in chosen):
-        tell(f"{source.name} has no chat template, so the turns of each chat were joined as plain text.")
-    return [_encoded(record, tokenizer, length, causal) for record in chosen]
+        question = turn("user", _OF_A_LONE_IMAGE)
+        question["content"].insert(0, {"type": "image"})
+        return self._conversations([Conversation([question], None, [each]) for each in spread(images, self._count)])
+
+    def _records(self, records: Sequence[Record]) -> list[Sample]:
+        sees = reads_images_too(self._source)
+        conversations = [conversation_of(record, with_images=sees) for record in records]
+        kinds = {part["type"] for each in conversations for turn in each.turns for part in turn["content"]}
+        if unread := kinds - {"text", "image" if sees else ""}:
+            self._tell(f"The chats' parts of type {listed(sorted(unread))} were passed over.")
+        is_chat = any(map(is_conversation, records)) and self._template_owner().chat_template
+        if is_chat or any(each.images for each in conversations):
+            return self._conversations(conversations)
+        if self._is_causal and any(isinstance(text, Chat) for each in records for text in each.texts.values()):
+            self._tell(
+                f"{self._source.name} has no chat template, so the turns of each chat were joined as plain text."
+            )
+        return [self._encoded(list(record.texts.values())) for record in records]
+
+    def _template_owner(self) -> Any:
+        if reads_images_too(self._source) and home_of(self._source, PROCESSOR):
+            processor = preprocessor_of(self._source, PROCESSOR)
+            return processor if getattr(processor, "chat_template", None) else self._tokenizer
+        return self._tokenizer
+
+    def _conversations(self, conversations: Sequence[Conversation]) -> list[Sample]:
+        span = span_of([image for each in conversations for image in each.images], self._tell)
+        owner, samples, cut = self._template_owner(), [], 0
+        for each in conversations:
+            if each.images:
+                samples.append(self._with_images(each, owner, span))
+                continue
+            ids = plain_ids(self._tokenizer, templated(each, owner))  # the template writes the special tokens itself
+            samples.append(token_sample(ids[: self._length]))
+            cut += len(ids) > self._length
+        if 2 * cut > len(samples):
+            self._tell(f"{cut} of the {len(samples)} chats were cut at {self._length} tokens. For more, add --length.")
+        return samples
+
+    def _with_images(self, conversation: Conversation, owner: Any, span: Span | None) -> Sample:
+        """An image's tokens cannot be cut, so the length counts those after the last image."""
+        processor = preprocessor_of(self._source, PROCESSOR)
+        images = [_image(each, span) for each in conversation.images]
+        try:
+            words = f"{processor.image_token * len(images)}{Chat(conversation.turns)}"
+            text = templated(conversation, owner) if owner is processor else words
+            opens = not is_opened(self._tokenizer, text)
+            made = processor(text=[text], images=[images], add_special_tokens=opens, return_tensors="pt")
+            ids = made["input_ids"]
+            end = int((ids[0] == self._tokenizer.convert_tokens_to_ids(processor.image_token)).nonzero().max())
+        except QuantplanError:
+            raise
+        except Exception as error:
+            raise QuantplanError(
+                f"The processor of {self._source.name} fails on a chat with {conversation.images[0].name} "
+                f"({brief(error)}). Give text alone, or ready inputs by file.py:factory."
+            ) from error
+        inputs = taken_by(self._source.model, made).items()
+        return {name: x[:, : end + 1 + self._length] if x.shape[:2] == ids.shape else x for name, x in inputs}
+
+    def _encoded(self, texts: list[str]) -> Sample:
+        """An encoder takes two texts as a pair."""
+        texts = ["\n".join(texts)] if self._is_causal or len(texts) == 1 else ["\n".join(texts[:-1]), texts[-1]]
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        opens = not is_opened(self._tokenizer, texts[0])
+        encoded = self._tokenizer(*texts, add_special_tokens=opens, truncation=True, max_length=self._length)
+        others = {} if self._is_causal else {name: torch.tensor([row]) for name, row in encoded.items()}
+        return token_sample(encoded["input_ids"]) | others
+
+    def _ready(self, row: Row) -> Sample:
+        ids: Any = row.values["input_ids"]
+        alike = {key: each for key, each in row.values.items() if isinstance(each, list) and len(each) == len(ids)}
+        numbers = {key: torch.tensor([each[: self._length]]) for key, each in alike.items() if _are_whole(each)}
+        return token_sample(ids[: self._length]) | taken_by(self._source.model, numbers)
 
 
-def token_sample(ids: Sequence[int]) -> Sample:
-    """With the inputs that a tokenizer may leave out."""
-    row = torch.tensor([ids])
-    return {"input_ids": row, "attention_mask": torch.ones_like(row), "token_type_ids": torch.zeros_like(row)}
+def _holds_tokens(row: Row) -> bool:
+    return _are_whole(row.values.get("input_ids"))
 
 
-def _records(text: str, path: Path, samples: int, columns: Sequence[str], tell: Tell) -> list[Record]:
-    match path.suffix.lower():
-        case ".txt":
-            return [(line.strip(),) for line in text.split("\n") if line.strip()]
-        case ".jsonl":
-            records = json_records(text, path, columns)
-        case _:
-            records = table_records(text, path, samples, columns, tell)
-    if records and not columns:
-        taken = " and ".join(f"column {name!r:.60}" for name in records.columns)
-        tell(f"Reading {taken} of {path}. For another, add --column.")
-    return records
+def _are_whole(numbers: object) -> bool:
+    return (
+        isinstance(numbers, list) and bool(numbers) and all(type(each) is int and abs(each) < 2**63 for each in numbers)
+    )
 
 
-def _encoded(record: Record, tokenizer: "Tokenizer", length: int, causal: bool) -> Sample:
-    if isinstance(record[0], Chat) and tokenizer.chat_template:
-        # The template writes the special tokens itself.
-        ids = tokenizer(_templated(record, tokenizer), add_special_tokens=False, verbose=False)["input_ids"]
-        return token_sample(ids[:length])
-    texts = ["\n".join(record)] if causal else map(str, record)
-    encoded = tokenizer(*texts, truncation=True, max_length=length)
-    return token_sample(encoded["input_ids"]) | {name: torch.tensor([row]) for name, row in encoded.items()}
-
-
-def _templated(record: Record, tokenizer: "Tokenizer") -> str:
-    """A second column may hold the answer to the first's last turn."""
-    chat, *rest = record
-    assert isinstance(chat, Chat)
-    turns = chat.turns
-    if rest and turns[-1]["role"] == "user":
-        answer = rest[0].turns if isinstance(rest[0], Chat) else [{"role": "assistant", "content": rest[0]}]
-        turns = turns + answer if answer[0]["role"] == "assistant" else answer
+def _image(file: Media, span: Span | None) -> Any:
     try:
-        return tokenizer.apply_chat_template(turns, tokenize=False)
-    except Exception as error:
-        roles = ", ".join(turn["role"] for turn in turns[:6])
+        return as_image(pixels_of(file, span))
+    except FAULTS as error:
         raise QuantplanError(
-            f"The model's chat template refuses a chat with the turns {roles} ({brief(error)}). Change the data to fit."
+            f"Cannot read the image {file.name} ({brief(error)}). A chat's paths start at the folder of its file."
         ) from error
-
-
-def _windows(text: str, tokenizer: "Tokenizer", length: int, count: int) -> list[list[int]]:
-    """Running text, cut into equal windows. Of a long text, only the places that are taken get tokenized."""
-
-    def encode(part: str) -> list[int]:
-        return tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]
-
-    start = opening(tokenizer)
-    room, span = length - len(start), _CHARACTERS_PER_TOKEN * length
-    if len(text) > count * span:
-        bodies = [encode(text[at : at + span])[:room] for at in spread(range(0, len(text) - span + 1, span), count)]
-    else:
-        ids = encode(text)
-        bodies = [ids[at : at + room] for at in spread(range(0, len(ids) - room + 1, room), count)] or [ids]
-    return [start + body for body in bodies if body]

@@ -1,38 +1,40 @@
-"""A model's tokenizer, and how its samples of text start and end."""
+"""How a model's samples of text start and end, and which tokens it knows."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from analyzer import QuantplanError
+from analyzer.capture.inputs import read_example
 
+from ..models.preprocessors import TOKENIZER
 from ..models.source import Source
-from .samples import OWN_INPUTS, example_tensors, from_hub
+from .samples import Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 WINDOW = 256  # tokens
 
-
-def tokenizer_of(source: Source) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
-
-    def load(name: str, **options: object) -> "PreTrainedTokenizerBase":
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what a folder without its files gives
-            raise FileNotFoundError("there are no tokenizer files")
-        return tokenizer
-
-    if (tokenizer := from_hub(source, "tokenizer", load)) is None:
-        raise QuantplanError(f"{source.name} comes with no tokenizer. {OWN_INPUTS}")
-    return tokenizer
+_LONGEST_OPENING = 200  # characters
 
 
-def is_causal(source: Source) -> bool:
-    """Whether it is a language model that continues the text that it is given."""
-    inputs = example_tensors(source)
-    return "input_ids" in inputs and "decoder_input_ids" not in inputs and getattr(source.model, "can_generate", bool)()
+def token_sample(ids: Sequence[int]) -> Sample:
+    row = torch.tensor([ids])
+    return {"input_ids": row, "attention_mask": torch.ones_like(row)}
+
+
+def plain_ids(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+    """JSON can hold half of a character, on which a tokenizer fails."""
+    return tokenizer(text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def is_opened(tokenizer: "PreTrainedTokenizerBase", text: str) -> bool:
+    """Whether a text has its start tokens already, as one that has been through a chat template has."""
+    start = opening(tokenizer)
+    return bool(start) and plain_ids(tokenizer, text[:_LONGEST_OPENING])[: len(start)] == start
 
 
 def opening(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
@@ -50,6 +52,30 @@ def window_length(source: Source, tokenizer: "PreTrainedTokenizerBase", asked: i
     if asked <= (special := tokenizer.num_special_tokens_to_add()):
         raise QuantplanError(f"--length {asked} leaves no room for text. Give at least {special + 1}.")
     return asked
+
+
+def vocabulary_of(model: Any) -> int | None:
+    """How many tokens its embedding has."""
+    try:
+        return getattr(model.get_input_embeddings(), "num_embeddings", None)
+    except (AttributeError, NotImplementedError):  # it is not from transformers, or does not tell
+        return None
+
+
+def check_tokens(source: Source, batches: Iterable[Any]) -> None:
+    """The model would fail on such a token with no word of why. Those that its config names may never be looked up."""
+    if not (size := vocabulary_of(source.model)):
+        return
+    special = [value for key, value in vars(source.model.config).items() if "token_i" in key and type(value) is int]
+    for batch in batches:
+        ids = dict(read_example(batch).named_tensors(source.model)).get("input_ids", torch.empty(0))
+        if beyond := sorted(set(ids[(ids >= size) | (ids < 0)].tolist()) - set(special)):
+            tokenizer = source.preprocessors.get(TOKENIZER)
+            word = f" ({tokenizer.convert_ids_to_tokens(beyond[-1])!r})" if tokenizer and beyond[-1] > 0 else ""
+            raise QuantplanError(
+                f"The data has token {beyond[-1]}{word}, but the embedding of {source.name} has only {size:,}. "
+                "Use the model's own tokenizer, call resize_token_embeddings, or leave that token out."
+            )
 
 
 def _positions(model: nn.Module) -> int | None:

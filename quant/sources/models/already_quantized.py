@@ -10,12 +10,13 @@ from torch import Tensor
 from analyzer import QuantplanError
 from analyzer.errors import listed
 
-from .shards import SavedTensors
+from .shards import SavedTensors, Some
 
 _PLAIN = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.bool)
 _CODES = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _SCALES = ("_scale", "_scale_inv")  # after the weight's name. Codes are multiplied by either.
-_BESIDE_A_WEIGHT = ("bias", "input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale")
+_OF_ACTIVATIONS = ("input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale")
+_BESIDE_A_WEIGHT = ("bias", *_OF_ACTIVATIONS)
 
 
 def is_coded(tensor: Tensor) -> bool:
@@ -60,6 +61,11 @@ class Decoded:
         if name not in self.scales:
             return tensor
         return tensor.float() * self._spread(self._saved.read(self.scales[name]).float(), name)
+
+    def in_float(self, names: Iterable[str], dtype: torch.dtype) -> SavedTensors:
+        """These tensors as a float model of that type has them, so without the scales of activations."""
+        kept = [name for name in names if not (self.scales and name.endswith(_OF_ACTIVATIONS))]
+        return Some(self, {name: self.outline[name].to(dtype if name in self.scales else None) for name in kept})
 
     def _scale_of(self, name: str) -> str:
         """Anything else in the weight's module, such as a zero point, may change what the codes mean."""

@@ -34,13 +34,19 @@ def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     for filename in CONFIGS:
         if path := repository.find(filename):
             return read_json(path)
+    repository.check_reachable("config.json")
     raise QuantplanError(f"{name} has no config.json. {NAMES}")
 
 
-def with_weights(repository: Repository, lazy: bool = False) -> Source:
-    """With `lazy`, parameters that are in safetensors files stay there until they are read."""
+def with_weights(repository: Repository, lazy: bool = False, class_name: str | None = None) -> Source:
+    """With `lazy`, parameters that are in safetensors files stay there until they are read.
+
+    `class_name` is that of a model or an Auto class in transformers, to use in place of the config's.
+    """
     with repository.loading("transformers"):
         config = _config(repository)
+        saved_as = config.architectures
+        _choose_class(config, class_name)
         saved = _saved_tensors(repository, config)
         on_disk = isinstance(saved, Shards)
         quantization = vars(config).pop("quantization_config", None) or {}
@@ -51,8 +57,7 @@ def with_weights(repository: Repository, lazy: bool = False) -> Source:
                 raise
             tensors, on_disk = _dequantized(repository, quantization), False
 
-        # Only `from_pretrained` itself knows of adapters, and of weights in further files.
-        has_more = getattr(config, "extra_files", None) or repository.find("adapter_config.json")
+        has_more = getattr(config, "extra_files", None)  # only `from_pretrained` itself finds those
         read = None
         if lazy and on_disk and not has_more:
             model, report = _from_tensors(repository, config, {k: Unread(t) for k, t in tensors.outline.items()})
@@ -63,7 +68,12 @@ def with_weights(repository: Repository, lazy: bool = False) -> Source:
             model, report = _from_tensors(repository, config, {name: tensors.read(name) for name in tensors.outline})
 
         source = Source(repository.name, "transformers", model, read=read, missing=sorted(report["missing_keys"]))
-        _account_for(tensors, source, report)
+        source.mapped = (lambda: with_weights(repository).model) if read else None
+        unused = _account_for(tensors, source, report)
+        if isinstance(tensors, Decoded) and config.architectures == saved_as:  # another class leaves out a head
+            source.unloaded = tensors.in_float(unused, model.dtype)
+        else:
+            source.unloaded = InMemory({})
     if coded_weights(saved) or quantization:
         source.warnings.append(
             f"{repository.name} is already quantized. Its weights were decoded, so errors are measured from those. "
@@ -72,9 +82,34 @@ def with_weights(repository: Repository, lazy: bool = False) -> Source:
     return source
 
 
-def from_config(repository: Repository, device: str) -> nn.Module:
+def from_config(repository: Repository, device: str, class_name: str | None = None) -> nn.Module:
     with repository.loading("transformers"):
-        return _built(repository, _config(repository), device)
+        config = _config(repository)
+        _choose_class(config, class_name)
+        return _built(repository, config, device)
+
+
+def unloaded_tensors(source: Source) -> SavedTensors:
+    """What the checkpoint holds beside the model, such as a draft block. Also for a model that we did not load."""
+    if source.unloaded is not None:
+        return source.unloaded
+    # Of any other tensor that it leaves out, transformers has told the user.
+    ignores_some = getattr(source.model, "_keys_to_ignore_on_load_unexpected", None)
+    if ignores_some and source.repositories and source.repositories[-1].weight_files("model.safetensors"):
+        saved = with_weights(source.repositories[-1], lazy=True)
+        if type(saved.model) is type(source.model) or source.model.can_generate():  # type: ignore[operator]
+            return unloaded_tensors(saved)
+    return InMemory({})
+
+
+def _choose_class(config: "PreTrainedConfig", name: str | None) -> None:
+    import transformers
+
+    cls = getattr(transformers, name, None) if name else None
+    if hasattr(cls, "_model_mapping"):
+        cls = cls._model_mapping.get(type(config), None)  # type: ignore[union-attr]
+    if isinstance(cls, type):
+        config.architectures = [cls.__name__]
 
 
 def _built(repository: Repository, config: "PreTrainedConfig", device: str) -> "PreTrainedModel":
@@ -196,8 +231,8 @@ def _from_tensors(
     return model, report
 
 
-def _account_for(tensors: SavedTensors, source: Source, report: Report) -> None:
-    """Every tensor in the files is used, or named."""
+def _account_for(tensors: SavedTensors, source: Source, report: Report) -> list[str]:
+    """Every tensor in the files is used, or named. Returns the latter."""
     made = conversions(source.model, tensors.outline)
     used = {name for conversion in made for name in conversion.patterns}
     unused = [name for name in tensors.outline if name not in used]
@@ -213,3 +248,4 @@ def _account_for(tensors: SavedTensors, source: Source, report: Report) -> None:
         matters = report["unexpected_keys"] and any(tensors.outline[name].is_floating_point() for name in unused)
         said = source.warnings if matters else source.notes
         said.append(f"{type(source.model).__name__} does not use these tensors of {source.name}: {listed(unused, 4)}.")
+    return unused

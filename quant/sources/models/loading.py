@@ -16,11 +16,13 @@ from analyzer.errors import brief, listed, suggest
 from ...extras import require
 from ..factories import call_factory, is_factory
 from . import hub
+from .adapters import load_adapter
 from .already_quantized import coded_weights, refuse
 from .checkpoints import load_checkpoint
-from .config_examples import example_for
 from .diffusion import diffusion_example, is_diffusion, load_diffusion
-from .repository import CONFIGS, Repository
+from .examples import example_of
+from .peft_models import has_adapters, with_adapters_merged
+from .repository import ADAPTER_CONFIG, CONFIGS, Repository, repositories_of
 from .shapes import example_from, random_tensor
 from .shards import Shards
 from .source import Library, Source, Weights
@@ -50,6 +52,8 @@ def load_model(
         raise QuantplanError("--no-weights cannot go with --pretrained or --checkpoint. Drop one.")
     if revision and (":" in name or os.path.exists(name)):
         raise QuantplanError(f"--revision is for a model on the Hugging Face hub, and {name} is none. Drop it.")
+    if checkpoint and os.path.isfile(Path(checkpoint, ADAPTER_CONFIG)):
+        raise QuantplanError(f"{checkpoint} is an adapter, which names its own base. Give it in place of {name}.")
     example = example_from(inputs) if inputs else None
     library, _, short_name = name.partition(":")
     with torch.random.fork_rng(devices=[]):
@@ -60,7 +64,7 @@ def load_model(
             source = _timm(short_name, pretrained)
         elif is_factory(name):
             source = _factory(name)
-        elif os.path.isfile(name) and Path(name).name not in CONFIGS:
+        elif os.path.isfile(name) and Path(name).name not in (*CONFIGS, ADAPTER_CONFIG):
             source = _torchscript(name)
         else:
             name = str(Path(name).parent) if os.path.isfile(name) else name
@@ -68,22 +72,31 @@ def load_model(
             source = _hub(Repository(name, revision, trust_remote_code, allow_pickle), weights, lazy)
     if checkpoint:
         source.warnings += load_checkpoint(source.model, checkpoint, allow_pickle)
-        source.weights = "trained"
+        source.weights, source.has_own_weights = "trained", True
+    if has_adapters(source.model):
+        source = with_adapters_merged(source, lazy)
     source.model.eval()
     if example is not None:
         source.example, source.example_given = example, True
+    elif source.library == "diffusers":
+        source.example = diffusion_example(source.model)
     elif source.example is None:
-        source.example = (diffusion_example if source.library == "diffusers" else example_for)(source.model)
+        source.example, source.example_is_ours = example_of(source), True
     if source.missing:
         _judge_missing(source)
     return source
 
 
-def source_of(model: nn.Module, example: object = None) -> Source:
+def source_of(model: nn.Module, example: object = None, lazy: bool = False) -> Source:
     """A model that the user has loaded. Without an example, one is made from its config."""
     is_transformers = hasattr(model, "config") and hasattr(model, "save_pretrained")
     library: Library = "transformers" if is_transformers else "timm" if hasattr(model, "pretrained_cfg") else "user"
-    return Source(type(model).__name__, library, model, example_for(model) if example is None else example)
+    source = Source(type(model).__name__, library, model, example, repositories=repositories_of(model))
+    if has_adapters(model):
+        source = with_adapters_merged(source, lazy)
+    if example is None:
+        source.example, source.example_is_ours = example_of(source), True
+    return source
 
 
 def _judge_missing(source: Source) -> None:
@@ -134,7 +147,7 @@ def _factory(name: str) -> Source:
     model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise QuantplanError(f"{name}() returned a {type(model).__name__}. Return a model, or (model, example).")
-    return Source(name, "user", model, example)
+    return Source(name, "user", model, example, repositories=repositories_of(model))
 
 
 def _torchscript(path: str) -> Source:
@@ -152,6 +165,10 @@ def _torchscript(path: str) -> Source:
 
 def _hub(repository: Repository, weights: Weights, lazy: bool) -> Source:
     name = repository.name
+    if repository.find(ADAPTER_CONFIG):
+        if weights == "random":
+            raise QuantplanError(f"{name} has an adapter, which is for its base's own weights. Drop --checkpoint.")
+        return load_adapter(repository, weights == "trained", lazy)
     settings = hub.read_config(name, repository.revision)
     if is_diffusion(settings):
         source = load_diffusion(repository, settings, weights)
@@ -162,7 +179,7 @@ def _hub(repository: Repository, weights: Weights, lazy: bool) -> Source:
     else:
         model = hub.from_config(repository, "meta" if weights == "none" else "cpu")
         source = Source(name, "transformers", model, weights=weights)
-    source.name, source.repository = name, repository
+    source.name, source.repositories = name, (repository,)
     return source
 
 

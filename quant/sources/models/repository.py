@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from analyzer import QuantplanError
 from analyzer.errors import brief
@@ -15,9 +15,15 @@ from ...files import read_text
 
 NAMES = "Give a Hugging Face id or folder, torchvision:NAME, timm:NAME, file.py:factory or a TorchScript file."
 CONFIGS = ("config.json", "model_index.json")  # of a model, and of a diffusers pipeline
+ADAPTER_CONFIG = "adapter_config.json"
 
 _MAX_JSON_BYTES = 64 * 2**20  # the index of a model with many experts is large
 _REFUSED = (401, 403)  # HTTP statuses
+
+
+class Listing(NamedTuple):
+    sizes: dict[str, int]  # by path within the repository
+    fault: str | None = None  # why it has only what was downloaded before
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,52 @@ class Repository:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def find(self, filename: str) -> Path | None:
-        """The file, downloaded if need be, or None if the repository has no such file."""
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+        """The file, downloaded if need be, or None if the repository has no such file.
+
+        Without a network, a model that was fetched before has what the cache has of it.
+        """
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        try:
+            return self._fetch(filename)
+        except Exception as error:
+            if isinstance(error, LocalEntryNotFoundError) and self._snapshot():
+                return None
+            raise QuantplanError(self._why_not(error)) from error
+
+    def check_reachable(self, *filenames: str) -> None:
+        """Before they are said to be missing: refuses if only an outage hides them."""
+        from huggingface_hub import try_to_load_from_cache
+
+        for filename in filenames:
+            try:
+                self._fetch(filename)
+            except Exception as error:
+                if (
+                    try_to_load_from_cache(self.name, filename, revision=self.revision) is None
+                ):  # not known to be absent
+                    raise QuantplanError(self._why_not(error)) from error
+
+    def require(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        self.check_reachable(filename)
+        raise QuantplanError(f"{self.name} has no {filename}. Copy or download the model again.")
+
+    def listing(self) -> Listing:
+        from huggingface_hub import HfApi
+
+        if os.path.isdir(self.name):
+            return Listing(_sizes_in(Path(self.name)))
+        try:
+            entries = HfApi().list_repo_tree(self.name, recursive=True, revision=self.revision)
+            return Listing({each.path: each.size for each in entries if hasattr(each, "size")})
+        except Exception as error:
+            return Listing(_sizes_in(folder) if (folder := self._snapshot()) else {}, self._why_not(error))
+
+    def _fetch(self, filename: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
         if os.path.isdir(self.name):
             path = Path(self.name, filename)
@@ -46,18 +95,13 @@ class Repository:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except RemoteEntryNotFoundError:
             return None
-        except Exception as error:
-            if isinstance(error, LocalEntryNotFoundError):
-                # Without a network, a model that was fetched before still loads from what the cache has of it.
-                others = (try_to_load_from_cache(self.name, each, revision=self.revision) for each in CONFIGS)
-                if any(isinstance(path, str) for path in others):
-                    return None
-            raise QuantplanError(self._why_not(error)) from error
 
-    def require(self, filename: str) -> Path:
-        if path := self.find(filename):
-            return path
-        raise QuantplanError(f"{self.name} has no {filename}. Copy or download the model again.")
+    def _snapshot(self) -> Path | None:
+        """The cache's folder for it."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = (try_to_load_from_cache(self.name, each, revision=self.revision) for each in (*CONFIGS, ADAPTER_CONFIG))
+        return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
     def weight_files(self, filename: str) -> list[Path]:
         """The file, or the shards that its index lists. Empty if there is neither."""
@@ -73,6 +117,7 @@ class Repository:
         return [self.require(str(folder / shard)) for shard in sorted(set(map(str, shards.values())))]
 
     def no_safetensors(self) -> QuantplanError:
+        self.check_reachable("model.safetensors")
         cure = "" if self.allow_pickle else " To read .bin weights, add --allow-pickle."
         return QuantplanError(
             f"{self.name} has no weights in safetensors. To plan from the config alone, add --no-weights.{cure}"
@@ -102,7 +147,7 @@ class Repository:
         )
 
     @contextmanager
-    def loading(self, library: str) -> Iterator[None]:
+    def loading(self, library: str, config: str = "config.json") -> Iterator[None]:
         """Turns whatever the library raises into a message."""
         try:
             yield
@@ -112,8 +157,33 @@ class Repository:
             if isinstance(error, MemoryError) or "allocate memory" in str(error):
                 cure = "It is larger than memory. To plan, draw or check it, add --no-weights."
             else:
-                cure = f"Check its config.json, or upgrade {library}."
+                cure = f"Check its {config}, or upgrade {library}."
             raise QuantplanError(f"Cannot load {self.name} ({brief(error)}). {cure}") from error
+
+
+def repositories_of(model: object) -> tuple[Repository, ...]:
+    """Where a model that the user has loaded came from, unless that was a folder which is gone."""
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+    config = getattr(model, "config", None)
+    name = str(getattr(config, "name_or_path", "") or "")
+    if os.path.isdir(name):
+        return (Repository(name),)
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return ()
+    return (Repository(name, getattr(config, "_commit_hash", None)),)
+
+
+def _sizes_in(folder: Path) -> dict[str, int]:
+    """Without hidden folders, such as git's."""
+    sizes: dict[str, int] = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files = (path for name in names if (path := Path(parent, name)).is_file())
+        sizes |= {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    return sizes
 
 
 def read_json(path: Path) -> dict[str, Any]:

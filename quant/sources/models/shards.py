@@ -29,6 +29,16 @@ class InMemory:
         return self._tensors[name]
 
 
+class Some:
+    """Those of other tensors that `outline` has, in its types."""
+
+    def __init__(self, saved: SavedTensors, outline: dict[str, Tensor]) -> None:
+        self._saved, self.outline = saved, outline
+
+    def read(self, name: str) -> Tensor:
+        return self._saved.read(name).to(self.outline[name].dtype)
+
+
 class Shards:
     """Safetensors files. None is mapped, as a shard may be larger than memory."""
 

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from .repository import Repository
+from .shards import SavedTensors
 
 Library = Literal["transformers", "diffusers", "timm", "torchvision", "user"]
 Weights = Literal["trained", "random", "none"]
@@ -25,8 +27,14 @@ class Source:
     example: Any = None
     weights: Weights = "trained"
     read: Callable[[str], Tensor] | None = None
-    repository: Repository | None = None  # where its tokenizer and preprocessors are
+    mapped: Callable[[], nn.Module] | None = None  # gives the model with its weights mapped from disk
+    device: torch.device | None = None  # where the user has the weights that `read` gives
+    repositories: tuple[Repository, ...] = ()  # where its other files are: an adapter's first, and then its base's
+    preprocessors: dict[object, Any] = field(default_factory=dict)  # those that have been loaded
+    unloaded: SavedTensors | None = None  # what its checkpoint holds beside the model, if that is known
+    has_own_weights: bool = False  # from --checkpoint, so the published preprocessing may not be theirs
     example_given: bool = False  # by the user, so its sizes win over those of the model's preprocessing
+    example_is_ours: bool = False  # made from the config, so the data may have other inputs
     missing: list[str] = field(default_factory=list)  # tensors that its files lack
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

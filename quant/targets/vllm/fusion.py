@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-_NEVER_FUSED = {"router", "expert_gate", "last", "shortcut", "unused"}
+_NEVER_FUSED = {"router", "expert_gate", "selector", "last", "shortcut", "unused"}
 
 
 def fused_linears(

@@ -20,6 +20,10 @@ def built_in_float(layer: LayerPlan) -> str | None:
         return "vLLM builds most models' embeddings in float"
     if {"router", "expert_gate"} & {*layer.roles}:
         return "vLLM builds routers and the gates of shared experts in float"
+    if "head" in layer.roles:
+        return "vLLM builds the layers after the last block in float"
+    if "selector" in layer.roles:
+        return "vLLM builds the layers that only feed a top-k in float"
     return None
 
 

@@ -1,11 +1,14 @@
-"""The `quantization_config` of config.json.
+"""config.json, with its `quantization_config`.
 
 transformers matches its entries against the model's names, and vLLM against the checkpoint's, so both are given.
 """
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -16,6 +19,9 @@ from ...targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers, scheme_of
 from .tensors import storage_format
 from .transformers_loading import TransformersLoading
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 METHOD = "compressed-tensors"
 
 # transformers reads whatever it must stack or cut by the first group whose targets mention experts. Only for FP8 does
@@ -23,7 +29,19 @@ METHOD = "compressed-tensors"
 _UNPACKED = GroupScheme(Numbers(type="float", strategy="channel"))
 
 
-def quantization_config(loading: TransformersLoading) -> dict[str, object]:
+def write_config(folder: Path, model: "PreTrainedModel", dtype: str, quantization: dict[str, object]) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for each in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
+        each.dtype = dtype
+    config.quantization_config = quantization
+    config.to_json_file(folder / "config.json")
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def quantization_config(loading: TransformersLoading, carried: Mapping[str, int]) -> dict[str, object]:
+    """`carried` has the number of axes of each tensor that the model does not load."""
     plan, layout = loading.plan, loading.layout
     groups: dict[GroupScheme, dict[str, LayerPlan]] = defaultdict(dict)
     for name, layer in plan.layers.items():
@@ -43,7 +61,7 @@ def quantization_config(loading: TransformersLoading) -> dict[str, object]:
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": settings,
-        "ignore": _ignored(plan, loading.model, layout),
+        "ignore": [*_ignored(plan, loading.model, layout), *_carried_entries(carried, layout)],
         "kv_cache_scheme": None,
         **({"dequantize": True} if loading.must_dequantize else {}),
     }
@@ -78,6 +96,23 @@ def _ignored(plan: Plan, model: nn.Module, layout: SavedLayout) -> list[str]:
     stacks = [name for name, layer in plan.layers.items() if layer.kind == "experts"]
     stacks += [name for name in layout.conversions if _cut_holders(name, layout)]  # also those that never ran
     return _entries(modules, [name for name in stacks if name not in quantized], layout)
+
+
+def _carried_entries(carried: Mapping[str, int], layout: SavedLayout) -> list[str]:
+    """The largest modules that hold only such tensors, as a draft block does."""
+
+    def holders(name: str) -> list[str]:
+        parts = name.split(".")
+        return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+    loaded = {
+        holder for name in layout.conversions for each in (name, layout.renamed(name)) for holder in holders(each)
+    }
+    entries = []
+    for name in (name for name, axes in carried.items() if axes in (2, 3)):
+        if holder := next((each for each in holders(name) if each not in loaded), None):
+            entries += [holder] if name == f"{holder}.weight" else _patterns_inside([holder])
+    return list(dict.fromkeys(entries))
 
 
 def _is_float_linear(layer: LayerPlan | None) -> bool:

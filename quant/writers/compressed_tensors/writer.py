@@ -1,7 +1,6 @@
 """Writes the folder, with one layer in memory at a time."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,16 +17,16 @@ from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
 from ...runtime.quantization import PreparedLayer
-from ...sources.models.repository import Repository
+from ...sources.models.hub import unloaded_tensors
 from ...sources.models.saved_layout import SavedLayout, is_from_transformers
 from ...sources.models.saved_names import Conversion
 from ...sources.models.shards import Shards
 from ...targets.vllm import Vllm
 from ..safetensors_file import safetensors_size, write_safetensors
+from ..side_files import SideFiles
 from ..writer import DECODED, FileCheck, FloatModel, Writer
-from .config import quantization_config
+from .config import quantization_config, write_config
 from .limits import refuse_what_is_not_held
-from .side_files import GENERATION_CONFIG, preprocessing_files, write_config
 from .tensors import decoded_input, decoded_rows, module_tensors, outline
 from .transformers_loading import TransformersLoading
 
@@ -38,13 +37,14 @@ SHARD_BYTES = 5 * 10**9
 
 _INDEX = "model.safetensors.index.json"
 _METADATA = {"format": "pt"}
+_PREPROCESSORS = ("tokenizer", "vocab", "tekken", "preprocessor", "processor")
 
 
 @dataclass(frozen=True)
 class TensorSet:
     """Tensors that are made together: those of one quantized layer, or those that one conversion gives."""
 
-    source: str | Conversion
+    source: str | Conversion | None  # None for a tensor that the model does not load, which is carried over
     outline: dict[str, Tensor]  # on the meta device, by saved name
 
 
@@ -59,6 +59,8 @@ class CompressedTensorsWriter(Writer):
         self._model: PreTrainedModel = original.module
         self._layout = SavedLayout(self._model)
         self._state = self._model.state_dict(keep_vars=True)
+        self._carried = unloaded_tensors(original.source)
+        self.side_files: SideFiles = SideFiles(original.source.repositories, self._model)
 
     def check_model(self, model: WorkingCopy) -> None:
         if model.rewrites_weights:
@@ -66,9 +68,6 @@ class CompressedTensorsWriter(Writer):
                 f"{type(self._model).__name__} rewrites its own weights as it runs, and would do so again after "
                 "loading, so it cannot be compressed-tensors. Choose another --format."
             )
-
-    def copied_files(self) -> list[Path]:
-        return preprocessing_files(self._model, self._repository())
 
     def check(self, plan: Plan) -> None:
         refuse_what_is_not_held(self._as_saved(plan))
@@ -90,11 +89,11 @@ class CompressedTensorsWriter(Writer):
             write_safetensors(path / filename, partial(self._tensors, model, loading.plan, entries), _METADATA)
         if len(shards) > 1:
             (path / _INDEX).write_text(json.dumps(_index(shards), indent=2) + "\n")
-        write_config(path, self._model, loading.dtype, quantization_config(loading))
-        copied = {shutil.copyfile(file, path / file.name).name for file in self.copied_files()}
-        if not copied - {GENERATION_CONFIG}:
+        carried = {name: tensor.dim() for name, tensor in self._carried.outline.items()}
+        write_config(path, self._model, loading.dtype, quantization_config(loading, carried))
+        if not any(name.startswith(_PREPROCESSORS) for name in self.side_files.paths):
             notes.append(f"The model came with no tokenizer. Save yours in {self.path} before you serve it.")
-        return notes
+        return [*notes, *self.side_files.copy(path)]
 
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
         files, plan = Shards(path.glob("*.safetensors")), self._loading(model.plan).plan
@@ -120,10 +119,6 @@ class CompressedTensorsWriter(Writer):
 
     def _loading(self, plan: Plan) -> TransformersLoading:
         return TransformersLoading(self._model, plan, self._layout).as_written()
-
-    def _repository(self) -> Repository | None:
-        name = self._model.config.name_or_path
-        return self.original.repository or (Repository(name) if name else None)
 
     def _weight_of(self, layer: str) -> str:
         return layer if layer in self._state else f"{layer}.weight"
@@ -166,7 +161,8 @@ class CompressedTensorsWriter(Writer):
                 tensors = {part: each.tensor for part, each in parts.items()}
                 saved = {f"{module}.{part}": each for module in modules for part, each in tensors.items()}
                 entries[weight] = TensorSet(name, saved)
-        return list(entries.values())
+        carried = (TensorSet(None, {name: tensor}) for name, tensor in self._carried.outline.items())
+        return [*entries.values(), *carried]
 
     def _shards(self, plan: Plan) -> dict[str, list[TensorSet]]:
         shards: list[list[TensorSet]] = [[]]
@@ -184,7 +180,9 @@ class CompressedTensorsWriter(Writer):
 
     def _tensors(self, model: QuantizedModel, plan: Plan, entries: list[TensorSet]) -> Iterator[tuple[str, Tensor]]:
         for entry in entries:
-            if isinstance(entry.source, Conversion):
+            if entry.source is None:
+                yield from ((name, self._carried.read(name)) for name in entry.outline)
+            elif isinstance(entry.source, Conversion):
                 yield from self._layout.tensors(entry.source, model.read).items()
             else:
                 yield from self._layer_tensors(model, entry.source, plan.layers[entry.source])

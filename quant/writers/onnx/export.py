@@ -48,11 +48,19 @@ def export_onnx(
     destination = FolderDestination(path, kind.folder_names) if as_folder else FileDestination(path)
     model.quantization.check_calibrated()
 
+    from ...sources.models.repository import repositories_of
+    from ..side_files import SideFiles
     from .files import Settings, write_model
 
     call, settings = read_example(example, to_inputs), Settings(dynamic_axes or {}, outputs, as_folder)
     with destination.opened(), writing(path):
         notes = write_model(model.quantization.model, call, destination.staged, settings, model.weights)
+        if as_folder:
+            original = model.quantization.model
+            side_files = SideFiles(repositories_of(original), original)
+            side_files.leave_out(None, path)
+            destination.claim_copies(side_files.paths)
+            notes += side_files.copy(destination.staged)
         destination.commit()
     for note in notes:
         warnings.warn(note.replace("{path}", str(path)), stacklevel=2)

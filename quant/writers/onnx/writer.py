@@ -14,6 +14,7 @@ from ...outputs.scratch import scratch_folder
 from ...plans.plan import Plan
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
+from ..side_files import SideFiles
 from ..writer import FileCheck, FloatModel, Writer
 from .export import check_exportable, require_libraries
 
@@ -38,6 +39,8 @@ class OnnxWriter(Writer):
         self._as_folder = path.suffix.lower() != ".onnx"
         self._dynamic_axes, self._outputs = dynamic_axes or {}, outputs
         self._stopwatch: Stopwatch | None = None
+        if self._as_folder:
+            self.side_files = SideFiles(original.source.repositories, original.module)
 
     @classmethod
     def check_setup(cls, **options: object) -> None:
@@ -45,6 +48,12 @@ class OnnxWriter(Writer):
 
     def check(self, plan: Plan) -> None:
         check_exportable(plan)
+
+    def check_unfed(self, inputs: Sequence[str]) -> None:
+        raise QuantplanError(
+            f"The data has no {listed(inputs)}, so an ONNX file would lack that input. Give data that has it, or "
+            "for a file of text alone, name its inputs, as in --input input_ids=1x16:int64."
+        )
 
     def takes_all(self, batches: Sequence[Arguments]) -> bool:
         return len(set(map(self._image_sizes, batches))) <= 1
@@ -97,7 +106,8 @@ class OnnxWriter(Writer):
         marked, settings = model.quantization.model, Settings(self._dynamic_axes, self._outputs, self._as_folder)
         with model.store.loaded(name for name, _ in marked.named_parameters()):
             notes = write_model(marked, self._example, path, settings, model.weights)
-        return [note.replace("{path}", str(self.path)) for note in notes]
+        notes = [note.replace("{path}", str(self.path)) for note in notes]
+        return notes + self.side_files.copy(path) if self.side_files else notes
 
     def written_size(self, path: Path) -> int:
         from .check import size_of
