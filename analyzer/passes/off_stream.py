@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ..ir import ops
-from ..ir.graph import Graph, Node, Value
+from ..ir.graph import Graph, Node
 from ..ir.search import search
 from .flow import Flow
 from .layers import Layer
@@ -16,20 +16,15 @@ def find_heads(graph: Graph, flow: Flow, layers: dict[str, Layer]) -> set[str]:
 
 
 def find_selectors(graph: Graph, layers: dict[str, Layer], last: Collection[str]) -> set[str]:
-    """Those whose results reach the `last` layers only as the indices of a ranking."""
-    indices = {index for node in graph.find(*ops.CHOICES) for index in node.outputs[ops.CHOICES[node.op] :]}
-    if not indices:
+    """Those that feed a ranking, and that reach the `last` layers only through indices and masks."""
+    if not (rankings := graph.find(*ops.CHOICES)):
         return set()
-    ends = {call.node for name in last for call in layers[name].calls}
-    return _linears_within(layers, _behind(graph, ends, set()) - _behind(graph, ends, indices))
-
-
-def _behind(graph: Graph, ends: set[Node], barred: set[Value]) -> set[Node]:
-    found = set(ends)
+    ends = [call.node for name in last for call in layers[name].calls]
+    giving_values = set(ends)
     for node in reversed(graph.nodes):
-        if node in found:
-            found.update(value.producer for value in node.inputs if value.producer and value not in barred)
-    return found
+        if node in giving_values:
+            giving_values.update(value.producer for value in node.inputs if value.producer and not value.is_integer)
+    return _linears_within(layers, set(search(rankings, "backward")) & set(search(ends, "backward")) - giving_values)
 
 
 def _linears_within(layers: dict[str, Layer], nodes: set[Node]) -> set[str]:

@@ -120,6 +120,7 @@ class Replay:
     allowed: tuple[str, ...] = ()  # kinds of finding that are this file's purpose
     how_to_skip: str = "Skip it"
     aliases: dict[str, list[str]] = field(default_factory=dict)  # other names that entries may use, with their parts
+    elsewhere: list[str] = field(default_factory=list)  # modules that the checkpoint has, and the model does not load
 
     def match(self, text: str, at: Location, syntax: Syntax, effect: Hashable = None, judged: bool = True) -> list[str]:
         """The parts that an entry takes. It is kept to be judged, or if not, only so that it must match something."""
@@ -127,7 +128,7 @@ class Replay:
             takes, seems = self.resolve(text, syntax)
         except QuantplanError as error:
             raise QuantplanError(f"{self.document.place(at)}: '{text[:100]}' {error}") from None
-        if judged or not takes:
+        if (judged and takes) or not (takes or self._matches_elsewhere(text, syntax)):
             self.entries.append(Entry(text, at, syntax, effect, takes, seems))
         return takes
 
@@ -143,6 +144,10 @@ class Replay:
         else:
             takes = seems = [text, *(self._by_class.get(text, []) if matcher.by_class else [])]
         return self._parts_named(takes), self._parts_named(seems)
+
+    def _matches_elsewhere(self, text: str, syntax: Syntax) -> bool:
+        pattern = syntax.matcher(text).takes
+        return text in self.elsewhere or bool(pattern and matching(pattern, self.elsewhere, syntax.ending))
 
     def _parts_named(self, names: list[str]) -> list[str]:
         parts = (part for name in names for part in (name, *self.aliases.get(name, ())))

@@ -38,7 +38,12 @@ class Batches:
 
 def without_cache(model: torch.nn.Module, batch: Arguments) -> Arguments:
     """A transformers model keeps the keys and values of all its blocks, unless it is asked not to."""
-    if not hasattr(model, "config") or "use_cache" not in inspect.signature(model.forward).parameters:
+    if not hasattr(model, "config"):
+        return batch
+    takes = inspect.signature(model.forward).parameters
+    # One that wraps a language model may only pass the argument on to it.
+    passes_it_on = "kwargs" in takes and not takes.keys().isdisjoint(("past_key_values", "cache"))
+    if "use_cache" not in takes and not passes_it_on:
         return batch
     return Arguments(batch.args, {"use_cache": False, **batch.kwargs})
 

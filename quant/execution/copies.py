@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from analyzer import QuantplanError
+from analyzer.capture.inputs import tensors_in
 from analyzer.errors import brief
 
 from .offloading import offloading_hooks, remove_offloading
@@ -22,8 +23,8 @@ def copy_model(model: nn.Module, share_weights: bool = False) -> nn.Module:
 
     With `share_weights`, the copy's parameters are the same memory. Offloaded ones are left on the meta device.
     """
-    computed = (item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor))
-    memo: Memo = {id(item): item.detach().clone() for item in computed if not item.is_leaf}
+    held = [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor | dict)]
+    memo: Memo = {id(item): item.detach().clone() for item in tensors_in(held) if not item.is_leaf}
     memo |= {id(hook): hook for hook in offloading_hooks(model)}
     if share_weights:
         memo |= {id(each): nn.Parameter(each.data, each.requires_grad) for each in model.parameters()}

@@ -17,8 +17,8 @@ from ..targets import TARGETS
 if TYPE_CHECKING:
     from .writer import Writer
 
-# A folder's name often has a dot too, as in Qwen2.5-7B or model.v2.
-_FILE_SUFFIX = re.compile(r"\.([a-z]{2,}|h5|pt2)", re.IGNORECASE)
+# A folder's name often has a dot too, as in Qwen2.5-7B, model.v2 or model.out.
+_FILE_SUFFIX = re.compile(r"\.(?!out$)([a-z]{2,}|h5|pt2)", re.IGNORECASE)
 
 
 class FileFormat(NamedTuple):

@@ -110,7 +110,7 @@ def test_the_suffix_of_another_format_is_refused(tmp_path, name):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5-7B", "model.v2", "model.int8", "model.final/"])
+@pytest.mark.parametrize("name", ["Qwen2.5-7B", "model.v2", "model.int8", "model.out", "model.final/"])
 def test_a_folder_may_have_a_dot_in_its_name(tmp_path, name):
     quant.quantize(*small(), f"{tmp_path}/{name}", check=False)
     assert (tmp_path / name / "quantized.safetensors").is_file()

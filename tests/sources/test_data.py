@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -140,7 +141,12 @@ def test_an_endless_factory_with_labels(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("data.parquet", b"", "Cannot tell what"),
+        ("data.xlsx", b"", "Cannot tell what"),
+        ("data.parquet", b"version https://git-lfs", "not a parquet file.*download it again"),
+        ("data.arrow", b"", "Cannot read"),
+        ("data.jsonl.gz", gzip.compress(b'{"text": "the cat"}\n' * 99)[:-20], "Truncated"),
+        ("cut.json", b'[{"text": "the cat"},\n', "line 2: .*cut short"),
+        ("deep.json", b"[" * 100_000, "nests too deeply"),
         ("empty.csv", b"\n\n", "no text"),
         ("numbers.csv", b"1,2\n3,4\n", "no text"),
         ("broken.jsonl", b'{"text": "the cat"}\n{"text": ', "line 2"),
@@ -151,7 +157,7 @@ def test_an_endless_factory_with_labels(tmp_path):
         ("uneven.npz", {"input_ids": np.ones((2, 3)), "attention_mask": np.ones((1, 3))}, "unequal"),
         ("fractions.npz", {"input_ids": np.full((2, 3), 0.5)}, "fractions"),
         ("photo.png", None, "does not read images"),
-        ("notes.md", None, "no images"),
+        ("notes.md", None, "no text"),
     ],
 )
 def test_bad_data_is_refused(name, content, message, encoder, tmp_path):

@@ -1,59 +1,20 @@
 """Loading by id, from a hub that the test serves itself."""
 
-import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import gzip
+import json
 
+import pyarrow.parquet
 import pytest
 import torch
 from huggingface_hub import constants
 
+import quant
 from quant import QuantplanError
+from quant.sources.data.reading import read_batches
 from quant.sources.models.loading import load_model
 from tests import zoo
-
-_FAULTS = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound"), "down": (502, "")}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves the folder `NAME/REVISION` of tmp_path as that revision of acme/NAME."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            name, _, revision, filename = [*self.path.split("/", 5)[2:], "", "", ""][:4]
-            folders = {hashlib.sha1(bytes(each)).hexdigest(): each for each in (tmp_path / name).glob("*")}
-            folder = folders.get(revision, tmp_path / name / revision)
-            fault = (404, "EntryNotFound" if folder.is_dir() else "RevisionNotFound")
-            status, code = (200, "") if (folder / filename).is_file() else _FAULTS.get(name, fault)
-            body = (folder / filename).read_bytes() if status == 200 else b""
-            self.send_response(status)
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", hashlib.sha1(bytes(folder)).hexdigest())
-            self.send_header("X-Error-Code", code)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    server = HTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    yield tmp_path
-    server.shutdown()
-    server.server_close()
+from tests.sources.support import sentences, with_tokenizer
+from tests.sources.test_adapters import assert_same, change_config, saved
 
 
 @pytest.mark.parametrize(
@@ -89,3 +50,87 @@ def test_no_service_is_asked_to_convert_pickled_weights(hub, monkeypatch):
         load_model("acme/old")
     assert load_model("acme/old", allow_pickle=True).model.lm_head.weight.equal(model.lm_head.weight)
     assert not asked
+
+
+def test_an_outage_is_not_called_a_missing_file(hub, tmp_path):
+    with_tokenizer(hub / "llama" / "main", zoo.llama)
+    load_model("acme/llama", no_weights=True)
+    (hub / "outage").touch()
+    with pytest.raises(QuantplanError, match="Cannot reach the hub"):
+        load_model("acme/llama")
+    (hub / "outage").unlink()
+    source = load_model("acme/llama")
+    (hub / "outage").touch()
+    (tmp_path / "text.txt").write_text("the cat")
+    with pytest.raises(QuantplanError, match="Cannot reach the hub"):
+        read_batches(tmp_path / "text.txt", source, 1)
+    outcome = quant.quantize("acme/llama", None, tmp_path / "out", "vllm-w8a16", check=False)
+    assert any("Only the files of acme/llama that were downloaded before" in each for each in outcome.warnings)
+
+
+def test_an_adapter_and_the_files_of_its_base_come_from_the_hub(hub, tmp_path):
+    (hub / "tuned").mkdir()
+    tuned, example, base = saved(hub / "tuned")
+    change_config(hub / "tuned" / "adapter", base_model_name_or_path="acme/llama", revision="v1")
+    base.save_pretrained(hub / "llama" / "v1")
+    (hub / "llama" / "v1" / "LICENSE").write_text("Free.")
+    assert_same(load_model("acme/tuned", revision="adapter"), tuned, example)
+    quant.quantize(load_model("acme/tuned", revision="adapter"), None, tmp_path / "out", "vllm-w8a16", check=False)
+    assert (tmp_path / "out" / "LICENSE").read_text() == "Free."
+
+
+@pytest.fixture
+def reviews(hub, monkeypatch, tmp_path):
+    """Data sets with one part and with two. Returns what reads a name."""
+    from datasets import config
+
+    monkeypatch.setattr(
+        config, "HUB_DATASETS_URL", config.HUB_DATASETS_URL.replace(config.HF_ENDPOINT, constants.ENDPOINT)
+    )
+    monkeypatch.setattr(config, "HF_ENDPOINT", constants.ENDPOINT)
+    monkeypatch.setattr(config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(config, "USE_PARQUET_EXPORT", False)
+    folder = hub / "reviews" / "main"
+    folder.mkdir(parents=True)
+    for split, text in {"test": "the cat ran", "train_sft": "the cat sat"}.items():
+        pyarrow.parquet.write_table(pyarrow.table({"text": [text] * 3}), folder / f"{split}.parquet")
+    cats = [{"split": split, "path": f"{split}.parquet"} for split in ("test", "train_sft")]
+    (folder / "README.md").write_text(
+        f"---\nconfigs: {json.dumps([{'config_name': 'cats', 'data_files': cats}])}\n---\n"
+    )
+    other = hub / "pets" / "main"
+    other.mkdir(parents=True)
+    (other / "dogs.jsonl.gz").write_bytes(gzip.compress(b'{"text": "the dog ran"}'))
+    parts = [{"config_name": name, "data_files": "dogs.jsonl.gz"} for name in ("dogs", "wolves")]
+    (other / "README.md").write_text(f"---\nconfigs: {json.dumps(parts)}\n---\n")
+    source = with_tokenizer(tmp_path / "bert", zoo.bert)
+    return lambda name: sentences(read_batches(name, source, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("reviews", "the cat sat"),
+        ("reviews:test", "the cat ran"),
+        ("reviews:cats:test", "the cat ran"),
+        ("pets:dogs", "the dog ran"),
+    ],
+)
+def test_a_data_set_by_name(name, text, reviews):
+    assert reviews(f"acme/{name}") == [text]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("pets", "several parts: dogs, wolves. Name one, as acme/pets:dogs"),
+        ("reviews:dev", "no part or split 'dev'"),
+        ("absent", "no file or folder acme/absent, and the hub gives no such data set"),
+        ("down", "cannot be read from the hub"),
+        ("rows.jsonl", r"no file or folder acme/rows.jsonl\. Give"),
+    ],
+)
+def test_a_data_set_that_cannot_be_read_says_why(name, message, reviews):
+    with pytest.raises(QuantplanError, match=message):
+        reviews(f"acme/{name}")

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import analyzer
+import quant
 from quant import QuantplanError, load_recipe
 from quant.formats.catalogue import FORMATS
 from quant.planning.decisions import decide
@@ -15,6 +16,7 @@ from quant.sources.models.saved_layout import saved_weights
 from quant.targets import TARGETS
 from tests import zoo
 from tests.backends.cases import BUILDERS
+from tests.pipeline.test_shared_state import SPARSE_ATTENTION
 
 VLLM = TARGETS["vllm"]
 BLOCK = "model.layers.0"
@@ -135,3 +137,26 @@ def test_any_recipe_gives_a_plan_that_is_served(name, weight, inputs):
     bits = weight.get("bits") or FORMATS[weight["format"]].bits
     assert all(layer.weight.bits >= bits for layer in plan.layers.values() if layer.quantized)
     assert plan.totals.quantized > asked.totals.quantized / 2
+
+
+@pytest.mark.parametrize("frontend", ["jit", "eager"])
+@pytest.mark.parametrize(
+    ("name", "heads"),
+    [
+        ("BertForSequenceClassification", ["bert.pooler.dense"]),
+        ("XLMRobertaForSequenceClassification", ["classifier.dense"]),
+        ("ModernBertForSequenceClassification", ["head.dense"]),
+        ("LlamaForCausalLM", []),
+    ],
+)
+def test_the_layers_after_the_last_block_stay_in_float(name, heads, frontend):
+    plan = quant.make_plan(*zoo.language(name, pad_token_id=0), {"target": "vllm", "skip": ["last"]}, frontend)
+    in_float = [name for name, layer in plan.layers.items() if layer.kind == "linear" and not layer.quantized]
+    assert in_float[:-1] == heads == [name for name, layer in plan.layers.items() if "head" in layer.roles]
+
+
+def test_the_layers_that_only_feed_a_top_k_stay_in_float():
+    plan = quant.make_plan(*zoo.language("DeepseekV32ForCausalLM", **SPARSE_ATTENTION), "vllm-w8a16", "eager")
+    attention = {name: layer for name, layer in plan.layers.items() if "self_attn" in name}
+    assert sum("indexer" in name for name in attention) == 6
+    assert all(layer.quantized != ("indexer" in name) for name, layer in attention.items())

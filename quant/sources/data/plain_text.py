@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from analyzer import QuantplanError
+
 from ...progress import Tell
 from .rows import from_each
 from .samples import spread
@@ -35,6 +37,8 @@ def windows_in(paths: Sequence[Path], count: int, tokenizer: "Tokenizer", length
     else:
         ids = encode("\n\n".join("".join(pieces) for pieces in files if pieces))
         bodies = [ids[at : at + room] for at in spread(range(0, len(ids) - room + 1, room), count)] or [ids]
+    if any(files) and not any(bodies):
+        raise QuantplanError(f"The model's tokenizer makes no tokens of {paths[0]}. Check the tokenizer's files.")
     return [body if body[: len(start)] == start else start + body for body in bodies if body]
 
 

@@ -43,7 +43,8 @@ class TextReader:
             return [self._ready(row) for row in spread(tokenized, self._count)]
         records, names = records_of(rows, columns)
         if records and not columns:
-            taken = " and ".join(f"column {name!r:.60}" for name in names)
+            *others, last = (f"column {name!r:.60}" for name in names)
+            taken = f"{', '.join(others)} and {last}" if others else last
             self._tell(f"Reading {taken} of {origin}. For another, add --column.")
         return self._records(spread(records, self._count))
 

@@ -45,8 +45,7 @@ def load_adapter(repository: Repository, with_weights: bool, lazy: bool) -> Sour
         raise QuantplanError(f"The adapter {repository.name} holds no tensors. Save it again.")
     changes, shapes = _placed(updates, source, f"The adapter {repository.name} does not fit {base.name}")
     _adopt_settings(source.model, repository, shapes)
-    if with_weights:
-        merge(source, changes, shapes, lazy)
+    merge(source, changes, shapes, lazy)
     source.missing = [name for name in source.missing if name not in shapes]
     source.name, source.repositories = repository.name, tuple(dict.fromkeys((repository, base)))
     source.notes.append(

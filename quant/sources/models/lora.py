@@ -120,6 +120,11 @@ def updates_in(saved: SavedTensors, settings: Mapping[str, Any], model: nn.Modul
                 update.tokens = _trained_tokens(module, settings)
         elif ".original_module." not in name:  # that one is the base's own
             updates[_WRAPPER.sub("", name)].parts["whole"] = key
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for name, update in list(updates.items()):
+        if name in own and (update.tokens or settings.get("ensure_weight_tying")):  # saved once, for all tied layers
+            for twin in (each for each in own if own[each] is own[name]):
+                updates[twin] = update if update.tokens else updates.get(twin, update)
     return dict(updates)
 
 

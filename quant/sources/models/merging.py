@@ -16,24 +16,30 @@ Change = Callable[[Tensor], Tensor]  # from the base's value
 def merge(source: Source, changes: Mapping[str, Change], shapes: Mapping[str, torch.Size], lazy: bool) -> None:
     """The source's model must be ours to change. `shapes` has those of the parameters that get another."""
     model, read_base = source.model, reader_of(source.model, source.read)
+    has_weights = source.weights != "none"
 
     def read(name: str) -> Tensor:
         return (changes[name](read_base(name)) if name in changes else read_base(name)).cpu()
+
+    def are_equal(one: str, other: str) -> bool:
+        return has_weights and read(one).equal(read(other))
 
     sharing: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         sharing[parameter].append(name)
     for parameter, names in sharing.items():
         # In training, what changes one of two tied layers leaves the other as it was.
-        stays_tied = changes.keys().isdisjoint(names) or all(read(name).equal(read(names[0])) for name in names[1:])
+        stays_tied = changes.keys().isdisjoint(names) or all(are_equal(name, names[0]) for name in names[1:])
         for group in [names] if stays_tied else [[name] for name in names]:
             outline = torch.empty(shapes.get(group[0], parameter.shape), dtype=parameter.dtype, device="meta")
             hollow = nn.Parameter(outline, requires_grad=False)
             for name in group:
                 _set(model, name, hollow)
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        _set(model, name, buffer if buffer.is_meta and source.weights == "none" else read(name))
     _declare_ties(model)
+    if not has_weights:
+        return
+    for name, _ in list(model.named_buffers(remove_duplicate=False)):
+        _set(model, name, read(name))
     source.read, source.mapped = read, None
     if not lazy:
         fill(model, read)

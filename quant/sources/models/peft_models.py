@@ -38,8 +38,9 @@ def with_adapters_merged(source: Source, lazy: bool) -> Source:
             _unwrapped_copy(source.name, wrapper)  # a kind that has no merge is refused now
         plain.set_submodule(path, layer := _unwrapped(copy_model(wrapper, share_weights=True), merges=False))
         changes |= {f"{path}.{name}": partial(_merged, source.name, wrapper, name) for name in layer.state_dict()}
-    for mark in ("peft_config", "_hf_peft_config_loaded"):
-        vars(plain).pop(mark, None)
+    vars(plain).pop("peft_config", None)
+    if vars(plain).pop("_hf_peft_config_loaded", False):
+        vars(plain).pop("_weight_conversions", None)  # they are those of the adapter's file now
     device = next(model.parameters()).device
     source = replace(source, model=plain, device=None if device.type == "meta" else device)
     merge(source, changes, {}, lazy)

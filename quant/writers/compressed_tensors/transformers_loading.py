@@ -26,6 +26,7 @@ class TransformersLoading:
     model: "PreTrainedModel"
     plan: Plan
     layout: SavedLayout
+    is_for_sentence_transformers: bool  # which calls `forward` itself, past the hook that would unpack the weights
 
     @property
     def dtype(self) -> str:
@@ -42,7 +43,7 @@ class TransformersLoading:
     def must_dequantize(self) -> bool:
         """Then it unpacks each weight as it reads it, but all by one scheme."""
         schemes = {scheme_of(layer) for layer in self._modules.values()}
-        return len(schemes) == 1 and self._initialises_packed_weights
+        return len(schemes) == 1 and (self.is_for_sentence_transformers or self._initialises_packed_weights)
 
     def as_written(self) -> "TransformersLoading":
         """Where it needs one scheme and only the groups differ, all get the finest. Repeating a scale loses nothing."""
@@ -62,6 +63,8 @@ class TransformersLoading:
     def warnings(self) -> Iterator[str]:
         if cause := self._unread_experts() or self._unread_modules():
             yield f"Do not load this folder in transformers 5.27, as it {cause}. vLLM has no such limit."
+        if self.is_for_sentence_transformers and not self.must_dequantize:
+            yield "sentence-transformers runs such a folder only if its quantized layers have one scheme. These do not."
         weights = [layer.weight for layer in self._quantized.values() if layer.weight and not layer.weight.blocks]
         if self.dtype != self._own_dtype:
             yield f"transformers runs 4-bit floats only in bfloat16, so the config has that, not {self._own_dtype}."

@@ -118,7 +118,8 @@ class CompressedTensorsWriter(Writer):
         return FileCheck(trial.decoding(weight_of, float_of), DECODED)
 
     def _loading(self, plan: Plan) -> TransformersLoading:
-        return TransformersLoading(self._model, plan, self._layout).as_written()
+        embeds_or_scores = "modules.json" in self.side_files.paths or not self._model.can_generate()
+        return TransformersLoading(self._model, plan, self._layout, embeds_or_scores).as_written()
 
     def _weight_of(self, layer: str) -> str:
         return layer if layer in self._state else f"{layer}.weight"

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 
 from ....plans.plan import LayerPlan
 from ...patterns import Matcher, Syntax, from_start
@@ -70,3 +71,16 @@ def parts_as_loaded(subject: CheckedModel) -> dict[str, Part]:
             parts[name] = part
             parts.update(sorted(pieces.get(name, {}).items(), key=lambda piece: int(piece[0].split(".")[-2])))
     return parts
+
+
+def unloaded_modules(subject: CheckedModel, config: Path) -> list[str]:
+    """Those in the checkpoint beside a config that the model has no place for, such as a draft block's."""
+    from ....sources.models.saved_layout import is_from_transformers
+    from ....sources.models.saved_names import conversions
+    from ....sources.models.shards import Shards
+
+    if not (config.is_file() and is_from_transformers(subject.model)):
+        return []
+    weights = {f"{name.rpartition('.')[0]}.weight" for name in Shards(config.parent.glob("*.safetensors")).outline}
+    loaded = {name for conversion in conversions(subject.model, weights) for name in conversion.patterns}
+    return [name.removesuffix(".weight") for name in weights - loaded]

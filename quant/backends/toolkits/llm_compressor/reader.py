@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -14,7 +15,7 @@ from ....plans.name_patterns import named
 from ....targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers
 from ...replay import CheckedModel, Foreign, Location, Replay, Scheme, inside
 from .mappings import SMOOTHERS, replay_mappings
-from .names import SYNTAX, parts_as_loaded, saved_aliases
+from .names import SYNTAX, parts_as_loaded, saved_aliases, unloaded_modules
 from .presets import PRESETS
 
 _STAGE = re.compile(r".*_stage(_\d+)?")
@@ -55,7 +56,7 @@ def replay(document: Document, subject: CheckedModel) -> Replay:
         raise QuantplanError(f"{document.name} has no modifiers. Put them under `NAME_stage: {{NAME_modifiers: ...}}`.")
     aliases = saved_aliases(subject, parts)
     if not modifiers:  # a saved config is read by vLLM under the checkpoint's names, and by transformers under its own
-        found.aliases = aliases
+        found.aliases, found.elsewhere = aliases, unloaded_modules(subject, Path(document.name))
     for at in modifiers or [()]:
         modifier = inside(document, *at).validate(_Modifier)
         if modifier.scheme and modifier.config_groups:
