@@ -36,8 +36,9 @@ def text_blocks(file: BinaryIO, name: object) -> Iterator[str]:
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(error.encoding).count("\n")
             raise QuantplanError(
-                f"{name}, line {line}: not valid {error.encoding.upper()}. It is cut short, is not a text file, or has "
-                "a code page such as Windows-1252, which cannot be told from others. Mend it, or save it as UTF-8."
+                f"{name}, line {line}: not valid {error.encoding.upper()}. It is cut short, is not a text file, "
+                "or has a code page such as Windows-1252, which cannot be told from others. "
+                "Mend it, or save the file as UTF-8."
             ) from error
         yield text
         data, line = following, line + text.count("\n")

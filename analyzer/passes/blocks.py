@@ -32,6 +32,7 @@ class Cuts:
     blocks: list[Block]  # in the order in which they run
     glue_parameters: frozenset[Value]
     entangled: tuple[str, ...] = ()  # modules that stay whole, as their parts pass on what the driver cannot follow
+    inputs: frozenset[str] = frozenset()  # the example's, by name
 
     def keeping_all(self) -> "Cuts":
         """The same, with every result needed until the end."""
@@ -73,7 +74,8 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
         )
         for index, call in enumerate(calls)
     ]
-    return Cuts(blocks, _parameters([node for node in graph.nodes if node not in inside]), entangled)
+    glue = _parameters([node for node in graph.nodes if node not in inside])
+    return Cuts(blocks, glue, entangled, frozenset(value.name for value in graph.inputs))
 
 
 def _parameters(nodes: list[Node]) -> frozenset[Value]:

@@ -2,7 +2,7 @@
 
 Each run calls the model itself, so its own code makes the masks, positions and other inputs of the block. The blocks
 before it are not computed: they give what they gave last time, and do to their arguments what they did then. The run
-stops as soon as the block has returned. A batch may pass blocks by, but must keep to their order.
+stops as soon as the block has returned. A batch that lacks one of the example's inputs may pass blocks by.
 """
 
 from collections import defaultdict
@@ -62,7 +62,7 @@ class Driver:
         shelf: Shelf,
     ) -> None:
         self.model, self.blocks, self.store, self._carry = model, cuts.blocks, store, carry
-        self._shelf = shelf
+        self._shelf, self._inputs = shelf, cuts.inputs
         # A loader may give another order each time, and a lane goes by position.
         self.batches = [batch.map(self._shelf.keep) for batch in batches] if len(self.blocks) > 1 else batches
         self._modules = [model.get_submodule(block.module) for block in self.blocks]
@@ -76,6 +76,7 @@ class Driver:
         self._visit: Visit | None = None
         self._plain: list[Sketch] | None = None  # while the plain model runs
         self._expected: dict[tuple[int, int], Sketch] = {}  # by batch and block, until the run has been held to it
+        self._may_pass_by = False  # on the batch that is running
         self._watches_state = len(self.blocks) > 1
         self._state: tuple[Block, HiddenState] | None = None  # of the latest block, before it ran
         self._tick: Callable[[], None] = _nothing
@@ -111,7 +112,7 @@ class Driver:
         sketches: list[Sketch] = []
         self._plain = sketches
         try:
-            output = run_batch(self.model, batch.for_model(self.model))
+            output = self._run(batch)
         finally:
             self._plain = None
         if len(sketches) != len(self.blocks):
@@ -195,7 +196,7 @@ class Driver:
         visit.expected = self._expected.get((position, block.index))
         try:
             with torch.set_grad_enabled(takes_gradients), suppress(_Done):
-                visit.result = run_batch(self.model, batch.for_model(self.model))
+                visit.result = self._run(batch)
                 if len(self.blocks) > 1 and visit.reached != len(self.blocks):
                     raise self._unexpected(f"it never called {self.blocks[visit.reached].module}")
         except (UnexpectedPath, OutOfMemory):
@@ -211,6 +212,10 @@ class Driver:
         self._check(visit)
         self._expected.pop((position, block.index), None)
         return visit
+
+    def _run(self, batch: Arguments) -> Any:
+        self._may_pass_by = bool(self._inputs and self._inputs - dict(batch.named_tensors(self.model)).keys())
+        return run_batch(self.model, batch.for_model(self.model))
 
     def _check(self, visit: Visit) -> None:
         name = visit.block.module
@@ -269,7 +274,7 @@ class Driver:
         return result
 
     def _next_block(self, start: int, gate: Forward) -> Block:
-        for index in range(start, len(self.blocks)):
+        for index in range(start, len(self.blocks))[: None if self._may_pass_by else 1]:
             if gate.module is self._modules[index]:
                 return self.blocks[index]
         raise self._unexpected("it called its modules in another order")

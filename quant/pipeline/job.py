@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from analyzer import Facts, Opaque, QuantplanError
+from analyzer import Opaque, QuantplanError
 from analyzer.capture.inputs import Arguments, read_example, sample_count
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import listed
@@ -32,7 +32,7 @@ from ..rounding.streamed import StreamedModel
 from ..rounding.working_copy import WorkingCopy
 from ..sources.data.own_text import batch_like_own_text, can_write_text, write_batches
 from ..sources.data.reading import check_data, is_ready, read_batches
-from ..sources.data.samples import check_count, is_causal
+from ..sources.data.samples import check_count, example_tensors, is_causal
 from ..sources.data.tokens import check_tokens
 from ..sources.models.examples import taken_by
 from ..sources.models.loading import NamedModel, load_model, source_of
@@ -110,7 +110,8 @@ class Job:
                 normalize=settings.normalize,
             )
             self.batches = list(Batches(read(self.source, tell=self.tell)))
-            if writer and not is_ready(path) and not writer.takes_all(self.batches):
+            are_alike = len({len(batch.kwargs) for batch in self.batches}) == 1
+            if writer and are_alike and not is_ready(path) and not writer.takes_all(self.batches):
                 self.tell(
                     f"The file takes one size, so all images get the first one's ({self.batches[0].describe()}). "
                     "Choose another with --input."
@@ -136,12 +137,14 @@ class Job:
             example = _fullest(self.batches)
         return WorkingCopy(self.original.module, self._reader, read_example(example), self.settings.opaque)
 
-    def unfed_inputs(self, facts: Facts, needs_data: bool) -> list[str]:
-        """Those of a language model's towers that the data does not reach, as its own text does not."""
+    def unfed_inputs(self, needs_data: bool) -> list[str]:
+        """The images or sounds of a language model that its data lacks, as its own text does."""
         if not is_causal(self.source) or (self.batches is None and not (needs_data and can_write_text(self.source))):
             return []
         fed = {name for batch in self.batches or () for name, _ in batch.named_tensors(self.source.model)}
-        return sorted(set(facts.towers.values()) - fed - {"input_ids"})
+        return [
+            name for name, each in example_tensors(self.source).items() if each.is_floating_point() and name not in fed
+        ]
 
     def divide_data(self, copy: WorkingCopy, needed_for: list[str], least_batches: int = 2) -> Samples:
         """Without data, a language model writes its own if any is needed."""

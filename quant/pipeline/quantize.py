@@ -87,6 +87,8 @@ def quantize(
         if side_files := writer.side_files:
             side_files.leave_out(settings.data_path, output)
             destination.claim_copies(side_files.paths)
+            for note in side_files.notes():
+                tell(note)
         product = plan_and_round(job, writer, Request(kind, wanted, given, goal, instruments))
         outcome = Outcome(Path(output), kind.name, product.plan, warnings=job.warnings)
         if rank() == 0:

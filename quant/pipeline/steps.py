@@ -63,6 +63,7 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> Product:
     writer.check_model(copy)
 
     if request.goal and isinstance(asked, Recipe):
+        _heed_unfed(job, writer, needs_data=True)  # the model was captured on a batch, so their towers never ran
         tuning = Tuning(copy, asked, request.goal, writer)
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         fit, aside, trial_data = _final_division(job, samples, copy.example)
@@ -90,18 +91,20 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> Product:
 def _plan_for_the_data(job: Job, writer: Writer, copy: WorkingCopy, asked: Plan | Recipe) -> Plan:
     """A tower that the data does not reach can be neither calibrated nor checked, so a recipe must ask for it."""
     plan = copy.plan(asked) if isinstance(asked, Recipe) else asked
-    if not (unfed := job.unfed_inputs(copy.facts, needs_data=bool(plan.in_need_of_data()))):
-        return plan
-    writer.check_unfed(unfed)
-    if isinstance(asked, Recipe):
-        skips = [Rule(tower=name, action="skip") for name in unfed]
+    unfed = set(_heed_unfed(job, writer, bool(plan.in_need_of_data()))) & set(copy.facts.towers.values())
+    if unfed and isinstance(asked, Recipe):
+        skips = [Rule(tower=name, action="skip") for name in sorted(unfed)]
         plan = copy.plan(asked.model_copy(update={"rules": skips + asked.rules}))
-    unseen = f"The data has no {listed(unfed)}, so the check does not cover that input"
     if quantized := [name for name, layer in plan.layers.items() if layer.quantized and layer.tower in unfed]:
-        job.warnings.append(f"{unseen}, and these layers are quantized unseen: {named(quantized)}.")
-    else:
-        job.tell(f"{unseen}, and its tower stays in float.")
+        job.warnings.append(f"The data has no {listed(unfed)}, so these are quantized unseen: {named(quantized)}.")
     return plan
+
+
+def _heed_unfed(job: Job, writer: Writer, needs_data: bool) -> list[str]:
+    if unfed := job.unfed_inputs(needs_data):
+        writer.check_unfed(unfed)
+        job.tell(f"The data has no {listed(unfed)}, so only the language model is calibrated and checked.")
+    return unfed
 
 
 def _recipe(request: Request, facts: Facts, tell: Tell) -> Recipe:

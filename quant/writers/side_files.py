@@ -1,6 +1,5 @@
 """All that a model's folder holds beside its weights, such as its tokenizer, its pooling, its code and its licence."""
 
-import json
 import os
 import re
 import shutil
@@ -8,27 +7,32 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from analyzer import QuantplanError
 from analyzer.errors import listed
 
-from ..files import PathLike, read_text
+from ..files import PathLike
 from ..outputs.declarations import PLAN
 from ..sources.models.repository import ADAPTER_CONFIG, Repository, read_json
 
 _MAX_BYTES = 256 * 2**20  # of a file, or of a subfolder. More is someone's data.
-_MAX_SHARE_OF_A_SIDE_HEAD = 0.02  # of all the weights in its folder
-_TENSORS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|ot|onnx|ort|gguf|tflite|mlmodel|pb|nemo|engine)([._-]data.*)?"
-)
-_SIDE_HEAD = re.compile(r".*\.(pt|pth|bin)")  # a loader would take safetensors, or ONNX, for the model's own
-# What describes the source's weights, and what training leaves behind.
+_MAX_SHARE_OF_A_SIDE_HEAD = 0.1  # of the largest file of weights
+_MOST_NAMES = 40
+
+_TENSORS = re.compile(r".*\.(safetensors|bin|pt|pth)")
+_EXPORTS = re.compile(r".*\.(ckpt|h5|keras|msgpack|ot|onnx|ort|gguf|tflite|mlmodel|pb|nemo|engine)([._-]data.*)?")
+# The source's own weights, what describes them, and what training leaves behind.
 _OF_THE_SOURCE_ALONE = re.compile(
     rf"config\.json|{ADAPTER_CONFIG}|.*\.index\.json|.*quant.*config\.json|recipe\.yaml|(.*\.)?{PLAN}|"
-    r"(adapter_|pytorch_)?model\b.*\.(safetensors|bin)|(optimizer|scheduler|scaler|rng_state|training_args).*\.\w+|"
-    r"trainer_state\.json|.*\.tfevents\..*"
+    r"(adapter_model|pytorch_model|model|consolidated).*\.(safetensors|bin|pth)|trainer_state\.json|.*\.tfevents\..*|"
+    r"(optimizer|scheduler|scaler|rng_state|training_args).*\.(pt|pth|bin)"
 )
-_DATA = re.compile(r"(?!tokenizer|vocab).*\.(jsonl|ndjson|csv|tsv|parquet|arrow|log)(\.\w+)?")
-_NO_PART_OF_A_MODEL = ("__pycache__", "wandb")
+# A folder on this machine may hold data, logs and secrets too, and the result is often published. No loader reads them.
+_PRIVATE = re.compile(
+    r"(?!tokenizer|vocab).*\.(jsonl|ndjson|csv|tsv|parquet|arrow|xlsx?|sqlite3?|db|zip|tar|gz|npz|jpe?g|png|webp|tiff?|"
+    r"wav|flac|mp3|log|out|err|ipynb|env|pem|key)|(.*/)?(id_[a-z0-9]+|pyvenv\.cfg)|"
+    r"(.*[/_.-])?(data|dataset|train|test|val|valid|dev|eval|calib\w*|results|predictions|mlruns|wandb|logs?|"
+    r"token|secrets?|credentials?|passwords?|api_?key)([/_.-].*)?(?<!\.py)",
+    re.IGNORECASE,
+)
 # These would override what an adapter's own tokenizer says in its config.
 _OF_A_TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
@@ -38,9 +42,10 @@ class SideFiles:
 
     def __init__(self, repositories: Sequence[Repository], model: object) -> None:
         self.paths: dict[str, Path] = {}
-        self._left_out: list[str] = []
-        self._warnings: list[str] = []
         self._model = model
+        self._other_weights: list[str] = []
+        self._private: list[str] = []
+        self._faults: list[str] = []
         for repository in repositories:
             has_tokenizer = "tokenizer_config.json" in self.paths
             for name in self._chosen(repository):
@@ -49,23 +54,27 @@ class SideFiles:
 
     def leave_out(self, data: str | None, output: PathLike) -> None:
         """The user's data is no part of the model, wherever it is kept. Nor is an earlier result."""
-        places = [Path(each).resolve() for each in (data, output) if each]
+        places = {Path(each).resolve() for each in (data, output) if each}
         self.paths = {
-            name: path
-            for name, path in self.paths.items()
-            if not any(place in _within_the_model(path, name) for place in places)
+            name: path for name, path in self.paths.items() if places.isdisjoint(_within_the_model(path, name))
         }
 
+    def notes(self) -> Iterator[str]:
+        if self.paths:
+            yield f"Copying {listed((name.partition('/')[0] for name in self.paths), _MOST_NAMES)} from the source."
+        if self._other_weights:
+            yield f"These hold other weights, and are not copied: {listed(self._other_weights, _MOST_NAMES)}."
+
     def copy(self, folder: Path) -> list[str]:
-        """Returns what the user should be told."""
+        """Returns warnings."""
         for name, path in self.paths.items():
             if name != "generation_config.json" or not self._has_other_settings(path):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, folder / name)
-        left_out = [
-            f"These were not copied, as they look like data and not like a part of the model: {listed(self._left_out)}."
-        ]
-        return [*self._warnings, *(left_out if self._left_out else [])]
+        if not self._private:
+            return self._faults
+        private = listed(self._private, _MOST_NAMES)
+        return [*self._faults, f"These were not copied, as they look like data, logs or secrets: {private}."]
 
     def _has_other_settings(self, path: Path) -> bool:
         """Whether the user has changed how the model generates since it was loaded."""
@@ -75,42 +84,39 @@ class SideFiles:
     def _chosen(self, repository: Repository) -> Iterator[str]:
         sizes, fault = repository.listing()
         if fault:
-            self._warnings.append(
-                f"Only the files of {repository.name} that were downloaded before are copied. {fault}"
-            )
-        groups: dict[str, dict[str, int]] = defaultdict(dict)  # by file, or by subfolder
-        for name, size in sorted(sizes.items()):
-            parts = PurePosixPath(name).parts
-            if not any(part.startswith(".") or part in (*_NO_PART_OF_A_MODEL, "/") for part in parts):
-                groups[parts[0]][name] = size
-        modules = _module_folders(repository) if "modules.json" in sizes else []
-        weights = max((size for name, size in sizes.items() if _TENSORS.fullmatch(name)), default=0)
-        for top, files in groups.items():
+            self._faults.append(f"Only the files of {repository.name} that were downloaded before are copied. {fault}")
+        if ADAPTER_CONFIG in sizes:
+            sizes.pop("README.md", None)  # peft's card says that it is an adapter, and where its base was kept
+        modules = [str(module.get("path")).partition("/")[0] for module in repository.modules()]
+        largest = max((size for name, size in sizes.items() if _TENSORS.fullmatch(name)), default=0)
+        for top, files in _by_top_level(sizes).items():
+            names = [name for name in files if not _OF_THE_SOURCE_ALONE.fullmatch(name)]
+            tensors, size = [name for name in names if _TENSORS.fullmatch(name)], sum(files[name] for name in names)
+            is_a_model = any(_OF_THE_SOURCE_ALONE.fullmatch(PurePosixPath(name).name) for name in tensors)
+            is_large = tensors and size > _MAX_SHARE_OF_A_SIDE_HEAD * largest
             if top in modules:
-                yield from _in_one_format(list(files))
-            elif top in files and _SIDE_HEAD.fullmatch(top):
-                if files[top] < _MAX_SHARE_OF_A_SIDE_HEAD * weights and not _OF_THE_SOURCE_ALONE.fullmatch(top):
-                    yield top
-            elif not any(map(_TENSORS.fullmatch, files)):  # or it is the model in another form, or a checkpoint
-                is_private_data = os.path.isdir(repository.name) and any(map(_DATA.fullmatch, files))
-                if is_private_data or sum(files.values()) > _MAX_BYTES:
-                    self._left_out.append(top)
-                else:
-                    yield from (name for name in files if not _OF_THE_SOURCE_ALONE.fullmatch(name))
+                yield from _in_one_format(names)
+            elif is_a_model or is_large or any(map(_EXPORTS.fullmatch, names)):
+                self._other_weights.append(top)
+            elif size > _MAX_BYTES or (os.path.isdir(repository.name) and any(map(_PRIVATE.fullmatch, names))):
+                self._private.append(top)
+            else:
+                yield from names
+
+
+def _by_top_level(sizes: dict[str, int]) -> dict[str, dict[str, int]]:
+    """A subfolder is copied whole or not at all. Hidden files never are."""
+    groups: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, size in sorted(sizes.items()):
+        parts = PurePosixPath(name).parts
+        if not any(part.startswith((".", "/")) or part == "__pycache__" for part in parts):
+            groups[parts[0]][name] = size
+    return groups
 
 
 def _within_the_model(path: Path, name: str) -> list[Path]:
     """The file, and the subfolders that it is in."""
     return [Path(os.path.realpath(each)) for each in (path, *path.parents)[: len(PurePosixPath(name).parts)]]
-
-
-def _module_folders(repository: Repository) -> list[str]:
-    """sentence-transformers keeps each step after the model in a folder, and some of those have weights."""
-    path = repository.require("modules.json")
-    try:
-        return [str(module["path"]).partition("/")[0] for module in json.loads(read_text(path, _MAX_BYTES))]
-    except (ValueError, TypeError, KeyError) as error:
-        raise QuantplanError(f"{path} is no list of modules, each with a path. Mend it, or remove it.") from error
 
 
 def _in_one_format(names: list[str]) -> list[str]:

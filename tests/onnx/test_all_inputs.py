@@ -1,6 +1,7 @@
 """A file takes all that the model's tokenizer or processor gives, and a reranker is judged by its ranking."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -45,6 +46,33 @@ def test_a_rerankers_folder_scores_pairs_as_the_model_does(given, reranker, tmp_
     scores = torch.from_numpy(session.run(None, {key: each.numpy() for key, each in pairs.items()})[0])
     assert relative_error(scores, model(**pairs).logits) < 0.1
     assert data is None or 0.9 < outcome.evaluation.figures["ranking"] <= 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"passage": "bb cc dd ee", "title": "ff gg hh ii", "query": "aa"},
+        {"query": "aa", "negative": "ff gg hh ii ff", "positive": "bb cc dd ee"},
+        {"query": "aa", "documents": ["bb cc dd ee", "ff gg hh ii"]},
+    ],
+)
+def test_the_query_comes_first_however_short_it_is(row, reranker, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([row] * 8))
+    [batch] = read_batches(tmp_path / "rows.json", load_model(reranker[0]), 1)
+    assert " ".join(WORDS[token] for token in batch["input_ids"][0]) == "[CLS] aa [SEP] bb cc dd ee [SEP]"
+
+
+def test_a_reranker_without_pairs_is_warned_of(reranker):
+    with pytest.warns(UserWarning, match="gave it no pairs"):
+        read_batches(reranker[1], load_model(reranker[0]), 2, columns=["query"])
+
+
+def test_an_embedder_is_loaded_without_the_head_that_it_was_trained_with(reranker):
+    name, data, _ = reranker
+    Path(name, "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
+    source = load_model(name)
+    assert type(source.model) is transformers.BertModel
+    assert [batch["input_ids"].shape[1] - 2 for batch in read_batches(data, source, 2)] == [7, 20]
 
 
 def test_an_example_without_token_types_is_refused_only_for_pairs(reranker):

@@ -163,9 +163,16 @@ def test_a_plan_with_a_tower_is_carried_out_on_text_and_says_what_was_unseen(sav
     assert outcome.blocks > 4 and any("no pixel_values" in each and "vision_tower" in each for each in outcome.warnings)
 
 
-def test_an_onnx_file_never_loses_its_images_in_silence(saved, text, tmp_path):
+@pytest.mark.parametrize("size", [None, "1MB"])
+def test_an_onnx_file_never_loses_its_images_in_silence(size, saved, text, tmp_path):
     with pytest.raises(quant.QuantplanError, match="no pixel_values, so an ONNX file would lack"):
-        quant.quantize(str(saved["gemma3"][0]), text, tmp_path / "model.onnx", samples=4, length=16)
+        quant.quantize(str(saved["gemma3"][0]), text, tmp_path / "model.onnx", size=size, samples=4, length=16)
+
+
+def test_the_length_counts_from_the_end_of_the_last_image(saved, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat(picture(tmp_path / "a.png"))}))
+    [batch] = read_batches(tmp_path / "chats.jsonl", load_model(str(saved["gemma3"][0])), 1, length=2)
+    assert [multimodal.WORDS[token] for token in batch["input_ids"][0, -6:-1]] == [*["<image_pad>"] * 4, "<eoi>"]
 
 
 def test_a_model_in_memory_keeps_its_draft_block(saved, tmp_path):

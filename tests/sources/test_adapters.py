@@ -15,6 +15,7 @@ from tests import zoo
 from tests.backends.cases import relative_error
 from tests.marks import needs_current_loader
 from tests.sources.support import with_tokenizer
+from tests.writers.served import MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -135,6 +136,26 @@ def test_added_tokens_and_the_adapters_tokenizer_reach_the_folder(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "of the adapter"
 
 
+def test_settings_that_training_changed_are_kept(tmp_path):
+    zoo.llama()[0].save_pretrained(tmp_path / "base")
+    rope = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", rope_parameters=rope)
+    (tuned := trained(model, peft.LoraConfig())).save_pretrained(tmp_path / "adapter")
+    model.config.save_pretrained(tmp_path / "adapter")
+    assert_same(load_model(str(tmp_path / "adapter")), tuned, zoo.tokens(32))
+
+
+def test_one_with_the_names_of_an_older_transformers(tmp_path):
+    tuned, example, _ = saved(tmp_path, MODELS["Llava"], target_modules=["v_proj"])
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    tensors = {
+        name.replace("vision_tower", "vision_tower.vision_model"): each.clone()
+        for name, each in load_file(path).items()
+    }
+    save_file(tensors, path)
+    assert_same(load_model(str(tmp_path / "adapter")), tuned, example)
+
+
 def test_beside_the_weights_it_is_merged_once_and_said(tmp_path):
     tuned, example, base = saved(tmp_path)
     base.save_pretrained(tmp_path / "adapter")
@@ -173,7 +194,7 @@ def test_one_that_was_trained_on_the_model_without_its_head(tmp_path):
         ({"use_what_comes_next": True}, "use_what_comes_next"),
         ({"init_lora_weights": "pissa"}, "pissa, which changes the base"),
         ({"base_model_name_or_path": "/gone/base"}, "is for /gone/base, which does not load.*base_model_name_or_path"),
-        ({"base_model_name_or_path": "adapter"}, "adapter of its own"),
+        ({"base_model_name_or_path": "adapter"}, "is an adapter too"),
         ({"base_model_name_or_path": "wider"}, "does not fit wider, which has no place for model.layers.0"),
         ({"base_model_name_or_path": "shallower"}, "no place for model.layers.1"),
         ({"base_model_name_or_path": None}, "names no base"),

@@ -47,6 +47,24 @@ def test_all_images_share_the_range_that_they_use(peak, kind, suffix, tmp_path):
     assert f"white as {peak}." in said[0]
 
 
+@pytest.mark.parametrize(
+    ("peak", "stray", "kind"), [(1, 1.02, "float32"), (4095, 65535, "uint16"), (1, -9999, "float32")]
+)
+def test_a_stray_pixel_does_not_set_the_range(peak, stray, kind, tmp_path):
+    values = (np.tile(SHADES[0], (16, 16)) * peak).astype(kind)
+    values[0, 0] = stray
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    np.testing.assert_allclose(read(tmp_path, torch.rand(1, 1, 64, 64))[0, 0, 4:8, 4:8], SHADES[0], atol=1e-3)
+
+
+def test_images_that_come_out_of_one_shade_are_warned_of(tmp_path):
+    values = np.tile(SHADES[0], (4, 4))
+    values[0] = -9999
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    with pytest.warns(UserWarning, match="nearly of one shade"):
+        read(tmp_path, torch.rand(1, 1, 4, 4))
+
+
 def test_an_example_of_raw_values_gets_them_as_they_are(tmp_path):
     values = (SHADES[0] * 3000 - 1000).astype("int32")
     Image.fromarray(values).save(tmp_path / "scan.tif")
@@ -87,10 +105,12 @@ def test_a_guess_is_said_and_an_option_replaces_it(normalize, red, tmp_path):
 def test_the_option_also_replaces_a_models_own(library, tmp_path):
     Image.new("RGB", (4, 4), (51, 0, 0)).save(tmp_path / "a.png")
     transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8], depths=[1])).save_pretrained(tmp_path)
-    transformers.ConvNextImageProcessor().save_pretrained(tmp_path)
+    transformers.EfficientNetImageProcessor().save_pretrained(tmp_path)
     source = load_model(str(tmp_path) if library == "transformers" else "torchvision:squeezenet1_1")
     [batch] = read_batches(tmp_path, source, 1, normalize="0..255")
-    assert float((batch["pixel_values"] if library == "transformers" else batch)[0, 0].mean()) == pytest.approx(51)
+    assert float((batch["pixel_values"] if library == "transformers" else batch)[0, 0].mean()) == pytest.approx(
+        51, abs=0.01
+    )
 
 
 @pytest.mark.parametrize("text", ["standard", "1..1", "0.5/0", "123,117,104/58,57,57", "0.5,0.5/1,1"])
@@ -100,7 +120,7 @@ def test_a_normalisation_that_makes_no_sense_is_refused(text, cli):
 
 def test_images_in_a_table(tmp_path):
     Image.new("L", (4, 4), 51).save(stored := io.BytesIO(), "png")
-    rows = [{"label": 1, "img": {"bytes": stored.getvalue(), "path": None}}]
+    rows = [{"label": {"bytes": b"a mask"}, "img": {"bytes": stored.getvalue(), "path": None}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "train.parquet")
     assert read(tmp_path, torch.rand(1, 3, 4, 4)) == pytest.approx(0.2)
     with pytest.raises(QuantplanError, match="no column 'image'"):

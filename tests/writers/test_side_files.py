@@ -23,11 +23,16 @@ KEPT = [
     "mine/__init__.py",
     "additional_chat_templates/rag.jinja",
     "head.pt",
+    "heads/sparse.safetensors",
+    "heads/labels.json",
+    "token_utils.py",
+    "test_model.py",
 ]
 LEFT = [
     ".env", ".git/config", "pytorch_model.bin", "consolidated.safetensors", "model.gguf", "onnx/model.onnx",
     "onnx/config.json", "checkpoint-9/optimizer.pt", "checkpoint-9/vocab.txt", "training_args.bin",
     "hf_quant_config.json", "runs/events.out.tfevents.1", "__pycache__/a.pyc", "train.jsonl", "eval/results.csv",
+    "data/rows.json", "train.txt", "hf_token.txt", "credentials.json", "id_rsa", "slurm-1.out", "images/1.jpg",
 ]  # fmt: skip
 
 
@@ -52,7 +57,7 @@ def test_all_is_copied_but_weights_and_private_data(source, tmp_path):
     put(source, [*KEPT, *LEFT, "letters/mine.txt"])
     outcome = quantize(source, tmp_path / "out", source / "letters")
     assert set(files_under(tmp_path / "out")) == {*own, *KEPT, "plan.yaml", ".quantplan.json"}
-    assert any("not copied" in each and "eval, train.jsonl" in each for each in outcome.warnings)
+    assert any("not copied" in each and "eval, hf_token.txt" in each for each in outcome.warnings)
 
 
 def test_the_next_result_replaces_subfolders_and_spares_the_users_files(source, tmp_path):
@@ -80,6 +85,12 @@ def test_nothing_is_written_or_removed_through_a_link(source, tmp_path):
     (source / "mine" / "__init__.py").unlink()
     quantize(source, out)
     assert files_under(tmp_path / "elsewhere") == ["__init__.py"]
+
+
+def test_a_checkpoint_of_the_users_keeps_the_sources_settings_for_generating(source, cli, tmp_path):
+    (source / "generation_config.json").write_text('{"eos_token_id": [2, 9]}')
+    cli("quantize", source, "--checkpoint", source / "model.safetensors", "-r", "vllm-w8a16", "--no-check", "-o", "out")
+    assert json.loads((tmp_path / "out" / "generation_config.json").read_text()) == {"eos_token_id": [2, 9]}
 
 
 def test_settings_for_generating_that_the_user_changed_are_kept(source, tmp_path):

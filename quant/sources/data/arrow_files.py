@@ -24,7 +24,9 @@ def arrow_rows(file: DataFile) -> list[dict[str, object]]:
     try:
         return _parquet_rows(file) if suffix_of(file.path) == ".parquet" else _mapped_rows(file)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise QuantplanError(f"Cannot read {file.path} ({brief(error)}). Copy or download it again.") from error
+        raise QuantplanError(
+            f"Cannot read {file.path} ({brief(error)}). Download it again, from git with git lfs."
+        ) from error
 
 
 def _mapped_rows(file: DataFile) -> list[dict[str, object]]:

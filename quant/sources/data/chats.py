@@ -1,5 +1,6 @@
 """Conversations in JSON, in the layouts that data sets use."""
 
+import ast
 import json
 from typing import Any
 
@@ -38,12 +39,12 @@ def words_of(turn: Turn) -> str:
 
 
 def parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as its JSON."""
+    """A table's cell holds a list or an object as its JSON, or from pandas, as Python writes it."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError):  # it is text that starts with a bracket
+        return ast.literal_eval(value.replace("}\n {", "}, {")) if value.startswith("[{'") else json.loads(value)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # it is text that starts with a bracket
         return value
 
 

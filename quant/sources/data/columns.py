@@ -14,11 +14,17 @@ TEXT_NAMES = {
     "text", "sentence", "content", "prompt", "question", "review", "document", "body", "input", "messages", INSTRUCTION,
 }  # fmt: skip
 
-_AFTER_AN_INSTRUCTION = (("input", "context"), ("output", "response", "answer", "completion"))
+_ANSWERS = ("output", "response", "answer", "completion")
+_PASSAGES = ("passage", "passages", "positive", "pos", "document", "documents", "doc", "context", "text")
+# Names that tell a column's place. A layout needs its first column and one more. Earlier names win.
+_LAYOUTS = (
+    ((INSTRUCTION,), ("input", "context"), _ANSWERS),
+    (("query", "question", "anchor"), (*_PASSAGES, *_ANSWERS)),
+)
 _BESIDE_A_CHAT = ("tools", "functions", "system")
 
 _SENTENCE_WORDS = 3  # fewer make a label, a name or an id
-_LABEL_WORDS = 6  # up to here, a cell that many rows share is a label
+_LABEL_WORDS = 6  # up to here, a cell that many rows share is a label. So is one that all share.
 _CELLS_TO_JUDGE = 200
 _CHARACTERS_TO_JUDGE = 2000
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese are written without spaces.
@@ -30,15 +36,16 @@ _NO_WORD = re.compile(r"[\d_@/\\]")  # these mark ids, addresses and paths
 def text_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[int]:
     """The column of text, and the next wordiest too if it holds sentences. They come in the table's order.
 
-    A chat comes first, and has a second column only if it lacks a side. An instruction has its input and its output.
+    A chat comes first, and has a second column only if it lacks a side. An instruction or a question has what
+    belongs to it, in the order of reading.
     """
     columns = [cells[:: len(cells) // _CELLS_TO_JUDGE + 1] for cells in columns]
     lowered = [name.lower() for name in names]
     chats = [[cell for cell in cells if isinstance(cell, Chat)] for cells in columns]
-    if INSTRUCTION in lowered and not any(chats):
-        wanted = (next((name for name in each if name in lowered), None) for each in _AFTER_AN_INSTRUCTION)
-        if len(parts := [lowered.index(name) for name in (INSTRUCTION, *wanted) if name]) > 1:
-            return parts
+    for layout in [] if any(chats) else _LAYOUTS:
+        first, *rest = (next((lowered.index(name) for name in each if name in lowered), None) for each in layout)
+        if first is not None and (others := [index for index in rest if index is not None]):
+            return [first, *others]
     words = [_wordiness(cells) for cells in columns]
     has_sentences = [count >= _SENTENCE_WORDS for count in words]
 
@@ -73,7 +80,7 @@ def _index_of(wanted: str, names: Sequence[str]) -> int:
 
 def _wordiness(cells: Sequence[str]) -> float:
     words = fmean(map(_count_words, cells))
-    is_label = words < _LABEL_WORDS and len(set(cells)) <= len(cells) / 4
+    is_label = len(set(cells)) <= len(cells) / 4 and (words < _LABEL_WORDS or len(set(cells)) == 1)
     return min(words, _SENTENCE_WORDS - 1) if is_label else words
 
 

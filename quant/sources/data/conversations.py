@@ -9,7 +9,7 @@ from analyzer.errors import brief
 
 from .chats import Chat, Turn, parsed, turn, without_nulls, words_of
 from .columns import INSTRUCTION
-from .media import Media, media_in, media_of
+from .media import Media, media_column, media_in, media_of
 from .pictures import SUFFIXES
 from .records import Record
 
@@ -29,13 +29,18 @@ def is_conversation(record: Record) -> bool:
 
 def conversation_of(record: Record, with_images: bool) -> Conversation:
     values, turns = record.row.values, _turns(list(record.texts.values()))
+    if isinstance(history := values.get("history"), list):  # earlier questions and answers, in pairs
+        pairs = (pair for pair in history if isinstance(pair, list))
+        turns = [
+            turn(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=False)
+        ] + turns
     if isinstance(system := values.get("system"), str) and system.strip() and turns[0]["role"] != "system":
         turns = [turn("system", system), *turns]
     tools = parsed(values.get("tools") or values.get("functions"))
     tools = [without_nulls(parsed(each)) for each in tools] if isinstance(tools, list) and tools else None
     if not with_images:
         return Conversation(turns, tools)
-    beside = media_of(record.row, SUFFIXES)
+    beside = media_of(record.row, media_column(record.row, SUFFIXES))
     turns, remaining = _with_places(turns, len(beside)), iter(beside)
     images = [media_in(part["image"], record.row) or next(remaining, None) for part in _image_parts(turns)]
     if None in images:

@@ -65,11 +65,7 @@ def _hub_preprocessor(source: Source, name: str, example: Tensor, given: Normali
     ):
         return None
     size = example.shape[-2:] if source.example_given and example.ndim == 4 else None
-    is_grey, options = example.ndim == 4 and example.shape[1] == 1, dict[str, object](return_tensors="pt")
-    if given:
-        mean, deviation = given.for_channels(1 if is_grey else 3)
-        options |= {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
-        options |= {"image_mean": mean, "image_std": deviation}
+    is_grey, options = example.ndim == 4 and example.shape[1] == 1, {"return_tensors": "pt"}
 
     def preprocess(pixels: np.ndarray) -> Sample:
         image = as_image(pixels).convert("L" if is_grey else "RGB")
@@ -79,7 +75,24 @@ def _hub_preprocessor(source: Source, name: str, example: Tensor, given: Normali
             sample = dict(processor(_fitted(image, *size), **options, **as_it_is))
         return sample
 
-    return preprocess
+    return _renormalized(preprocess, name, given) if given else preprocess
+
+
+def _renormalized(preprocess: Preprocess, name: str, given: Normalization) -> Preprocess:
+    """Processors differ in the options that they heed. What they make of black and of white tells what to undo."""
+    black, white = (preprocess(np.full((256, 256, 3), value, np.uint8))[name] for value in (0, 255))
+    if black.ndim != 4:
+        raise QuantplanError(
+            "This model's processor cuts images into patches, so --normalize cannot follow it. Drop it."
+        )
+    black, white = (each[..., :1, :1] for each in (black, white))
+    mean, deviation = (torch.tensor(each)[:, None, None] for each in given.for_channels(black.shape[1]))
+
+    def renormalized(pixels: np.ndarray) -> Sample:
+        sample = preprocess(pixels)
+        return sample | {name: ((sample[name] - black) / (white - black) - mean) / deviation}
+
+    return renormalized
 
 
 def _fitted(image: Image.Image, height: int, width: int) -> Image.Image:

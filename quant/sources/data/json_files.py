@@ -67,7 +67,13 @@ def _rows_in(whole: dict[str, object]) -> list[object]:
             return list(tables.values()) if len(tables) > 1 else [whole]
         lists = {key: list(each.values()) for key, each in tables.items()}
     if objects := [each for each in lists.values() if each and isinstance(each[0], dict)]:
-        return lists["train"] if "train" in lists else max(objects, key=len)
+        return (
+            lists["train"] if "train" in lists else max(objects, key=lambda rows: len(rows) * (1 + _words_in(rows[0])))
+        )
     if len(lists) == len(whole) and len({len(each) for each in lists.values()}) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return [whole]
+
+
+def _words_in(row: dict[str, object]) -> int:
+    return sum(each.count(" ") for each in row.values() if isinstance(each, str))

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from .rows import Row
 from .samples import Item, spread
 
 _ON_THE_HUB = "hf://datasets/"
+_LABEL = re.compile("label|mask|annotation|target|seg", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +51,16 @@ def media_in(value: object, row: Row) -> Media | None:
     return Media.at(path if path.is_file() and not (row.folder / path).is_file() else row.folder / path)
 
 
-def media_of(row: Row, suffixes: Collection[str], columns: Sequence[str] = ()) -> list[Media]:
-    """Those in the first column that holds or names such files."""
-    for key, value in row.values.items():
-        items = value if isinstance(value, list) else [value]
-        if key in columns or (not columns and items and _is_file(items[0], suffixes)):
-            return [media for item in items if (media := media_in(item, row))]
-    return []
+def media_column(row: Row, suffixes: Collection[str]) -> str | None:
+    """Of those that hold or name such files, the first that is not named like a label."""
+    firsts = {key: value[0] if isinstance(value, list) and value else value for key, value in row.values.items()}
+    columns = [key for key, value in firsts.items() if _is_file(value, suffixes)]
+    return min(columns, key=lambda key: bool(_LABEL.search(key)), default=None)
+
+
+def media_of(row: Row, column: str | None) -> list[Media]:
+    value = row.values.get(column) if column else None
+    return [media for item in (value if isinstance(value, list) else [value]) if (media := media_in(item, row))]
 
 
 def _is_file(value: object, suffixes: Collection[str]) -> bool:

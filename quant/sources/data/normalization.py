@@ -26,7 +26,7 @@ class Normalization(NamedTuple):
 
 
 def read_normalization(text: str) -> Normalization:
-    if text.lower() == "imagenet":
+    if (text := str(text)).lower() == "imagenet":
         return Normalization([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     if (found := _RANGE.fullmatch(text)) and (width := float(found[2]) - float(found[1])):
         return Normalization([-float(found[1]) / width], [1 / width])

@@ -1,6 +1,7 @@
 """Images as a viewer shows them. Those of more than 8 bits keep their range."""
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", "
 FAULTS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 _PEAKS = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
+_OUTLIERS = 0.001  # the share of an image's pixels, at each end, that may lie outside its range
+_LEAST_CONTRAST = 0.03  # of the range, in the image that has most
 _DEEP_COLOUR = re.compile("RGB;16[BLN]")
 
 
@@ -26,15 +29,21 @@ class Span(NamedTuple):
 
 def span_of(files: Sequence[Media], tell: Tell) -> Span | None:
     """One for all the deep images, so that a dark one stays dark. A file does not say how many of its bits are used."""
-    extremes = list(_extremes(files))
-    if not extremes:
+    quantiles = np.array(list(_quantiles(files)))
+    if not len(quantiles):
         return None
-    low, high = min(extremes), max(extremes)
+    low, high = float(quantiles[:, 0].min()), float(quantiles[:, -1].max())
     peak = next((each for each in _PEAKS if high <= each), high)
-    span = Span(0, peak) if low >= 0 else Span(low, max(high, 0))
+    span = Span(0, peak if high <= 1 or 5 * high > peak else high) if low >= 0 else Span(low, max(high, 0))
     tell(
         f"The images have values from {low:g} to {high:g}. Black was taken as {span.black:g}, white as {span.white:g}."
     )
+    if (quantiles[:, 2] - quantiles[:, 1]).max() < _LEAST_CONTRAST * (span.white - span.black):
+        warnings.warn(
+            f"From {span.black:g} to {span.white:g}, the images are nearly of one shade. If some values stand for "
+            "missing data, scale the images yourself, and give them by file.py:factory.",
+            stacklevel=2,
+        )
     return span
 
 
@@ -55,14 +64,15 @@ def as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels.round().astype(np.uint8))
 
 
-def _extremes(files: Sequence[Media]) -> Iterator[float]:
+def _quantiles(files: Sequence[Media]) -> Iterator[np.ndarray]:
+    """Each deep image's lowest value, its quartiles and its highest, without outliers."""
     for file in files:
         try:
             values = _deep_values(file)
         except FAULTS:  # it fails again, and is named, when it is read
             continue
         if values is not None:
-            yield from (float(values.min()), float(values.max()))
+            yield np.quantile(values, [_OUTLIERS, 0.25, 0.75, 1 - _OUTLIERS], method="nearest")
 
 
 def _deep_values(file: Media) -> np.ndarray | None:

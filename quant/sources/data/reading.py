@@ -19,7 +19,7 @@ from .folders import files_in
 from .generating import with_decoder_inputs
 from .hub_data import is_hub_name, require_datasets
 from .images import read_images
-from .media import Media, media_of
+from .media import Media, media_column, media_of
 from .normalization import read_normalization
 from .rows import PLAIN, TABLES, Row, data_files, rows_of, rows_on_hub
 from .samples import Sample, batches_like, check_count, example_tensors, reads_images_too
@@ -153,9 +153,12 @@ class _Reader:
         return self._named_in(self._rows(self._files(TABLES)), suffixes)
 
     def _named_in(self, rows: Sequence[Row], suffixes: Collection[str]) -> list[Media]:
-        keys = list(rows[0].values) if rows else []
-        columns = [keys[index] for index in named_columns(keys, self.columns)]
-        return [media for row in rows for media in media_of(row, suffixes, columns)[:1]]
+        if self.columns and rows:
+            keys = list(rows[0].values)
+            column = keys[named_columns(keys, self.columns)[0]]
+        elif column := next(filter(None, (media_column(row, suffixes) for row in rows)), ""):
+            self.tell(f"Reading column {column!r:.60} of {self.data}. For another, add --column.")
+        return [media for row in rows for media in media_of(row, column)[:1]]
 
     def _in_folder(self, suffixes: Collection[str]) -> list[Media]:
         return list(map(Media.at, files_in(Path(self.data), suffixes)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .chats import chat_in
-from .columns import named_columns, text_columns
+from .columns import INSTRUCTION, named_columns, text_columns
 from .rows import Row
 from .samples import spread
 
@@ -19,7 +19,7 @@ class Record(NamedTuple):
 
 def records_of(rows: Sequence[Row], columns: Sequence[str] = ()) -> tuple[list[Record], list[str]]:
     """Those that have text, and the columns that it is from. Nested keys are columns with names such as post.title."""
-    cells = [_cells(row.values) for row in rows]
+    cells = [_cells(_with_numbers_as_text(row.values)) for row in rows]
     judged = spread([each for each in cells if any(each.values())], _ROWS_TO_JUDGE)
     keys = list(dict.fromkeys(key for each in judged for key in each))
     if not keys:
@@ -32,6 +32,13 @@ def records_of(rows: Sequence[Row], columns: Sequence[str] = ()) -> tuple[list[R
         if any(character.isalpha() for text in texts.values() for character in text):
             records.append(Record(texts, row))
     return records, names
+
+
+def _with_numbers_as_text(values: dict[str, object]) -> dict[str, object]:
+    """Elsewhere a number is an id or a label, but it may be an instruction's input or its answer."""
+    if INSTRUCTION not in values:
+        return values
+    return {key: str(each) if isinstance(each, int | float) else each for key, each in values.items()}
 
 
 def _cells(value: object, path: tuple[str, ...] = ()) -> dict[str, str]:

@@ -17,7 +17,7 @@ from .samples import Item, spread
 from .streams import DataFile, suffix_of
 from .tables import table_rows
 
-PLAIN = (".txt", ".md")
+PLAIN = (".txt", ".md", ".rst", ".tex", ".py", ".js", ".ts", ".c", ".h", ".cpp", ".java", ".go", ".rs", ".sh")
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather")
 BUDGET = 256 * 2**20  # bytes of all the files together
 
@@ -34,7 +34,8 @@ class Row(NamedTuple):
 
 def data_files(folder: Path, suffixes: Sequence[str], tell: Tell) -> list[Path]:
     """Those in the format that most of the folder is in, and of its training split if it has one."""
-    files = [path for path in files_in(folder) if suffix_of(path) in suffixes and not _NO_DATA.fullmatch(path.name)]
+    present = [path for path in files_in(folder) if not _NO_DATA.fullmatch(path.name)]
+    files = [path for path in present if suffix_of(path) in suffixes]
     chosen = [path for path in files if _TRAINING.search(str(path.relative_to(folder)))]
     # A word in the name of one document among many marks no split.
     if not any(suffix_of(path) in TABLES or _TRAINING.fullmatch(part) for path in chosen for part in _words(path)):
@@ -44,8 +45,8 @@ def data_files(folder: Path, suffixes: Sequence[str], tell: Tell) -> list[Path]:
         sizes[suffix_of(path) if suffix_of(path) in TABLES else PLAIN[0]] += path.stat().st_size
     usual = max(sizes, key=sizes.__getitem__, default=None)
     chosen = [path for path in chosen if suffix_of(path) in (PLAIN if usual in PLAIN else [usual])]
-    if len(chosen) < len(files):
-        tell(f"Reading {len(chosen):,} of the {len(files):,} files of data in {folder}, such as {chosen[0]}.")
+    if 0 < len(chosen) < len(present):
+        tell(f"Reading {len(chosen):,} of the {len(present):,} files in {folder}, such as {chosen[0]}.")
     return chosen
 
 
@@ -94,6 +95,8 @@ def _file_rows(file: DataFile, columns: Sequence[str], tell: Tell) -> list[Row]:
 
 
 def _row(value: object, folder: Path | None) -> Row:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value) and len(value) == 2:
+        value = {"1": value[0], "2": value[1]}
     return Row(value if isinstance(value, dict) else {"text": value}, folder)
 
 

@@ -1,5 +1,6 @@
 """Text and conversations, through the model's own tokenizer or processor."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class TextReader:
     def plain(self, paths: Sequence[Path]) -> list[Sample]:
         if self._is_causal:
             return list(map(token_sample, windows_in(paths, self._count, self._tokenizer, self._length, self._tell)))
-        return [self._encoded([line]) for line in lines_in(paths, self._count, self._tell)]
+        return self._for_an_encoder([[line] for line in lines_in(paths, self._count, self._tell)])
 
     def table(self, rows: Sequence[Row], columns: Sequence[str], origin: object) -> list[Sample]:
         if not columns and (tokenized := [row for row in rows if _holds_tokens(row)]):
@@ -46,7 +47,9 @@ class TextReader:
             *others, last = (f"column {name!r:.60}" for name in names)
             taken = f"{', '.join(others)} and {last}" if others else last
             self._tell(f"Reading {taken} of {origin}. For another, add --column.")
-        return self._records(spread(records, self._count))
+        if records and (empty := len(rows) - len(records)) > len(rows) / 10:
+            self._tell(f"{empty / len(rows):.0%} of the rows have no text there, and were passed over.")
+        return self._records(spread(records, self._count), are_named=bool(columns))
 
     def lone_images(self, images: Sequence[Media]) -> list[Sample]:
         """For a language model that reads images too."""
@@ -57,7 +60,7 @@ class TextReader:
         question["content"].insert(0, {"type": "image"})
         return self._conversations([Conversation([question], None, [each]) for each in spread(images, self._count)])
 
-    def _records(self, records: Sequence[Record]) -> list[Sample]:
+    def _records(self, records: Sequence[Record], are_named: bool) -> list[Sample]:
         sees = reads_images_too(self._source)
         conversations = [conversation_of(record, with_images=sees) for record in records]
         kinds = {part["type"] for each in conversations for turn in each.turns for part in turn["content"]}
@@ -70,7 +73,24 @@ class TextReader:
             self._tell(
                 f"{self._source.name} has no chat template, so the turns of each chat were joined as plain text."
             )
-        return [self._encoded(list(record.texts.values())) for record in records]
+        if self._is_causal:
+            return [self._encoded(list(record.texts.values())) for record in records]
+        texts = [_one_of_each(record, number) for number, record in enumerate(records)]
+        if getattr(self._source.model, "base_model", None) is self._source.model and not are_named:
+            texts = [
+                [each[number % len(each)]] for number, each in enumerate(texts)
+            ]  # an embedder reads each side alone
+        return self._for_an_encoder(texts)
+
+    def _for_an_encoder(self, samples: list[list[str]]) -> list[Sample]:
+        is_scorer = getattr(self._source.model, "num_labels", None) == 1
+        if is_scorer and samples and all(len(texts) == 1 for texts in samples):
+            warnings.warn(
+                f"{self._source.name} gives one score, as a reranker does, but the data gave it no pairs. "
+                "If it is one, give a table, and name the query and the passage with --column.",
+                stacklevel=2,
+            )
+        return list(map(self._encoded, samples))
 
     def _template_owner(self) -> Any:
         if reads_images_too(self._source) and home_of(self._source, PROCESSOR):
@@ -84,6 +104,9 @@ class TextReader:
         for each in conversations:
             if each.images:
                 samples.append(self._with_images(each, owner, span))
+                continue
+            if not owner.chat_template:
+                samples.append(self._encoded([Chat(each.turns)]))
                 continue
             ids = plain_ids(self._tokenizer, templated(each, owner))  # the template writes the special tokens itself
             samples.append(token_sample(ids[: self._length]))
@@ -102,7 +125,8 @@ class TextReader:
             opens = not is_opened(self._tokenizer, text)
             made = processor(text=[text], images=[images], add_special_tokens=opens, return_tensors="pt")
             ids = made["input_ids"]
-            end = int((ids[0] == self._tokenizer.convert_tokens_to_ids(processor.image_token)).nonzero().max())
+            marks = getattr(self._source.model.config, "image_token_id", None) or processor.image_token_id
+            end = int((ids[0] == marks).nonzero().max())
         except QuantplanError:
             raise
         except Exception as error:
@@ -127,6 +151,17 @@ class TextReader:
         alike = {key: each for key, each in row.values.items() if isinstance(each, list) and len(each) == len(ids)}
         numbers = {key: torch.tensor([each[: self._length]]) for key, each in alike.items() if _are_whole(each)}
         return token_sample(ids[: self._length]) | taken_by(self._source.model, numbers)
+
+
+def _one_of_each(record: Record, number: int) -> list[str]:
+    """A query may have a list of passages. Each row gives another place of its list."""
+    first, *others = record.texts
+    texts = [record.texts[first]]
+    for name in others:
+        cell = record.row.values.get(name)
+        is_list = isinstance(cell, list) and all(isinstance(each, str) for each in cell)
+        texts.append(cell[number % len(cell)] if is_list else record.texts[name])  # type: ignore[index, arg-type]
+    return texts
 
 
 def _holds_tokens(row: Row) -> bool:

@@ -19,6 +19,7 @@ from .lora import Update, check_kind, updates_in
 from .merging import Change, merge
 from .repository import ADAPTER_CONFIG, Repository, read_json
 from .saved_layout import SavedLayout
+from .saved_names import conversions
 from .shards import InMemory, SavedTensors
 from .source import Source
 
@@ -31,7 +32,11 @@ _TASKS = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-_SET_IN_TRAINING = ("id2label", "label2id", "problem_type", "pad_token_id", "bos_token_id", "eos_token_id")
+# Of an adapter's own config.json, these describe its tensors or its training. The base is built with the base's.
+_OF_THE_BASE = (
+    "vocab_size", "id2label", "label2id", "num_labels", "tie_word_embeddings", "architectures", "dtype", "torch_dtype",
+    "quantization_config", "use_cache",
+)  # fmt: skip
 
 
 def load_adapter(repository: Repository, with_weights: bool, lazy: bool) -> Source:
@@ -79,22 +84,35 @@ def _base_of(adapter: Repository, settings: Mapping[str, Any], with_weights: boo
 
 
 def _load_base(adapter: Repository, base: Repository, settings: Mapping[str, Any], with_weights: bool) -> Source:
-    trained_as = (settings.get("auto_mapping") or {}).get("base_model_class") or _TASKS.get(
-        settings.get("task_type", "")
-    )
+    trained_as = (settings.get("auto_mapping") or {}).get("base_model_class")
+    trained_as = trained_as or _TASKS.get(settings.get("task_type", ""))
     try:
         if base is not adapter and base.find(ADAPTER_CONFIG):
-            raise QuantplanError("It has an adapter of its own.")
+            raise QuantplanError("It is an adapter too: merge that one with peft's merge_and_unload(), and save it.")
+        with base.loading("transformers"):
+            own = adapter.find("config.json")
+            as_trained = _as_trained(read_json(own), hub.read_config(base.name, base.revision)) if own else None
+            config = hub.config_of(base, trained_as, as_trained)
         if with_weights:
-            return hub.with_weights(base, lazy=True, class_name=trained_as)
-        return Source(base.name, "transformers", hub.from_config(base, "meta", trained_as), weights="none")
+            return hub.with_weights(base, lazy=True, config=config)
+        return Source(base.name, "transformers", hub.from_config(base, "meta", config), weights="none")
     except QuantplanError as error:
         if base is adapter:
             raise
         raise QuantplanError(
-            f"The adapter {adapter.name} is for {base.name}, which does not load. To name another base, set "
-            f"base_model_name_or_path in {ADAPTER_CONFIG}. {error}"
+            f"The adapter {adapter.name} is for {base.name}, which does not load. {error} "
+            f"To name another base, set base_model_name_or_path in {ADAPTER_CONFIG}."
         ) from error
+
+
+def _as_trained(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    """Training may have changed settings, such as how positions are scaled."""
+    if own.get("model_type") != base.get("model_type"):  # it was trained on a part of the base
+        return dict(base)
+    settings = {key: value for key, value in own.items() if key not in _OF_THE_BASE}
+    if "text_config" in own and "text_config" in base:
+        settings["text_config"] = _as_trained(own["text_config"], base["text_config"])
+    return settings | {key: base[key] for key in _OF_THE_BASE if key in base}
 
 
 def _placed(
@@ -104,6 +122,9 @@ def _placed(
     model = source.model
     own, layout = model.state_dict(), SavedLayout(model)
     pieces = _saved_pieces(layout, own) if updates.keys() - own.keys() else {}
+    renamed = {
+        old: each.first_name for each in conversions(model, updates) if not each.converter for old in each.patterns
+    }
     changes: dict[str, Change] = {}
     shapes: dict[str, torch.Size] = {}
     by_piece: dict[str, dict[str, Update]] = defaultdict(dict)
@@ -112,14 +133,14 @@ def _placed(
         if name not in own and name in pieces and update.fits(pieces[name][0]):
             for whole in pieces[name][1]:
                 by_piece[whole][name] = update
-        elif (place := _place_of(name, update, own)) and place not in changes:
+        elif (place := _place_of(renamed.get(name, name), update, own)) and place not in changes:
             changes[place] = update.apply
             if "whole" in update.parts:
                 shapes[place] = update.shape(own[place].shape)
         else:
             left_over.append(name)
     if left_over:
-        raise QuantplanError(f"{misfit}, which has no place for {listed(left_over, 3)}. Name the base that it was for.")
+        raise QuantplanError(f"{misfit}, which has no place for {listed(left_over, 3)}. Is that the right base?")
     read = reader_of(model, source.read)
     changes |= {name: partial(_merged_in_pieces, layout, read, name, each) for name, each in by_piece.items()}
     return changes, shapes
@@ -176,11 +197,8 @@ def _adopt_settings(model: "PreTrainedModel", adapter: Repository, shapes: Mappi
             text.vocab_size = shape[0]
         else:
             config.num_labels = shape[0]
-    if path := adapter.find("config.json"):
-        for key, value in read_json(path).items():
-            if key in _SET_IN_TRAINING:
-                setattr(
-                    config, key, {int(label): each for label, each in value.items()} if key == "id2label" else value
-                )
+    if (path := adapter.find("config.json")) and (names := read_json(path).get("id2label")):
+        config.id2label = {int(number): name for number, name in names.items()}
+        config.label2id = {name: number for number, name in config.id2label.items()}
     if model.can_generate() and (path := adapter.find("generation_config.json")):
         model.generation_config = GenerationConfig.from_dict(read_json(path))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -38,15 +39,11 @@ def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     raise QuantplanError(f"{name} has no config.json. {NAMES}")
 
 
-def with_weights(repository: Repository, lazy: bool = False, class_name: str | None = None) -> Source:
-    """With `lazy`, parameters that are in safetensors files stay there until they are read.
-
-    `class_name` is that of a model or an Auto class in transformers, to use in place of the config's.
-    """
+def with_weights(repository: Repository, lazy: bool = False, config: "PreTrainedConfig | None" = None) -> Source:
+    """With `lazy`, parameters that are in safetensors files stay there until they are read."""
     with repository.loading("transformers"):
-        config = _config(repository)
-        saved_as = config.architectures
-        _choose_class(config, class_name)
+        config = config or config_of(repository)
+        is_saved_class = config.architectures == read_config(repository.name, repository.revision).get("architectures")
         saved = _saved_tensors(repository, config)
         on_disk = isinstance(saved, Shards)
         quantization = vars(config).pop("quantization_config", None) or {}
@@ -70,7 +67,7 @@ def with_weights(repository: Repository, lazy: bool = False, class_name: str | N
         source = Source(repository.name, "transformers", model, read=read, missing=sorted(report["missing_keys"]))
         source.mapped = (lambda: with_weights(repository).model) if read else None
         unused = _account_for(tensors, source, report)
-        if isinstance(tensors, Decoded) and config.architectures == saved_as:  # another class leaves out a head
+        if isinstance(tensors, Decoded) and is_saved_class:  # another class leaves out a head
             source.unloaded = tensors.in_float(unused, model.dtype)
         else:
             source.unloaded = InMemory({})
@@ -82,11 +79,12 @@ def with_weights(repository: Repository, lazy: bool = False, class_name: str | N
     return source
 
 
-def from_config(repository: Repository, device: str, class_name: str | None = None) -> nn.Module:
+def from_config(repository: Repository, device: str, config: "PreTrainedConfig | None" = None) -> nn.Module:
     with repository.loading("transformers"):
-        config = _config(repository)
-        _choose_class(config, class_name)
-        return _built(repository, config, device)
+        config = config or config_of(repository)
+        model = _built(repository, config, device)
+        _read_generation_config(repository, model)
+        return model
 
 
 def unloaded_tensors(source: Source) -> SavedTensors:
@@ -100,6 +98,22 @@ def unloaded_tensors(source: Source) -> SavedTensors:
         if type(saved.model) is type(source.model) or source.model.can_generate():  # type: ignore[operator]
             return unloaded_tensors(saved)
     return InMemory({})
+
+
+def config_of(
+    repository: Repository, class_name: str | None = None, settings: Mapping[str, Any] | None = None
+) -> "PreTrainedConfig":
+    """`class_name` is a model's or an Auto class's, in place of the config's own. `settings` replace the file."""
+    config = _config(repository, settings)
+    has_head = any(re.search("For[A-Z]|LMHead", name) for name in config.architectures or ())
+    if class_name is None and has_head and not config.is_encoder_decoder and _is_pooled(repository):
+        class_name = "AutoModel"  # as sentence-transformers loads it, whatever it was trained as
+    _choose_class(config, class_name)
+    return config
+
+
+def _is_pooled(repository: Repository) -> bool:
+    return any(str(module.get("type")).endswith(".Pooling") for module in repository.modules())
 
 
 def _choose_class(config: "PreTrainedConfig", name: str | None) -> None:
@@ -144,17 +158,18 @@ def model_class(config: "PreTrainedConfig") -> Any:
     return transformers.AutoModel
 
 
-def _config(repository: Repository) -> "PreTrainedConfig":
+def _config(repository: Repository, given: Mapping[str, Any] | None = None) -> "PreTrainedConfig":
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    name, settings = repository.name, read_config(repository.name, repository.revision)
+    name, settings = repository.name, given or read_config(repository.name, repository.revision)
     if settings.get("model_type") in CONFIG_MAPPING and not repository.trust_remote_code:
         # From our own reading of the file, which takes any encoding.
         text = json.dumps(settings).replace('{"__float__": "Infinity"}', "Infinity")
         return CONFIG_MAPPING[settings["model_type"]].from_dict(json.loads(text), name_or_path=name)
     if "auto_map" in settings and not repository.trust_remote_code:
         raise QuantplanError(f"{name} is built by code from its repository. If you trust it, add --trust-remote-code.")
-    return AutoConfig.from_pretrained(name, **repository.options)
+    config = AutoConfig.from_pretrained(name, **repository.options)
+    return type(config).from_dict(dict(given), name_or_path=name) if given else config
 
 
 def _saved_tensors(repository: Repository, config: "PreTrainedConfig") -> SavedTensors:
@@ -218,17 +233,21 @@ def _from_tensors(
     repository: Repository, config: "PreTrainedConfig", tensors: Mapping[str, object]
 ) -> tuple["PreTrainedModel", Report]:
     """`from_pretrained` takes tensors only without a name, so what it would find by the name is added here."""
-    from transformers import GenerationConfig
-
     model, report = _from_pretrained(None, repository, config, state_dict=tensors)
     model.name_or_path = model.config.name_or_path = repository.name
+    _read_generation_config(repository, model)
+    return model, report
+
+
+def _read_generation_config(repository: Repository, model: "PreTrainedModel") -> None:
+    from transformers import GenerationConfig
+
     if model.can_generate():
         if path := repository.find("generation_config.json"):
             model.generation_config = GenerationConfig.from_dict(read_json(path))
         else:
             settings = read_config(repository.name, repository.revision)
             model.generation_config = GenerationConfig.from_dict(settings, _from_model_config=True)
-    return model, report
 
 
 def _account_for(tensors: SavedTensors, source: Source, report: Report) -> list[str]:

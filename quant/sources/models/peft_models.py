@@ -44,7 +44,8 @@ def with_adapters_merged(source: Source, lazy: bool) -> Source:
     device = next(model.parameters()).device
     source = replace(source, model=plain, device=None if device.type == "meta" else device)
     merge(source, changes, {}, lazy)
-    source.notes = [*source.notes, f"Merging the adapter of {source.name} into its weights."]
+    note = f"Merging the adapter of {source.name}. It has its base's tokenizer: for its own, give the adapter's folder."
+    source.notes = [*source.notes, note]
     return source
 
 

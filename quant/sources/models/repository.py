@@ -73,6 +73,15 @@ class Repository:
         self.check_reachable(filename)
         raise QuantplanError(f"{self.name} has no {filename}. Copy or download the model again.")
 
+    def modules(self) -> list[dict[str, Any]]:
+        """The steps that sentence-transformers takes, each with its `type` and the `path` of its folder."""
+        if not (path := self.find("modules.json")):
+            return []
+        modules = _parsed(path)
+        if not (isinstance(modules, list) and all(isinstance(each, dict) for each in modules)):
+            raise QuantplanError(f"{path} is no list of modules. Mend it, or remove it.")
+        return modules
+
     def listing(self) -> Listing:
         from huggingface_hub import HfApi
 
@@ -187,10 +196,13 @@ def _sizes_in(folder: Path) -> dict[str, int]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(read_text(path, _MAX_JSON_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise QuantplanError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error
-    if not isinstance(settings, dict):
+    if not isinstance(settings := _parsed(path), dict):
         raise QuantplanError(f"{path} is not a model's config. {NAMES}")
     return settings
+
+
+def _parsed(path: Path) -> object:
+    try:
+        return json.loads(read_text(path, _MAX_JSON_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise QuantplanError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from error

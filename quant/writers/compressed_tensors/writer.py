@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 SHARD_BYTES = 5 * 10**9
 
+_WEIGHTS = "model*.safetensors"  # others are copies of the source's
 _INDEX = "model.safetensors.index.json"
 _METADATA = {"format": "pt"}
 _PREPROCESSORS = ("tokenizer", "vocab", "tekken", "preprocessor", "processor")
@@ -79,7 +80,7 @@ class CompressedTensorsWriter(Writer):
         return sum(safetensors_size(each, _METADATA) for each in outlines)
 
     def written_size(self, path: Path) -> int:
-        return sum(file.stat().st_size for file in path.glob("*.safetensors"))
+        return sum(file.stat().st_size for file in path.glob(_WEIGHTS))
 
     def write(self, model: QuantizedModel, path: Path) -> list[str]:
         model.quantization.check_calibrated()
@@ -96,7 +97,7 @@ class CompressedTensorsWriter(Writer):
         return [*notes, *self.side_files.copy(path)]
 
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        files, plan = Shards(path.glob("*.safetensors")), self._loading(model.plan).plan
+        files, plan = Shards(path.glob(_WEIGHTS)), self._loading(model.plan).plan
         in_float = [(each.source, each.outline) for each in self._entries(plan) if isinstance(each.source, Conversion)]
         read = self._layout.reader(files, [name for _, saved in in_float for name in saved])
         # A tied tensor is saved under one of its names.

@@ -153,7 +153,10 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             input_names=names,
             output_names=[f"output.{name}" if name in names else name for name in outputs],
             dynamic_shapes=(free,),
-            custom_translation_table={torch.ops.quantplan.mark.default: mark_in_onnx},
+            custom_translation_table={
+                torch.ops.quantplan.mark.default: mark_in_onnx,
+                torch.ops.aten._is_all_true.default: _all_true,
+            },
             optimize=False,
             verbose=False,
         )
@@ -165,6 +168,13 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
     simplify(program.model)
     limits = name_axes(program.model, flat.signature, program.exported_program.range_constraints)
     return program.model, program.exported_program, limits
+
+
+def _all_true(flags: ir.Value) -> ir.Value:
+    """transformers checks its inputs with this op, which torch's exporter does not know."""
+    from onnxscript import opset18 as op
+
+    return op.Cast(op.ReduceMin(op.Cast(flags, to=ir.DataType.INT32), keepdims=0), to=ir.DataType.BOOL)
 
 
 def _widened(flat: _Flat, tensors: list[Tensor], output_count: int) -> list[Tensor]:

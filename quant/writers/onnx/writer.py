@@ -60,6 +60,10 @@ class OnnxWriter(Writer):
 
     def fit_inputs(self, example: Arguments, batches: Sequence[Arguments]) -> None:
         """The file fixes its inputs and the size of images, and the data's may not be those of the config."""
+        if len({frozenset(self._input_names(batch)) for batch in batches}) > 1:
+            raise QuantplanError(
+                "An ONNX file needs all its inputs in every sample, such as an image. Give only those."
+            )
         own, found = self._image_sizes(example), list(dict.fromkeys(map(self._image_sizes, batches)))
         if len(found) > 1:
             raise QuantplanError(
