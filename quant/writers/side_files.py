@@ -28,8 +28,8 @@ _OF_THE_SOURCE_ALONE = re.compile(
 # A folder on this machine may hold data, logs and secrets too, and the result is often published. No loader reads them.
 _PRIVATE = re.compile(
     r"(?!tokenizer|vocab).*\.(jsonl|ndjson|csv|tsv|parquet|arrow|xlsx?|sqlite3?|db|zip|tar|gz|npz|jpe?g|png|webp|tiff?|"
-    r"wav|flac|mp3|log|out|err|ipynb|env|pem|key)|(.*/)?(id_[a-z0-9]+|pyvenv\.cfg)|"
-    r"(.*[/_.-])?(data|dataset|train|test|val|valid|dev|eval|calib\w*|results|predictions|mlruns|wandb|logs?|"
+    r"wav|flac|mp3|log|out|err|ipynb|env|pem|key)|(.*/)?id_[a-z0-9]+|"
+    r"(.*[/_.-])?(data|dataset|train|test|val|valid|dev|eval|calib\w*|results|predictions|mlruns|wandb|venv|logs?|"
     r"token|secrets?|credentials?|passwords?|api_?key)([/_.-].*)?(?<!\.py)",
     re.IGNORECASE,
 )
