@@ -87,7 +87,8 @@ class SideFiles:
             self._faults.append(f"Only the files of {repository.name} that were downloaded before are copied. {fault}")
         if ADAPTER_CONFIG in sizes:
             sizes.pop("README.md", None)  # peft's card says that it is an adapter, and where its base was kept
-        modules = [str(module.get("path")).partition("/")[0] for module in repository.modules()]
+        steps = repository.modules() if "modules.json" in sizes else []
+        modules = [str(step.get("path")).partition("/")[0] for step in steps]
         largest = max((size for name, size in sizes.items() if _TENSORS.fullmatch(name)), default=0)
         for top, files in _by_top_level(sizes).items():
             names = [name for name in files if not _OF_THE_SOURCE_ALONE.fullmatch(name)]

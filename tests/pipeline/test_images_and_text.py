@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import quant
 from quant.sources.data.reading import read_batches
 from quant.sources.models.loading import load_model
+from quant.writers.onnx.session import Session
 from tests import multimodal
 from tests.backends.cases import relative_error
 from tests.marks import needs_current_loader
@@ -167,6 +168,14 @@ def test_a_plan_with_a_tower_is_carried_out_on_text_and_says_what_was_unseen(sav
 def test_an_onnx_file_never_loses_its_images_in_silence(size, saved, text, tmp_path):
     with pytest.raises(quant.QuantplanError, match="no pixel_values, so an ONNX file would lack"):
         quant.quantize(str(saved["gemma3"][0]), text, tmp_path / "model.onnx", size=size, samples=4, length=16)
+
+
+def test_an_onnx_file_takes_the_images_of_chats(saved, tmp_path):
+    chats = [{"messages": chat(picture(tmp_path / f"{index}.png", index))} for index in range(3)]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    quant.quantize(str(saved["gemma3"][0]), tmp_path / "chats.json", tmp_path / "model.onnx", check=False)
+    inputs, model = with_an_image(saved["gemma3"][0], tmp_path), load_model(str(saved["gemma3"][0])).model
+    assert relative_error(Session(tmp_path / "model.onnx").run(inputs)["logits"], model(**inputs).logits) < 0.1
 
 
 def test_the_length_counts_from_the_end_of_the_last_image(saved, tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -12,7 +13,7 @@ from quant import QuantplanError
 from quant.outputs.declarations import files_under
 from tests import zoo
 from tests.marks import needs_current_loader
-from tests.sources.support import with_tokenizer
+from tests.sources.support import rewrite, with_tokenizer
 
 pytestmark = [needs_current_loader, pytest.mark.filterwarnings("ignore")]
 
@@ -58,6 +59,16 @@ def test_all_is_copied_but_weights_and_private_data(source, tmp_path):
     outcome = quantize(source, tmp_path / "out", source / "letters")
     assert set(files_under(tmp_path / "out")) == {*own, *KEPT, "plan.yaml", ".quantplan.json"}
     assert any("not copied" in each and "eval, hf_token.txt" in each for each in outcome.warnings)
+
+
+def test_a_draft_block_of_an_fp8_source_is_carried_in_float_and_masks_are_not(source, tmp_path):
+    codes = {"mtp.fc.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "mtp.fc.weight_scale": torch.tensor(0.5)}
+    others = {"mtp.fc.input_scale": torch.tensor(2.0), "model.layers.0.self_attn.bias": torch.ones(1, 1, 8, 8).bool()}
+    rewrite(source, lambda state: state | codes | others)
+    quantize(source, tmp_path / "out")
+    written = load_file(tmp_path / "out" / "model.safetensors")
+    assert written.keys() & (codes | others).keys() == {"mtp.fc.weight"}
+    assert written["mtp.fc.weight"].equal(torch.full((4, 4), 0.5))
 
 
 def test_the_next_result_replaces_subfolders_and_spares_the_users_files(source, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from analyzer import QuantplanError
 from analyzer.errors import brief
 
-from ...files import text_blocks
+from ...files import BLOCK_BYTES, text_blocks
 from .samples import Item
 
 MAX_ROW = 4 * 2**20  # characters
@@ -55,13 +55,11 @@ class DataFile:
     def sample(self, rows: Iterable[Item]) -> list[Item]:
         """Evenly spaced rows, which come from its blocks. How many there are shows only at the end."""
         kept: list[Item] = []
-        step, past_budget = 1, None
+        step = 1
         for index, row in enumerate(rows):
-            if self._read > self.budget:  # the block that is in memory is still used
-                past_budget = past_budget or self._read
-                if self._read > past_budget:
-                    self.is_cut = True
-                    break
+            if index and self._read > self.budget + BLOCK_BYTES:  # what has been read runs a block ahead
+                self.is_cut = True
+                break
             if index % step == 0:
                 kept.append(row)
             if len(kept) > _THINNING * self.wanted:

@@ -121,16 +121,16 @@ def _placed(
     """The change of each of the model's tensors, and the shapes of those that are replaced."""
     model = source.model
     own, layout = model.state_dict(), SavedLayout(model)
-    pieces = _saved_pieces(layout, own) if updates.keys() - own.keys() else {}
     renamed = {
         old: each.first_name for each in conversions(model, updates) if not each.converter for old in each.patterns
     }
+    pieces = _saved_pieces(layout, own) if updates.keys() - renamed.keys() else {}
     changes: dict[str, Change] = {}
     shapes: dict[str, torch.Size] = {}
     by_piece: dict[str, dict[str, Update]] = defaultdict(dict)
     left_over = []
     for name, update in updates.items():
-        if name not in own and name in pieces and update.fits(pieces[name][0]):
+        if name not in renamed and name in pieces and update.fits(pieces[name][0]):
             for whole in pieces[name][1]:
                 by_piece[whole][name] = update
         elif (place := _place_of(renamed.get(name, name), update, own)) and place not in changes:
@@ -147,9 +147,7 @@ def _placed(
 
 
 def _saved_pieces(layout: SavedLayout, own: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, list[str]]]:
-    """An older transformers trained on the checkpoint's own tensors, such as one expert's. Each comes with the model's
-    tensors that it is part of.
-    """
+    """The checkpoint's own tensors, on which an older transformers trained, with the model's that each is part of."""
     return {
         piece: (outline, list(conversion.patterns))
         for conversion in layout.conversions.values()

@@ -68,7 +68,9 @@ def with_weights(repository: Repository, lazy: bool = False, config: "PreTrained
         source.mapped = (lambda: with_weights(repository).model) if read else None
         unused = _account_for(tensors, source, report)
         if isinstance(tensors, Decoded) and is_saved_class:  # another class leaves out a head
-            source.unloaded = tensors.in_float(unused, model.dtype)
+            # Old checkpoints hold a large causal mask for each block, which no loader reads.
+            learned = (name for name in unused if tensors.outline[name].shape[:2] != (1, 1))
+            source.unloaded = tensors.in_float(learned, model.dtype)
         else:
             source.unloaded = InMemory({})
     if coded_weights(saved) or quantization:
