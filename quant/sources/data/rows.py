@@ -51,7 +51,7 @@ def data_files(folder: Path, suffixes: Sequence[str], tell: Tell) -> list[Path]:
 
 
 def _words(path: Path) -> tuple[str, ...]:
-    return (*path.parent.parts, path.name.partition(".")[0])
+    return (*path.parent.parts, path.name.partition(".txt")[0])
 
 
 def from_each(paths: Sequence[Path], count: int, read: Callable[[DataFile], Item], tell: Tell) -> list[Item]:
