@@ -128,7 +128,8 @@ class Replay:
             takes, seems = self.resolve(text, syntax)
         except QuantplanError as error:
             raise QuantplanError(f"{self.document.place(at)}: '{text[:100]}' {error}") from None
-        if (judged and takes) or not (takes or self._matches_elsewhere(text, syntax)):
+        is_kept = judged if takes else not self._matches_elsewhere(text, syntax)
+        if is_kept:
             self.entries.append(Entry(text, at, syntax, effect, takes, seems))
         return takes
 

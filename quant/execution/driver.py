@@ -274,9 +274,10 @@ class Driver:
         return result
 
     def _next_block(self, start: int, gate: Forward) -> Block:
-        for index in range(start, len(self.blocks))[: None if self._may_pass_by else 1]:
-            if gate.module is self._modules[index]:
-                return self.blocks[index]
+        end = len(self.blocks) if self._may_pass_by else start + 1
+        for block in self.blocks[start:end]:
+            if gate.module is self._modules[block.index]:
+                return block
         raise self._unexpected("it called its modules in another order")
 
     def _given(self, kept: Tensor, visit: Visit) -> Tensor:

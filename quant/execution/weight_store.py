@@ -39,6 +39,11 @@ def fill(model: nn.Module, read: Read) -> None:
     _replace(model, lambda name, tensor: read(name).clone() if tensor.is_meta else tensor)
 
 
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
 def usable_device(device: str | torch.device) -> torch.device:
     try:
         return torch.zeros(1, device=device).add(1).cpu().to(device).device

@@ -122,4 +122,5 @@ def _within_the_model(path: Path, name: str) -> list[Path]:
 
 def _in_one_format(names: list[str]) -> list[str]:
     """A pickle goes along only where there are no safetensors."""
-    return [name for name in names if name.replace("pytorch_model.bin", "model.safetensors") not in {*names} - {name}]
+    safe = {name: name.replace("pytorch_model.bin", "model.safetensors") for name in names}
+    return [name for name in names if safe[name] == name or safe[name] not in names]

@@ -42,10 +42,8 @@ def text_columns(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list
     columns = [cells[:: len(cells) // _CELLS_TO_JUDGE + 1] for cells in columns]
     lowered = [name.lower() for name in names]
     chats = [[cell for cell in cells if isinstance(cell, Chat)] for cells in columns]
-    for layout in [] if any(chats) else _LAYOUTS:
-        first, *rest = (next((lowered.index(name) for name in each if name in lowered), None) for each in layout)
-        if first is not None and (others := [index for index in rest if index is not None]):
-            return [first, *others]
+    if not any(chats) and (laid_out := _by_layout(lowered)):
+        return laid_out
     words = [_wordiness(cells) for cells in columns]
     has_sentences = [count >= _SENTENCE_WORDS for count in words]
 
@@ -68,6 +66,12 @@ def named_columns(names: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [_index_of(name, names) for name in wanted]
 
 
+def describe_choice(names: Sequence[str], origin: object) -> str:
+    *others, last = (f"column {name!r:.60}" for name in names)
+    taken = f"{', '.join(others)} and {last}" if others else last
+    return f"Reading {taken} of {origin}. For another, add --column."
+
+
 def _index_of(wanted: str, names: Sequence[str]) -> int:
     if wanted in names:
         return names.index(wanted)
@@ -76,6 +80,14 @@ def _index_of(wanted: str, names: Sequence[str]) -> int:
     if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
         return int(wanted) - 1
     raise QuantplanError(f"The data has no column {wanted!r}.{suggest(wanted, (name[:60] for name in names))}")
+
+
+def _by_layout(names: Sequence[str]) -> list[int]:
+    for layout in _LAYOUTS:
+        first, *rest = (next((names.index(name) for name in each if name in names), None) for each in layout)
+        if first is not None and (others := [index for index in rest if index is not None]):
+            return [first, *others]
+    return []
 
 
 def _wordiness(cells: Sequence[str]) -> float:

@@ -35,13 +35,17 @@ def read_images(
     if name is None:
         raise QuantplanError(f"{source.name} does not read images: its inputs are {', '.join(inputs)}. {OWN_INPUTS}")
     span = span_of(spread(files, samples), tell)
-    preprocess = _preprocessor(source, name, normalize, span, tell)
+    preprocess = _preprocessor(source, name, inputs[name], normalize, span, tell)
     return list(map(preprocess, opened(files, samples, partial(pixels_of, span=span), FAULTS, tell)))
 
 
-def _preprocessor(source: Source, name: str, normalize: str | None, span: Span | None, tell: Tell) -> Preprocess:
-    example, given = example_tensors(source)[name], read_normalization(normalize) if normalize else None
-    own = _hub_preprocessor(source, name, example, given) or (None if given else _library_preprocessor(source, name))
+def _preprocessor(
+    source: Source, name: str, example: Tensor, normalize: str | None, span: Span | None, tell: Tell
+) -> Preprocess:
+    given = read_normalization(normalize) if normalize else None
+    own = _hub_preprocessor(source, name, example, given)
+    if not (own or given):
+        own = _library_preprocessor(source, name, example)
     if own:
         if source.has_own_weights and not given:
             tell(f"The images get the normalisation that was published with {source.name}. {_OTHERWISE}")
@@ -65,14 +69,14 @@ def _hub_preprocessor(source: Source, name: str, example: Tensor, given: Normali
     ):
         return None
     size = example.shape[-2:] if source.example_given and example.ndim == 4 else None
-    is_grey, options = example.ndim == 4 and example.shape[1] == 1, {"return_tensors": "pt"}
+    is_grey = example.ndim == 4 and example.shape[1] == 1
 
     def preprocess(pixels: np.ndarray) -> Sample:
         image = as_image(pixels).convert("L" if is_grey else "RGB")
-        sample = dict(processor(image, **options))
+        sample = dict(processor(image, return_tensors="pt"))
         if size and name in sample and sample[name].shape[-2:] != size:
             as_it_is = {step: False for step in ("do_resize", "do_center_crop", "do_pad") if hasattr(processor, step)}
-            sample = dict(processor(_fitted(image, *size), **options, **as_it_is))
+            sample = dict(processor(_fitted(image, *size), return_tensors="pt", **as_it_is))
         return sample
 
     return _renormalized(preprocess, name, given) if given else preprocess
@@ -99,8 +103,7 @@ def _fitted(image: Image.Image, height: int, width: int) -> Image.Image:
     return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
 
 
-def _library_preprocessor(source: Source, name: str) -> Preprocess | None:
-    example = example_tensors(source)[name]
+def _library_preprocessor(source: Source, name: str, example: Tensor) -> Preprocess | None:
     if transform := _library_transform(source, example):
         return lambda pixels: _sample(name, example, transform(as_image(pixels)))
     return None

@@ -59,7 +59,7 @@ def _values(blocks: Iterator[str], name: object) -> Iterator[object]:
 def _rows_in(whole: dict[str, object]) -> list[object]:
     """As in {"data": [...]}, or by column or by id, as pandas writes them."""
     lists = {key: each for key, each in whole.items() if isinstance(each, list) and each and not chat_in(each)}
-    if whole.keys() >= {"columns", "data"} <= lists.keys():
+    if {"columns", "data"} <= lists.keys():
         return [dict(zip(map(str, lists["columns"]), row, strict=False)) for row in lists["data"] if type(row) is list]
     tables = {key: each for key, each in whole.items() if isinstance(each, dict)}
     if tables and len(tables) == len(whole):

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -49,11 +49,11 @@ def span_of(files: Sequence[Media], tell: Tell) -> Span | None:
 
 def pixels_of(file: Media, span: Span | None) -> np.ndarray:
     """Upright and in RGB, with white behind what is transparent: as bytes, or if deep, as floats from 0 to 255."""
-    if (values := _deep_values(file)) is not None:
-        black, white = span or Span(0, values.max() or 1)
-        scaled = (255 * (values - black) / (white - black)).clip(0, 255)
-        return scaled if scaled.ndim == 3 else np.stack([scaled] * 3, 2)
     with file.open() as stream:
+        if (values := _deep_values(stream)) is not None:
+            black, white = span or Span(0, values.max() or 1)
+            scaled = (255 * (values - black) / (white - black)).clip(0, 255)
+            return scaled if scaled.ndim == 3 else np.stack([scaled] * 3, 2)
         image = ImageOps.exif_transpose(Image.open(stream))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -68,30 +68,28 @@ def _quantiles(files: Sequence[Media]) -> Iterator[np.ndarray]:
     """Each deep image's lowest value, its quartiles and its highest, without outliers."""
     for file in files:
         try:
-            values = _deep_values(file)
+            with file.open() as stream:
+                values = _deep_values(stream)
         except FAULTS:  # it fails again, and is named, when it is read
             continue
         if values is not None:
             yield np.quantile(values, [_OUTLIERS, 0.25, 0.75, 1 - _OUTLIERS], method="nearest")
 
 
-def _deep_values(file: Media) -> np.ndarray | None:
-    with file.open() as stream:
-        try:
-            image = Image.open(stream)
-        except UnidentifiedImageError:
-            raise ValueError(
-                "it is no image, or of a kind that Pillow does not read, such as colour in floats"
-            ) from None
-        if image.mode.startswith(("I", "F")):
-            return np.nan_to_num(np.asarray(ImageOps.exif_transpose(image), np.float32), posinf=0, neginf=0)
-        if not _DEEP_COLOUR.search(str([tile[3] for tile in image.tile])):
-            return None
-        # Pillow keeps only the high byte of 16-bit colour. Told the other order of bytes, it gives the low one.
-        high = np.asarray(ImageOps.exif_transpose(image), np.float32)
+def _deep_values(stream: BinaryIO) -> np.ndarray | None:
+    try:
         image = Image.open(stream)
-        image.tile = [type(tile)(*tile[:3], _other_byte_order(tile[3])) for tile in image.tile]
-        return 256 * high + np.asarray(ImageOps.exif_transpose(image), np.float32)
+    except UnidentifiedImageError:
+        raise ValueError("it is no image, or of a kind that Pillow does not read, such as colour in floats") from None
+    if image.mode.startswith(("I", "F")):
+        return np.nan_to_num(np.asarray(ImageOps.exif_transpose(image), np.float32), posinf=0, neginf=0)
+    if not _DEEP_COLOUR.search(str([tile[3] for tile in image.tile])):
+        return None
+    # Pillow keeps only the high byte of 16-bit colour. Told the other order of bytes, it gives the low one.
+    high = np.asarray(ImageOps.exif_transpose(image), np.float32)
+    image = Image.open(stream)
+    image.tile = [type(tile)(*tile[:3], _other_byte_order(tile[3])) for tile in image.tile]
+    return 256 * high + np.asarray(ImageOps.exif_transpose(image), np.float32)
 
 
 def _other_byte_order(settings: Any) -> Any:

@@ -14,7 +14,7 @@ from ..models.preprocessors import OWN_INPUTS
 from ..models.source import Source
 from . import pictures, sounds
 from .arrays import read_arrays, read_factory
-from .columns import named_columns
+from .columns import describe_choice, named_columns
 from .folders import files_in
 from .generating import with_decoder_inputs
 from .hub_data import is_hub_name, require_datasets
@@ -157,7 +157,7 @@ class _Reader:
             keys = list(rows[0].values)
             column = keys[named_columns(keys, self.columns)[0]]
         elif column := next(filter(None, (media_column(row, suffixes) for row in rows)), ""):
-            self.tell(f"Reading column {column!r:.60} of {self.data}. For another, add --column.")
+            self.tell(describe_choice([column], self.data))
         return [media for row in rows for media in media_of(row, column)[:1]]
 
     def _in_folder(self, suffixes: Collection[str]) -> list[Media]:

@@ -55,7 +55,7 @@ def _words(path: Path) -> tuple[str, ...]:
 
 
 def from_each(paths: Sequence[Path], count: int, read: Callable[[DataFile], Item], tell: Tell) -> list[Item]:
-    """What `read` keeps of each file, or of as many files as there are samples."""
+    """What `read` keeps of each file, or of twice as many files as there are samples."""
     chosen, wanted = spread(paths, 2 * count), _rows_for(count)
     files = [DataFile(path, BUDGET // len(chosen), ceil(wanted / len(chosen))) for path in chosen]
     found = list(map(read, files))

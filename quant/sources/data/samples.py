@@ -10,7 +10,7 @@ from torch import Tensor
 from analyzer import QuantplanError
 from analyzer.capture.inputs import map_tensors, read_example
 
-from ..models.examples import taken_by
+from ..models.examples import continues_text, taken_by
 from ..models.preprocessors import OWN_INPUTS
 from ..models.source import Source
 
@@ -38,8 +38,7 @@ def example_tensors(source: Source) -> dict[str, Tensor]:
 
 def is_causal(source: Source) -> bool:
     """Whether it is a language model that continues the text that it is given."""
-    inputs = example_tensors(source)
-    return "input_ids" in inputs and "decoder_input_ids" not in inputs and getattr(source.model, "can_generate", bool)()
+    return continues_text(source.model, example_tensors(source))
 
 
 def reads_images_too(source: Source) -> bool:
@@ -49,7 +48,9 @@ def reads_images_too(source: Source) -> bool:
 
 def lacking(source: Source, sample: Mapping[str, Tensor]) -> list[str]:
     """The inputs that the model needs, and that a sample does not have. A language model can do with its text."""
-    names = [name for name in example_tensors(source) if name not in _completed(sample, example_tensors(source))]
+    wanted = example_tensors(source)
+    given = _completed(sample, wanted)
+    names = [name for name in wanted if name not in given]
     if names and source.example_is_ours and is_causal(source):
         takes = inspect.signature(source.model.forward).parameters
         return [name for name in names if name == "input_ids" or takes[name].default is inspect.Parameter.empty]

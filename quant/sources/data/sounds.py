@@ -1,4 +1,4 @@
-"""A folder of sound files, through the model's own feature extractor."""
+"""Sounds, through the model's own feature extractor."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

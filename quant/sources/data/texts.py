@@ -15,6 +15,7 @@ from ..models.examples import taken_by
 from ..models.preprocessors import PROCESSOR, home_of, preprocessor_of, tokenizer_of
 from ..models.source import Source
 from .chats import Chat, turn
+from .columns import describe_choice
 from .conversations import Conversation, conversation_of, is_conversation, templated
 from .media import Media
 from .pictures import FAULTS, Span, as_image, pixels_of, span_of
@@ -22,7 +23,7 @@ from .plain_text import lines_in, windows_in
 from .records import Record, records_of
 from .rows import Row
 from .samples import Sample, is_causal, reads_images_too, spread
-from .tokens import is_opened, plain_ids, token_sample, window_length
+from .tokens import is_opened, plain_ids, token_sample, whole_characters, window_length
 
 _OF_A_LONE_IMAGE = "Describe this image."
 
@@ -44,9 +45,7 @@ class TextReader:
             return [self._ready(row) for row in spread(tokenized, self._count)]
         records, names = records_of(rows, columns)
         if records and not columns:
-            *others, last = (f"column {name!r:.60}" for name in names)
-            taken = f"{', '.join(others)} and {last}" if others else last
-            self._tell(f"Reading {taken} of {origin}. For another, add --column.")
+            self._tell(describe_choice(names, origin))
         if records and (empty := len(rows) - len(records)) > len(rows) / 10:
             self._tell(f"{empty / len(rows):.0%} of the rows have no text there, and were passed over.")
         return self._records(spread(records, self._count), are_named=bool(columns))
@@ -69,17 +68,15 @@ class TextReader:
         is_chat = any(map(is_conversation, records)) and self._template_owner().chat_template
         if is_chat or any(each.images for each in conversations):
             return self._conversations(conversations)
-        if self._is_causal and any(isinstance(text, Chat) for each in records for text in each.texts.values()):
-            self._tell(
-                f"{self._source.name} has no chat template, so the turns of each chat were joined as plain text."
-            )
         if self._is_causal:
+            if any(isinstance(text, Chat) for each in records for text in each.texts.values()):
+                name = self._source.name
+                self._tell(f"{name} has no chat template, so the turns of each chat were joined as plain text.")
             return [self._encoded(list(record.texts.values())) for record in records]
         texts = [_one_of_each(record, number) for number, record in enumerate(records)]
-        if getattr(self._source.model, "base_model", None) is self._source.model and not are_named:
-            texts = [
-                [each[number % len(each)]] for number, each in enumerate(texts)
-            ]  # an embedder reads each side alone
+        is_embedder = getattr(self._source.model, "base_model", None) is self._source.model
+        if is_embedder and not are_named:  # it reads each side alone
+            texts = [[each[number % len(each)]] for number, each in enumerate(texts)]
         return self._for_an_encoder(texts)
 
     def _for_an_encoder(self, samples: list[list[str]]) -> list[Sample]:
@@ -140,7 +137,7 @@ class TextReader:
     def _encoded(self, texts: list[str]) -> Sample:
         """An encoder takes two texts as a pair."""
         texts = ["\n".join(texts)] if self._is_causal or len(texts) == 1 else ["\n".join(texts[:-1]), texts[-1]]
-        texts = [text.encode(errors="replace").decode() for text in texts]
+        texts = list(map(whole_characters, texts))
         opens = not is_opened(self._tokenizer, texts[0])
         encoded = self._tokenizer(*texts, add_special_tokens=opens, truncation=True, max_length=self._length)
         others = {} if self._is_causal else {name: torch.tensor([row]) for name, row in encoded.items()}

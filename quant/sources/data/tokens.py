@@ -9,6 +9,7 @@ from torch import nn
 from analyzer import QuantplanError
 from analyzer.capture.inputs import read_example
 
+from ..models.config_examples import special_tokens
 from ..models.preprocessors import TOKENIZER
 from ..models.source import Source
 from .samples import Sample
@@ -26,9 +27,13 @@ def token_sample(ids: Sequence[int]) -> Sample:
     return {"input_ids": row, "attention_mask": torch.ones_like(row)}
 
 
-def plain_ids(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+def whole_characters(text: str) -> str:
     """JSON can hold half of a character, on which a tokenizer fails."""
-    return tokenizer(text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False)["input_ids"]
+    return text.encode(errors="replace").decode()
+
+
+def plain_ids(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+    return tokenizer(whole_characters(text), add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def is_opened(tokenizer: "PreTrainedTokenizerBase", text: str) -> bool:
@@ -66,10 +71,10 @@ def check_tokens(source: Source, batches: Iterable[Any]) -> None:
     """The model would fail on such a token with no word of why. Those that its config names may never be looked up."""
     if not (size := vocabulary_of(source.model)):
         return
-    special = [value for key, value in vars(source.model.config).items() if "token_i" in key and type(value) is int]
+    special = special_tokens(source.model.config)
     for batch in batches:
         ids = dict(read_example(batch).named_tensors(source.model)).get("input_ids", torch.empty(0))
-        if beyond := sorted(set(ids[(ids >= size) | (ids < 0)].tolist()) - set(special)):
+        if beyond := sorted(set(ids[(ids >= size) | (ids < 0)].tolist()) - special):
             tokenizer = source.preprocessors.get(TOKENIZER)
             word = f" ({tokenizer.convert_ids_to_tokens(beyond[-1])!r})" if tokenizer and beyond[-1] > 0 else ""
             raise QuantplanError(

@@ -66,6 +66,10 @@ def _candidates(model: nn.Module, config: Any) -> Iterator[Inputs]:
             yield inputs | decoder
 
 
+def special_tokens(config: Any) -> set[int]:
+    return {value for key, value in vars(config).items() if "token_i" in key and type(value) is int}
+
+
 def _setting(config: Any, parts: tuple[str, ...], *names: str) -> Any:
     """The first of these settings, in the config's parts or else in itself."""
     configs = [*(getattr(config, part, None) for part in parts), config]
@@ -75,7 +79,7 @@ def _setting(config: Any, parts: tuple[str, ...], *names: str) -> Any:
 def _text(config: Any, name: str) -> Inputs:
     parts = ("text_config", "decoder")
     vocabulary = _setting(config, parts, "vocab_size") or 100
-    special = {value for key, value in vars(config).items() if "token_i" in key and isinstance(value, int)}
+    special = special_tokens(config)
     usable = [token for token in range(min(5, vocabulary - 1), min(vocabulary, 100)) if token not in special]
     limit = _setting(config, parts, "max_position_embeddings") or 0
     length = min(_TOKENS, limit // 2) if limit > 3 else _TOKENS

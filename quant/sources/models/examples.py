@@ -36,9 +36,13 @@ def taken_by(model: nn.Module, given: Mapping[str, object]) -> Inputs:
     return {name: each for name, each in given.items() if name in takes and isinstance(each, Tensor)}
 
 
+def continues_text(model: nn.Module, inputs: Inputs) -> bool:
+    return "input_ids" in inputs and "decoder_input_ids" not in inputs and getattr(model, "can_generate", bool)()
+
+
 def _further_inputs(source: Source, example: Inputs) -> Iterator[tuple[str, Tensor]]:
     model = source.model
-    if "input_ids" in example and "decoder_input_ids" not in example and getattr(model, "can_generate", bool)():
+    if continues_text(model, example):
         # Runtimes give a language model its tokens alone. Only an image may need more than the config tells.
         lacks_image = "pixel_values" in inspect.signature(model.forward).parameters.keys() - example.keys()
         if lacks_image and home_of(source, PROCESSOR):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from ...execution.weight_store import set_tensor
 from .saved_names import Conversion, conversions
 from .shards import SavedTensors
 
@@ -66,14 +67,14 @@ class LazyWeights:
             if self._model.get_parameter_or_buffer(copy) is shared:
                 continue
             if copy in self._origins and original in self._origins and self.read(copy).equal(self.read(original)):
-                self._set(copy, shared)
+                set_tensor(self._model, copy, shared)
             else:
                 del ties[copy]
 
     def _read_buffers(self) -> None:
         for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
             if buffer.is_meta:
-                self._set(name, self.read(name))
+                set_tensor(self._model, name, self.read(name))
 
     def _set_unsaved_aside(self) -> None:
         """What the files lack got initial values. Those are kept here, so that no parameter is an exception."""
@@ -82,8 +83,4 @@ class LazyWeights:
             if not parameter.is_meta:
                 self._unsaved[name] = parameter.detach()
                 on_meta = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-                self._set(name, hollow.setdefault(id(parameter), on_meta))
-
-    def _set(self, name: str, tensor: Tensor) -> None:
-        owner, _, attribute = name.rpartition(".")
-        setattr(self._model.get_submodule(owner), attribute, tensor)
+                set_tensor(self._model, name, hollow.setdefault(id(parameter), on_meta))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...execution.weight_store import fill, reader_of
+from ...execution.weight_store import fill, reader_of, set_tensor
 from .source import Source
 
 Change = Callable[[Tensor], Tensor]  # from the base's value
@@ -34,21 +34,16 @@ def merge(source: Source, changes: Mapping[str, Change], shapes: Mapping[str, to
             outline = torch.empty(shapes.get(group[0], parameter.shape), dtype=parameter.dtype, device="meta")
             hollow = nn.Parameter(outline, requires_grad=False)
             for name in group:
-                _set(model, name, hollow)
+                set_tensor(model, name, hollow)
     _declare_ties(model)
     if not has_weights:
         return
     for name, _ in list(model.named_buffers(remove_duplicate=False)):
-        _set(model, name, read(name))
+        set_tensor(model, name, read(name))
     source.read, source.mapped = read, None
     if not lazy:
         fill(model, read)
         source.read = None
-
-
-def _set(model: nn.Module, name: str, tensor: Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)
 
 
 def _declare_ties(model: Any) -> None:

@@ -62,9 +62,8 @@ class Repository:
             try:
                 self._fetch(filename)
             except Exception as error:
-                if (
-                    try_to_load_from_cache(self.name, filename, revision=self.revision) is None
-                ):  # not known to be absent
+                # The cache also remembers which files are absent.
+                if try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
                     raise QuantplanError(self._why_not(error)) from error
 
     def require(self, filename: str) -> Path:
