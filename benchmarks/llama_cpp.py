@@ -11,6 +11,7 @@ from pathlib import Path
 WINDOW = ("-c", "512", "-b", "512", "-t", "1")
 CALIBRATION_WINDOWS = 32
 JUDGED_WINDOWS = {"wikitext": 16, "code": 8}
+TIMING_ROUNDS = 5
 CODE_START = 20_000  # characters into Python's argparse.py, past its manual
 
 
@@ -22,6 +23,17 @@ def run(*command: object, statuses: tuple[int, ...] = (0,)) -> tuple[str, float]
     if done.returncode not in statuses:
         raise RuntimeError(f"{command[0]} failed:\n{output[-2000:]}")
     return output, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def times(files: list[Path], prompt: int = 512, generated: int = 128) -> list[tuple[float, float]]:
+    """Each file's seconds to read a prompt and to generate, on one thread. They take turns, and the best counts."""
+
+    def timed(file: Path) -> list[float]:
+        command = ["llama-bench", "-m", file, "-p", prompt, "-n", generated, "-t", 1, "-r", 1, "-o", "jsonl"]
+        return [json.loads(line)["avg_ns"] / 1e9 for line in run(*command)[0].splitlines() if line.startswith("{")]
+
+    rounds = [list(map(timed, files)) for _ in range(TIMING_ROUNDS)]
+    return [tuple(map(min, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
 
 
 class Bench:

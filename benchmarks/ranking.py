@@ -41,7 +41,7 @@ def correlations(name: str, data: Path, workspace: Path) -> Iterator[tuple[str, 
     task = load_task(name, data)
     batches = list(Batches(task.calibration))
     copy = WorkingCopy(task.source.model, reader_of(task.source.model, None), batches[0])
-    tuning = Tuning(copy, quant.load_recipe(RECIPE), Goal("float_macs", 1))
+    tuning = Tuning(copy, quant.load_recipe(RECIPE), [Goal("float_macs", 1)])
     widest, menus = tuning.widest, [menu for menu in tuning.menus if menu.extras]
     probed, others = for_scoring(divide(batches, copy.model, copy.takes).fit, widest.totals.macs)
     model, scores = StreamedModel(copy, widest, [], workspace, name), Scores(None, "")
@@ -59,7 +59,7 @@ def correlations(name: str, data: Path, workspace: Path) -> Iterator[tuple[str, 
         settings = {menu.unit: Setting(menu.unit.weight(rounding=rounding), "planned") for menu in menus}
         layers = {name: widest.layers[name] for unit in settings for name in unit.layers}
         plan = plan_with(widest.model_copy(update={"layers": layers}), settings)
-        quantized = model.quantized(plan, model.round(plan, others if rounding == "gptq" else []))
+        quantized = model.quantized(plan, *model.round([plan], others if rounding == "gptq" else []))
         tried = [mean_kl(reference, logits(OneUnit(quantized, unit))) for unit in settings]
         scored = [damage[setting] for damage, setting in zip(damages, settings.values(), strict=True)]
         yield rounding, len(tried), spearmanr(scored, tried).statistic, sum(scored) / sum(tried)

@@ -1,7 +1,7 @@
 """Watches the float model's activations, and sets the input quantizers from what it saw."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,26 +21,48 @@ _SLACK = 0.01  # of a tensor's magnitude, for the rounding of half precision
 OnInput = Callable[[PreparedLayer, Tensor, int, Call], None]  # a layer, its input, the input's channel axis, its call
 
 
+class Balancing(NamedTuple):
+    """All that an input's balance depends on, beside the data."""
+
+    readers: tuple[PreparedLayer, ...]
+    share: float
+
+
+def balancing_of(quantization: Quantization, quantizer: ActivationQuantizer | None) -> Balancing | None:
+    if quantizer is None or quantizer.balance is None:
+        return None
+    readers = (layer for layer in quantization.layers.values() if layer.input.quantizer is quantizer)
+    return Balancing(tuple(readers), quantizer.spec.balance)
+
+
 class Observing(Float):
     """Shows each tensor to its observer, and each layer's input to `on_input`. Without that, it observes for tuning."""
 
     def __init__(self, quantization: Quantization, driver: Driver, on_input: OnInput | None = None) -> None:
         super().__init__(quantization)
-        has_outputs = any(tap.quantizer for tap in quantization.outputs.values())
-        self.sees_outputs = has_outputs and on_input is not None
         self.observers: dict[str, Observer] = {}  # by point
         self.fired: set[str] = set()  # names of layers and taps
         self.experts = ExpertVisits()
         self.is_on = True  # off for another pass over the same data
         self._driver, self._on_input = driver, on_input
-        self._head = _lone_head(quantization, driver) if on_input and not self.sees_outputs else None
         self._observed: tuple[str, object, Tensor | None] = "", None, None
-        self._balances: dict[ActivationQuantizer, Tensor | None] = {}
+        self._balances: dict[Balancing, Tensor] = {}
+        self._histograms: set[str] = set()  # points
+        self._balanced: set[str] = set()
+        self.heed_plan()
+
+    def heed_plan(self) -> None:
+        """From now on, it also observes what the model's present plan needs."""
+        quantization, is_tuning = self.quantization, self._on_input is None
+        self.sees_outputs |= not is_tuning and any(tap.quantizer for tap in quantization.outputs.values())
+        self._head = None if is_tuning or self.sees_outputs else _lone_head(quantization, self._driver)
         taps = [*quantization.taps(), *quantization.outputs.values()]
         quantized = [(tap.point, tap.quantizer) for tap in taps if tap.quantizer]
-        self._histograms = {p for p, each in quantized if each.spec.mode == "static" and each.spec.observer != "minmax"}
-        self._balanced = {point for point, each in quantized if each.balance is not None}
-        if on_input is None:  # tuning may balance any input that can be
+        self._histograms |= {
+            p for p, each in quantized if each.spec.mode == "static" and each.spec.observer != "minmax"
+        }
+        self._balanced |= {point for point, each in quantized if each.balance is not None}
+        if is_tuning:  # it may balance any input that can be
             layers = quantization.layers.values()
             self._balanced = {each.input.point for each in layers if each.input.quantizer and each.place.can_balance}
 
@@ -71,23 +93,21 @@ class Observing(Float):
                 self._driver.stop()
         return call()
 
-    def balance(self, quantizer: ActivationQuantizer | None, read: Read) -> Tensor | None:
+    def balance(self, balancing: Balancing | None, read: Read) -> Tensor | None:
         """Worked out once, since weights are rounded by it. None if there is none, or the data has not reached it."""
-        if quantizer is None:
+        if balancing is None:
             return None
-        if self._balances.get(quantizer) is None:
-            readers = [layer for layer in self.quantization.layers.values() if layer.input.quantizer is quantizer]
-            seen = self.observers.get(readers[0].input.point)
-            if seen and seen.channel_peaks is not None:
-                self._balances[quantizer] = balance_for(readers, seen.channel_peaks, quantizer.spec.balance, read)
-        return self._balances.get(quantizer)
+        seen = self.observers.get(balancing.readers[0].input.point)
+        if balancing not in self._balances and seen and seen.channel_peaks is not None:
+            self._balances[balancing] = balance_for(balancing.readers, seen.channel_peaks, balancing.share, read)
+        return self._balances.get(balancing)
 
     def set_quantizers(self, read: Read) -> None:
         self.quantization.observers = self.observers
         for quantizer, tap in self.quantization.stored_activations().items():
             if quantizer.spec.mode == "static" and tap.point in self.observers:
                 quantizer.fit(self.observers[tap.point])
-            elif quantizer.balance is not None and (balance := self.balance(quantizer, read)) is not None:
+            elif (balance := self.balance(balancing_of(self.quantization, quantizer), read)) is not None:
                 quantizer.balance = balance.to(quantizer.base.device)
 
     def out_of_range(self) -> list[str]:
@@ -117,7 +137,7 @@ def _lone_head(quantization: Quantization, driver: Driver) -> PreparedLayer | No
     return last if is_lone and not has_products else None
 
 
-def balance_for(readers: list[PreparedLayer], input_peaks: Tensor, share: float, read: Read) -> Tensor:
+def balance_for(readers: Sequence[PreparedLayer], input_peaks: Tensor, share: float, read: Read) -> Tensor:
     weights = (layout.rows(read(name)) for layer in readers for name, layout in layer.place.weights.items())
     columns = torch.stack([rows.amax(0).maximum(-rows.amin(0)).float().cpu() for rows in weights]).amax(0)
     return smoothing_scales(input_peaks, columns, share).float()

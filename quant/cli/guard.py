@@ -1,6 +1,6 @@
 """No command overwrites one of its own inputs.
 
-Every command is guarded, and declares nothing: -o and --json are outputs, and any other file that is named is an input.
+Every command is guarded, and declares nothing. -o, --card and --json are outputs, and any other file is an input.
 """
 
 from pathlib import Path
@@ -9,15 +9,17 @@ from typer import Context
 from typer.core import TyperCommand
 
 from ..outputs.guard import check_outputs, inputs_named_by
+from ..outputs.sets import folders_for, outputs_for
 from ..plans.recipe import recipe_files
 
-_OUTPUT_FLAGS = {"--output", "--json"}
+_OUTPUT_FLAGS = {"--card", "--json"}
 
 
 class GuardedCommand(TyperCommand):
     def invoke(self, ctx: Context) -> object:  # type: ignore[override]
         inputs: dict[Path, str] = {}  # with a word for what each is
         outputs: list[Path] = []
+        pattern = None
         for parameter in self.params:
             name = parameter.name or ""
             value = ctx.params.get(name)
@@ -25,8 +27,12 @@ class GuardedCommand(TyperCommand):
                 continue
             if _OUTPUT_FLAGS.intersection(parameter.opts):
                 outputs.append(Path(value))
+            elif "--output" in parameter.opts:
+                pattern = str(value)
             elif "|" not in (parameter.metavar or ""):  # a choice of words names no file
                 paths = recipe_files(str(value)) if name == "recipe" else inputs_named_by(name, str(value))
                 inputs |= dict.fromkeys(paths, name.partition("_")[0])
-        check_outputs(outputs, inputs)
-        return super().invoke(ctx)
+        results = [] if pattern is None else outputs_for(pattern, ctx.params.get("size") or ())
+        with folders_for(pattern or "", results, ctx.params.get("card")):
+            check_outputs([*map(Path, results), *outputs], inputs)
+            return super().invoke(ctx)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -20,17 +20,32 @@ from .results import Result
 if TYPE_CHECKING:
     from ..transforms import Instrument
 
-BaseOption = Annotated[Path | None, Option(metavar="F16.gguf", help="For GGUF: the model from llama.cpp's converter.")]
+BaseOption = Annotated[Path | None, Option(metavar="F16.gguf", help="For GGUF: the model, if it is converted already.")]
+ConverterOption = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="For GGUF: a checkout of llama.cpp. By default $LLAMA_CPP, or one is fetched."),
+]
 CacheOption = Annotated[Path | None, Option(metavar="FOLDER", help="Keep scores here, not in ~/.cache/quantplan.")]
 
 
 @dataclass(frozen=True)
 class GoalOptions:
-    weight_bits: Annotated[float | None, Option(help="Goal: at most these bits per weight, on average.")] = None
-    size: Annotated[str | None, Option(metavar="4.2GB", help="Goal: a file of at most this size.")] = None
-    float_macs: Annotated[float | None, Option(help="Goal: at most this share of MACs in float, from 0 to 1.")] = None
-    max_time: Annotated[float | None, Option(help="Goal: at most this share of float's time, as ONNX.")] = None
-    max_kl: Annotated[float | None, Option(help="Goal: the smallest model with at most this damage.")] = None
+    """Each is a list, or a second one would silently take the place of the first."""
+
+    weight_bits: Annotated[list[float] | None, Option(help="Goal: at most these bits per weight, on average.")] = None
+    size: Annotated[
+        list[str] | None, Option(metavar="4.2GB", help="Goal: at most this size. Repeatable, with {size} in -o.")
+    ] = None
+    float_macs: Annotated[list[float] | None, Option(help="Goal: at most this share of MACs in float, 0 to 1.")] = None
+    max_time: Annotated[list[float] | None, Option(help="Goal: at most this share of float's time, as ONNX.")] = None
+    max_kl: Annotated[list[float] | None, Option(help="Goal: the smallest model with at most this damage.")] = None
+
+    def others(self) -> dict[str, Any]:
+        """Those that are no size, by keyword."""
+        given = {name: values for name, values in asdict(self).items() if values and name != "size"}
+        if repeated := [name.replace("_", "-") for name, values in given.items() if len(values) > 1]:
+            raise QuantplanError(f"--{repeated[0]} is given twice. Give one, or repeat --size for several results.")
+        return {name: values[0] for name, values in given.items()}
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,10 @@ class OutputOptions:
     format: Annotated[
         str | None, Option(metavar="|".join(FILE_FORMATS), help="By default OUT or the plan's target tells.")
     ] = None
+    card: Annotated[Path | None, Option(metavar="FILE", help="Write a model card for the hub, such as README.md.")] = (
+        None
+    )
+    converter: ConverterOption = None
     base: BaseOption = None
     dynamic_axes: Annotated[
         list[str] | None, Option(metavar="INPUT:0,2,3", help="For ONNX: an input's free axes, or none. Repeatable.")
@@ -83,14 +102,14 @@ def run_quantize(
     *,
     recipe: Recipe | None = None,
     plan: Plan | None = None,
-    goal: GoalOptions | None = None,
+    goal: GoalOptions = GoalOptions(),
     instruments: "list[Instrument] | None" = None,
 ) -> Result | None:
     from ..execution.ranks import launched_group, rank
     from ..pipeline import quantize
 
     with launched_group():
-        outcome = quantize(
+        result = quantize(
             model.named,
             data.data,
             out.output,
@@ -98,7 +117,10 @@ def run_quantize(
             plan=plan,
             format=out.format,
             base=out.base,
-            **asdict(goal or GoalOptions()),
+            converter=out.converter,
+            card=out.card,
+            size=goal.size or None,
+            **goal.others(),
             dynamic_axes=out.axes_by_input(),
             outputs=out.outputs or None,
             samples=run.samples,
@@ -114,11 +136,18 @@ def run_quantize(
         )
         if rank():
             return None
+    outcomes = result if isinstance(result, list) else [result]
     if instruments:
-        say("\n\n".join(map(str, instruments)) + "\n" if outcome.plan.transforms else "The plan has no transforms.\n")
-    if plan is None:
-        show_summary(outcome.plan)
-    say("\n".join(f"{label:17}{text}" for label, text in outcome.rows().items()))
-    for warning in outcome.warnings:
-        warn(warning)
-    return outcome.to_dict() | {"exit_status": int(outcome.has_collapsed)}
+        has_transforms = outcomes[0].plan.transforms
+        say("\n\n".join(map(str, instruments)) + "\n" if has_transforms else "The plan has no transforms.\n")
+    for outcome in outcomes:
+        if len(outcomes) > 1:
+            say(f"\n{outcome.path}", "bold")
+        if plan is None:
+            show_summary(outcome.plan)
+        say("\n".join(f"{label:17}{text}" for label, text in outcome.rows().items()))
+        for warning in outcome.warnings:
+            warn(warning)
+    figures = [outcome.to_dict() for outcome in outcomes]
+    status = {"exit_status": int(any(outcome.has_collapsed for outcome in outcomes))}
+    return (figures[0] if len(figures) == 1 else {"results": figures}) | status

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import distributed
 
@@ -44,6 +44,11 @@ def gathered(work: Callable[[], Item]) -> list[Item]:
         if isinstance(result, QuantplanError):
             raise result
     return results
+
+
+def by_first_rank(work: Callable[[], Item]) -> Item:
+    """The others wait for its result."""
+    return cast(Item, gathered(lambda: work() if rank() == 0 else None)[0])
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Sees any stored weight as a matrix with one row for each output channel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -14,11 +14,17 @@ class Layout:
     shape: tuple[int, ...]
     summed_axes: tuple[int, ...]
     blocks: int = 1  # a grouped transposed convolution stacks its groups along a summed axis
+    runs: tuple[int, ...] = ()  # for a file that has the columns in another order: that of so many equal runs of them
 
     def rows(self, weight: Tensor) -> Tensor:
-        return weight.reshape(self.blocked).permute(self.order).reshape(self.height, self.width)
+        return self.in_order(weight.reshape(self.blocked).permute(self.order).reshape(self.height, self.width))
+
+    def in_order(self, rows: Tensor) -> Tensor:
+        """Rows whose columns are in the weight's order, with them in this layout's."""
+        return _taken(rows, self.runs)
 
     def stored(self, rows: Tensor) -> Tensor:
+        rows = _taken(rows, sorted(range(len(self.runs)), key=self.runs.__getitem__))
         order = self.order
         moved = rows.reshape([self.blocked[axis] for axis in order])
         return moved.permute([order.index(axis) for axis in range(len(order))]).reshape(self.shape)
@@ -39,6 +45,10 @@ class Layout:
     def order(self) -> list[int]:
         summed = [axis + 1 for axis in self.summed_axes]
         return [axis for axis in range(len(self.shape) + 1) if axis not in summed] + summed
+
+
+def _taken(rows: Tensor, runs: Sequence[int]) -> Tensor:
+    return rows.unflatten(1, (len(runs), -1))[:, list(runs)].flatten(1) if runs else rows
 
 
 def bands(rows: Tensor, elements: int = _ELEMENTS_AT_ONCE) -> Iterator[slice]:

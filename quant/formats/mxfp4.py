@@ -21,3 +21,9 @@ class Mxfp4(Fp4):
 
     def grid(self, scales: Scales) -> Grid:
         return Grid(torch.exp2(scales["exponent"].float() - _BIAS))
+
+
+def mxfp4_values(codes: Tensor, exponents: Tensor) -> Tensor:
+    """Of rows of codes, with a row of exponents for each. A zero keeps its sign."""
+    groups = codes.float().unflatten(1, (exponents.shape[1], -1))
+    return groups.mul_(torch.exp2(exponents.float() - _BIAS)[..., None]).flatten(1)

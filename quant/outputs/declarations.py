@@ -3,10 +3,13 @@
 import json
 import os
 import zlib
+from glob import escape
 from pathlib import Path
 
 PLAN, CHECKPOINT = "plan.yaml", "quantized.safetensors"
 MANIFEST = ".quantplan.json"
+CARD, CHART = "README.md", "README-chart.png"
+SIZE = "{size}"  # in the name of several results
 ONNX_SETTINGS_KEY = "quantplan.settings"
 
 _HEAD_BYTES = 2**20
@@ -69,6 +72,33 @@ def is_data_of(path: Path, result: Path) -> bool:
     """Whether an ONNX file of ours keeps its weights there. Such a file has little else, and its metadata last."""
     text = _head(result, _MAX_PLAN_BYTES) if os.path.isfile(path) else b""
     return ONNX_SETTINGS_KEY.encode() in text and os.fsencode(path.name) in text
+
+
+def chart_name(card: str) -> str:
+    return f"{Path(card).stem}-chart.png"
+
+
+def projector_name(pattern: Path) -> str:
+    """Of the GGUF file that holds a model's towers. All sizes have the same one."""
+    return f"mmproj-{pattern.name.replace(SIZE, 'F16')}"
+
+
+def part_name(result: Path, number: int | str, count: int | str) -> str:
+    """As llama.cpp names the parts of a split file."""
+    return f"{result.stem}-{number:0>5}-of-{count:0>5}{result.suffix}"
+
+
+def parts_pattern(result: Path) -> str:
+    return part_name(Path(escape(result.name)), *["[0-9]" * 5] * 2)
+
+
+def signature(name: str) -> str:
+    """What a file of that name has near its start, if we wrote it unasked beside one that the user has named."""
+    return f"quantplan replaces this file along with its result ({zlib.crc32(os.fsencode(name)):08x})"
+
+
+def is_signed(path: Path) -> bool:
+    return signature(path.name).encode() in _head(path)
 
 
 def _manifest(folder: Path) -> dict[str, object]:

@@ -15,6 +15,7 @@ from analyzer.errors import listed
 
 from ..files import PathLike
 from .declarations import (
+    CARD,
     MANIFEST,
     PLAN,
     declare_all_in,
@@ -24,14 +25,15 @@ from .declarations import (
     is_data_of,
     is_inside,
     is_plan_of,
+    is_signed,
+    parts_pattern,
     plan_names,
+    projector_name,
     signed,
 )
 from .guard import check_writable
 from .scratch import Busy, is_free_for_scratch, owned, remove_if_dead, uninterrupted
 from .staging import put_in_place, writing
-
-_CARD = "README.md"  # the user's own wins over the source's
 
 
 class Destination(ABC):
@@ -52,9 +54,18 @@ class Destination(ABC):
             raise QuantplanError(f"Cannot write {path}: {self.workspace} is in the way. Move it away.")
 
     @property
+    def takes_card(self) -> bool:
+        """Whether the result gets a card without being asked."""
+        return False
+
+    @property
     @abstractmethod
     def staged(self) -> Path:
         """What to write instead of `path`."""
+
+    @abstractmethod
+    def final(self, staged: Path) -> Path:
+        """Where a staged file will be, as the user would name it."""
 
     @abstractmethod
     def stage_plan(self, text: str, is_new: bool) -> bool:
@@ -100,9 +111,7 @@ class Destination(ABC):
             place = self.home / folder
             if os.path.lexists(place) and not (place.is_dir() and is_inside(self.home, f"{folder}/file")):
                 raise QuantplanError(f"Cannot write {self.path}: {place} is a file or a link. Move it away.")
-        self.claim(
-            escape(name) for name, file in files.items() if name != _CARD and not _are_equal(file, self.home / name)
-        )
+        self.claim(escape(name) for name, file in files.items() if not _are_equal(file, self.home / name))
 
     def commit(self) -> None:
         """The staged files take the place of the earlier result. Nothing stays of that, or of a collapsed one."""
@@ -118,9 +127,8 @@ class Destination(ABC):
         self.claim_copies({name: self._stage / name for name in names})
         declared = self._declared()
         for name in names:
-            if name != _CARD or name in declared or not os.path.lexists(self.home / name):
-                (self.home / name).parent.mkdir(parents=True, exist_ok=True)
-                put_in_place(self._stage / name, self.home / name)
+            (self.home / name).parent.mkdir(parents=True, exist_ok=True)
+            put_in_place(self._stage / name, self.home / name)
         for name in declared - set(names):
             (self.home / name).unlink(missing_ok=True)
             for folder in Path(name).parents[:-1]:
@@ -131,14 +139,14 @@ class Destination(ABC):
     def has_earlier_result(self) -> bool:
         return bool(self._declared())
 
-    def set_aside(self) -> Path:
-        """Puts the staged files in a folder beside the earlier result. Returns what `path` is there."""
+    def set_aside(self, files: Iterable[Path]) -> list[Path]:
+        """Puts all that is staged in a folder beside the earlier result. Returns where these files are then."""
         folder = self._aside()
         with writing(folder), uninterrupted():
             declare_all_in(self._stage, is_collapsed=True)
             shutil.rmtree(folder, ignore_errors=True)
             shutil.move(self._stage, folder)
-        return folder / self.staged.relative_to(self._stage)
+        return [folder / file.relative_to(self._stage) for file in files]
 
     def _aside(self) -> Path:
         names = (f"{self._target.name}.collapsed{number if number > 1 else ''}" for number in count(1))
@@ -160,6 +168,14 @@ class FolderDestination(Destination):
     def staged(self) -> Path:
         return self._stage
 
+    def final(self, staged: Path) -> Path:
+        return self.path / staged.relative_to(self._stage)
+
+    @property
+    def takes_card(self) -> bool:
+        """Unless it has one that the user has written or edited."""
+        return CARD in self._declared() or not os.path.lexists(self.home / CARD)
+
     def stage_plan(self, text: str, is_new: bool) -> bool:
         (self._stage / PLAN).write_bytes(text.encode())
         return True
@@ -176,21 +192,26 @@ class FolderDestination(Destination):
 class FileDestination(Destination):
     """The file itself may be anyone's, since the user has named it. Those beside it may not."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, pattern: PathLike | None = None) -> None:
         super().__init__(path)
         if os.fspath(path).endswith(os.sep) or (self._target.exists() and not self._target.is_file()):
             raise QuantplanError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
         self.home, name = self._target.parent, self._target.name
         self._data = self.home / f"{name}.data"
+        self._projector = self.home / projector_name(Path(pattern or path))
         self._plans = [self.home / each for each in plan_names(self._target)]
         is_free = not os.path.lexists(self._plans[0]) or is_plan_of(self._plans[0], name)
-        as_given = self._target if self.path.is_symlink() else self.path
-        self.plan_path = as_given.with_name(self._plans[0 if is_free else 1].name)
+        self.plan_path = self.final(self._plans[0 if is_free else 1])
         self.claim(map(escape, (self._data.name, self.plan_path.name)))
 
     @property
     def staged(self) -> Path:
         return self._stage / self._target.name
+
+    def final(self, staged: Path) -> Path:
+        if staged.name == self._target.name:
+            return self.path
+        return (self._target if self.path.is_symlink() else self.path).with_name(staged.name)
 
     def stage_plan(self, text: str, is_new: bool) -> bool:
         """The user has a plan that is not new, so it is written only in place of the earlier result's."""
@@ -200,12 +221,13 @@ class FileDestination(Destination):
 
     @property
     def has_earlier_result(self) -> bool:
-        return self._target.exists()
+        return self._target.exists() or any(map(is_signed, self.home.glob(parts_pattern(self._target))))
 
     def _declared(self) -> set[str]:
         plans = [path for path in self._plans if is_plan_of(path, self._target.name)]
         data = [self._data] if is_data_of(self._data, self._target) else []
-        return {path.name for path in (self._target, *plans, *data)}
+        companions = filter(is_signed, (self._projector, *self.home.glob(parts_pattern(self._target))))
+        return {path.name for path in (self._target, *plans, *data, *companions)}
 
 
 def _are_equal(one: Path, other: Path) -> bool:

@@ -1,6 +1,7 @@
 """Refuses an output that cannot be written, or that would overwrite one of the run's own inputs."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def check_outputs(outputs: Sequence[Path], inputs: Mapping[Path, str]) -> None:
     """`inputs` has a word for what each is."""
     places = {Path(os.path.realpath(output)) for output in outputs}
     if len(places) < len(outputs):
-        raise QuantplanError(f"-o and --json both name {outputs[0]}. Give each a path of its own.")
+        [(twice, _)] = Counter(map(os.path.realpath, outputs)).most_common(1)
+        raise QuantplanError(f"Two of -o, --card and --json both name {twice}. Give each a path of its own.")
     for output in outputs:
         folder = Path(os.path.realpath(output)).parent
         if any(_may_be_part_of(place, folder / output.name) for place in places - {folder / output.name}):
@@ -51,7 +53,7 @@ def check_outputs(outputs: Sequence[Path], inputs: Mapping[Path, str]) -> None:
 
 
 def part_of_a_result(path: Path) -> QuantplanError:
-    return QuantplanError(f"Cannot write {path}: it is a file of the result. Give --json another name.")
+    return QuantplanError(f"Cannot write {path}: it is a file of the result. Give --json or --card another name.")
 
 
 def _may_be_part_of(result: Path, path: Path) -> bool:

@@ -37,9 +37,11 @@ from ..sources.data.tokens import check_tokens
 from ..sources.models.examples import taken_by
 from ..sources.models.loading import NamedModel, load_model, source_of
 from ..sources.models.source import Source
-from ..writers.writer import FloatModel, Writer
+from ..tuning.goals import Goal
+from ..writers.writer import FloatModel, Workshop, Writer
 
 Model = nn.Module | str | NamedModel | Source
+Foresee = Callable[[Source], None] | None
 Data = PathLike | Iterable[Any] | None
 
 
@@ -67,6 +69,10 @@ class Settings:
         if self.device is not None:
             usable_device(self.device)
 
+    def workshop(self, folder: Path, goals: Sequence[Goal]) -> Workshop:
+        sizes = [goal.value for goal in goals if goal.kind == "size"]
+        return Workshop(folder, cache_folder(self.cache), self.tell, sizes)
+
     @property
     def data_path(self) -> str | None:
         return os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else None
@@ -75,14 +81,16 @@ class Settings:
 class Job:
     """Its steps come in this order: `read_data`, `copy_model`, `divide_data` and `stream`."""
 
-    def __init__(self, model: Model, example: object, settings: Settings, workspace: Path, lazy: bool) -> None:
-        """With `lazy`, a named model's weights stay on disk where they can."""
+    def __init__(
+        self, model: Model, example: object, settings: Settings, workspace: Path, lazy: bool, foresee: Foresee = None
+    ) -> None:
+        """With `lazy`, a named model's weights stay on disk where they can. `foresee` may refuse the model early."""
         self.settings, self.tell, self._workspace = settings, settings.tell, workspace
         self.cache = cache_folder(settings.cache)
         self._device = None if settings.device is None else usable_device(settings.device)
         self.batches = None if settings.data is None or settings.data_path else _given_batches(settings)
         given = None if example is None else read_example(example, settings.to_inputs)
-        self.source = _source(model, given, self.batches, lazy)
+        self.source = _source(model, given, self.batches, lazy, foresee)
         self._device = self._device or self.source.device
         for text in self.source.notes:
             self.tell(text)
@@ -194,14 +202,19 @@ def _given_batches(settings: Settings) -> list[Arguments]:
     return batches
 
 
-def _source(model: Model, example: Arguments | None, batches: list[Arguments] | None, lazy: bool) -> Source:
+def _source(
+    model: Model, example: Arguments | None, batches: list[Arguments] | None, lazy: bool, foresee: Foresee
+) -> Source:
     if isinstance(model, str | NamedModel):
         name, options = NamedModel(model) if isinstance(model, str) else model
-        model = load_model(name, **options, lazy=lazy)
+        model = load_model(name, **options, lazy=lazy, foresee=foresee)
     if isinstance(model, Source):
         return model if example is None else replace(model, example=example, example_is_ours=False)
     if not isinstance(model, nn.Module):
         raise QuantplanError(f"The model must be a torch.nn.Module or a name, not {type(model).__name__}.")
     if not (example or batches or hasattr(model, "config")):
         raise QuantplanError("There is no batch to trace the model on. Give batches as the data, or an `example`.")
-    return source_of(model, example or (batches[0] if batches else None), lazy)
+    source = source_of(model, example or (batches[0] if batches else None), lazy)
+    if foresee:
+        foresee(source)
+    return source

@@ -13,9 +13,11 @@ class Outcome:
     path: Path  # beside the one that was asked for, if a collapsed result would have replaced an earlier one
     format: str
     plan: Plan
+    files: list[Path] = field(default_factory=list)  # `path`, and what goes with it, such as an mmproj file
     blocks: int = 0  # how many pieces the model was run in
     size: int = 0  # of what was written, in bytes
     float_size: int = 0
+    calibrated_on: str = ""  # in words
     evaluation: Evaluation | None = None  # None if the check was skipped
     checked_by: str = ""  # how the file was run, in words
     checked_on: str = ""  # and on which data
@@ -39,12 +41,14 @@ class Outcome:
         """Plain data, for JSON."""
         return {
             "path": str(self.path),
+            "files": list(map(str, self.files)),
             "format": self.format,
             "recipe": self.plan.recipe,
             "totals": self.plan.totals.model_dump(),
             "blocks": self.blocks,
             "size": self.size,
             "float_size": self.float_size,
+            "calibrated_on": self.calibrated_on,
             "evaluation": self.evaluation and self.evaluation.to_dict(),
             "checked_by": self.checked_by,
             "checked_on": self.checked_on,

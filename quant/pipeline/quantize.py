@@ -14,17 +14,21 @@ from analyzer.errors import reporting_memory
 from ..evaluation import Distance
 from ..execution.ranks import gathered, rank
 from ..files import PathLike
+from ..outputs.declarations import CHART
 from ..outputs.destination import Destination
 from ..outputs.guard import check_outputs, inputs_named_by
 from ..outputs.scratch import scratch_folder
+from ..outputs.sets import folders_for, outputs_for
 from ..plans.plan import Plan, load_plan
 from ..plans.recipe import RecipeLike, load_recipe, recipe_files
 from ..progress import Tell, silent
 from ..targets import TARGETS
 from ..transforms import Instrument
-from ..tuning.goals import optional_goal
-from ..writers import FILE_FORMATS, file_format
-from .delivery import deliver
+from ..tuning.goals import goals_for
+from ..writers import FILE_FORMATS, FileFormat, file_format
+from ..writers.writer import Writer
+from .card import check_card
+from .delivery import Delivery
 from .job import Data, Job, Model, Settings
 from .outcome import Outcome
 from .steps import Request, plan_and_round
@@ -41,10 +45,12 @@ def quantize(
     example: Any = None,
     format: str | None = None,
     base: PathLike | None = None,
+    converter: PathLike | None = None,
+    card: PathLike | None = None,
     weight_bits: float | None = None,
     float_macs: float | None = None,
     max_kl: float | None = None,
-    size: int | str | None = None,
+    size: int | str | Sequence[int | str] | None = None,
     max_time: float | None = None,
     dynamic_axes: Mapping[str, Iterable[int]] | None = None,
     outputs: Sequence[str] | None = None,
@@ -60,40 +66,75 @@ def quantize(
     opaque: Sequence[Opaque] = (),
     instruments: Sequence[Instrument] = (),
     tell: Tell = silent,
-) -> Outcome:
+) -> Outcome | list[Outcome]:
     """Quantize a model, write it to `output`, and measure it. The model is left as it was.
 
     `model` is a module, or a name as the command line takes it. `data` is batches, or a path as `--data` takes it.
     With a `plan`, that plan is carried out. Otherwise one is made, or tuned if there is a goal, and kept beside the
     result. `tell` hears what was chosen, and why. `dynamic_axes` and `outputs` are those of `export_onnx`.
+    A list of sizes gives a list of outcomes, with `{size}` in `output` standing for each.
     """
-    goal = optional_goal(weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, size=size, max_time=max_time)
-    if plan is not None and (recipe is not None or goal):
+    are_several = isinstance(size, list | tuple)
+    sizes: list[Any] = list(size) if isinstance(size, list | tuple) else [] if size is None else [size]
+    goals = goals_for(sizes, weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, max_time=max_time)
+    if plan is not None and (recipe is not None or goals):
         raise QuantplanError("A plan has no need of a recipe or a goal. Give one or the other.")
     given = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
     wanted = None if recipe is None else load_recipe(recipe)
-    target = next((each.target for each in (given, wanted) if each), "any")
-    kind = file_format(format, output, target)
-    if format is None and kind.is_folder(output) and (suffix := FILE_FORMATS[TARGETS[target].file_format].suffix):
+    target, paths = next((each.target for each in (given, wanted) if each), "any"), outputs_for(output, sizes)
+    kind = file_format(format, paths[0], target)
+    if format is None and kind.is_folder(paths[0]) and (suffix := FILE_FORMATS[TARGETS[target].file_format].suffix):
         tell(f"Only quant.load reads this folder. For a file that {target} runs, end -o with {suffix}.")
-    options = kind.own_options(base=base, dynamic_axes=dynamic_axes, outputs=outputs)
+    options = kind.own_options(base=base, converter=converter, dynamic_axes=dynamic_axes, outputs=outputs)
     settings = Settings(data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell, normalize)
-    check_outputs([Path(output)], _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe))
-    destination = kind.destination(output)
-    kind.writer.check_setup(**options)
+    inputs = _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe)
 
-    with _workspace(destination) as workspace, Job(model, example, settings, workspace, kind.writer.streams) as job:
-        writer = kind.writer(Path(output), job.original, **options)
-        if side_files := writer.side_files:
-            side_files.leave_out(settings.data_path, output)
-            destination.claim_copies(side_files.paths)
-            for note in side_files.notes():
-                tell(note)
-        product = plan_and_round(job, writer, Request(kind, wanted, given, goal, instruments))
-        outcome = Outcome(Path(output), kind.name, product.plan, warnings=job.warnings)
+    with ExitStack() as stack:
+        stack.enter_context(folders_for(output, paths, card))
+        _check_paths(kind, paths, card, inputs)
+        destinations = [kind.destination(path, output) for path in paths]
+        kind.writer.check_setup(**options)
+        workshop = settings.workshop(stack.enter_context(_workspace(destinations)), goals)
+        foresee = kind.writer.foresight(workshop, **options)
+        job = stack.enter_context(Job(model, example, settings, workshop.folder, kind.writer.streams, foresee))
+        writer = stack.enter_context(kind.writer.opened(Path(output), job.original, workshop, **options))
+        _claim(destinations, writer, settings)
+
+        products = plan_and_round(job, writer, Request(kind, wanted, given, goals, instruments))
+        outcomes = [
+            Outcome(Path(path), kind.name, each.plan, warnings=[*job.warnings])
+            for path, each in zip(paths, products, strict=True)
+        ]
         if rank() == 0:
-            deliver(product, writer, destination, outcome, check=check, is_new_plan=plan is None, tell=tell)
-        return outcome
+            delivery = Delivery(writer, check, is_new_plan=plan is None, tell=tell)
+            for each in zip(products, destinations, outcomes, strict=True):
+                delivery.deliver(*each)
+            if card:
+                delivery.write_card(Path(card))
+    return outcomes if are_several else outcomes[0]
+
+
+def _check_paths(kind: FileFormat, paths: list[str], card: PathLike | None, inputs: dict[Path, str]) -> None:
+    check_outputs([Path(each) for each in (*paths, card) if each is not None], inputs)
+    for path in paths:
+        kind.writer.check_output(Path(path))
+    if card:
+        check_card(Path(card))
+
+
+def _claim(destinations: list[Destination], writer: Writer, settings: Settings) -> None:
+    """Refuses, before the long work, a file that is in the way of one which comes with the result."""
+    for destination in destinations:
+        destination.claim(writer.at(destination.path).companions)
+        if destination.takes_card:
+            destination.claim([CHART])
+    if side_files := writer.side_files:
+        for destination in destinations:
+            side_files.leave_out(settings.data_path, destination.path)
+        for destination in destinations:
+            destination.claim_copies(side_files.paths)
+        for note in side_files.notes():
+            settings.tell(note)
 
 
 def _input_paths(**arguments: object) -> dict[Path, str]:
@@ -103,14 +144,15 @@ def _input_paths(**arguments: object) -> dict[Path, str]:
 
 
 @contextmanager
-def _workspace(destination: Destination) -> Iterator[Path]:
-    """The first rank's is the destination's. If it is refused that, all ranks stop."""
+def _workspace(destinations: list[Destination]) -> Iterator[Path]:
+    """The first rank opens the destinations, and works in the first. If it is refused one, all ranks stop."""
     with ExitStack() as stack:
 
         def opened() -> Path:
             if rank():
                 return stack.enter_context(scratch_folder())
-            stack.enter_context(destination.opened())
-            return destination.workspace
+            for destination in destinations:
+                stack.enter_context(destination.opened())
+            return destinations[0].workspace
 
         yield gathered(opened)[rank()]

@@ -7,18 +7,19 @@ from analyzer import Facts
 from analyzer.capture.inputs import Arguments
 from analyzer.errors import listed
 
-from ..execution.division import Samples
+from ..execution.division import Samples, count
 from ..planning.fingerprint import check_made_for
 from ..plans.measured import Point
 from ..plans.name_patterns import named
 from ..plans.plan import Plan
 from ..plans.recipe import Recipe, Rule, load_recipe
 from ..progress import Tell
-from ..rounding.rounded import QuantizedModel
+from ..rounding.rounded import Rounded
 from ..rounding.side_by_side import SideBySide
 from ..rounding.streamed import StreamedModel
 from ..rounding.working_copy import WorkingCopy
 from ..runtime.preparation import check_plan
+from ..sources.data.hub_data import is_hub_name
 from ..transforms import Instrument
 from ..tuning.goals import Goal
 from ..tuning.search import LEAST_BATCHES, Tuned, Tuning
@@ -31,12 +32,12 @@ _MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
 
 
 class Request(NamedTuple):
-    """What the user has asked for: a plan to carry out, or else a recipe, a goal, both or neither."""
+    """What the user has asked for: a plan to carry out, or else a recipe, goals, both or neither."""
 
     kind: FileFormat
     recipe: Recipe | None
     plan: Plan | None
-    goal: Goal | None
+    goals: Sequence[Goal]
     instruments: Sequence[Instrument]
 
 
@@ -44,48 +45,81 @@ class Product(NamedTuple):
     """What is ready to be written, and how it is to be checked."""
 
     plan: Plan
-    model: QuantizedModel
+    rounded: Rounded
     streamed: StreamedModel
     trial: SideBySide
+    calibration: str  # the data that it was rounded on, in words that may be published
     trial_data: str  # in words
     unmeasured: Point | None  # what tuning has left for the check to fill in
-    warnings: list[str]
 
 
-def plan_and_round(job: Job, writer: Writer, request: Request) -> Product:
+def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
+    """One for each goal, or else the only one."""
     if request.plan:
         check_made_for(job.original.module, request.plan)
         writer.check(request.plan)
     job.read_data(writer)
-    copy = job.copy_model(tunes=request.goal is not None)
+    copy = job.copy_model(tunes=bool(request.goals))
     asked = request.plan or _recipe(request, copy.facts, job.tell)
     copy.transform(asked.transforms, request.instruments)
     writer.check_model(copy)
 
-    if request.goal and isinstance(asked, Recipe):
+    if request.goals and isinstance(asked, Recipe):
         _heed_unfed(job, writer, needs_data=True)  # the model was captured on a batch, so their towers never ran
-        tuning = Tuning(copy, asked, request.goal, writer)
+        tuning = Tuning(copy, asked, request.goals, writer)
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         fit, aside, trial_data = _final_division(job, samples, copy.example)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
-        tuned = tuning.run(streamed, samples, metric, job.cache, job.tell, check_follows=fit is samples.fit)
-        writer.check(tuned.plan)
+        results = tuning.run(streamed, samples, metric, job.cache, job.tell, check_follows=fit is samples.fit)
+        for tuned in results:
+            writer.check(tuned.plan)
     else:
-        tuned = Tuned(_plan_for_the_data(job, writer, copy, asked), None, 0)
-        check_plan(tuned.plan, copy.facts)
-        writer.check(tuned.plan)
-        samples = job.divide_data(copy, tuned.plan.in_need_of_data())
+        plan = _fitted(job, writer, _plan_for_the_data(job, writer, copy, asked), copy.facts, request.plan is not None)
+        samples = job.divide_data(copy, plan.in_need_of_data())
         fit, aside, trial_data = _final_division(job, samples, copy.example)
-        streamed, metric = job.stream(copy, tuned.plan, fit)
+        streamed, metric = job.stream(copy, plan, fit)
+        results = [Tuned(plan, None, 0)]
 
     is_unseen = fit is samples.fit
-    rounded = tuned.rounded if tuned.rounded and is_unseen else streamed.round(tuned.plan, fit)
-    if is_unseen and tuned.compared > 1:
-        trial_data += f", though tuning chose among {tuned.compared} plans by it"
-    model, trial = streamed.quantized(tuned.plan, rounded), SideBySide(streamed.blockwise, aside, metric)
-    point = tuned.plan.measured.tuned if request.goal and tuned.plan.measured else None
-    unmeasured = point if point and is_unseen and not point.ran else None
-    return Product(tuned.plan, model, streamed, trial, trial_data, unmeasured, rounded.warnings)
+    kept = [tuned.rounded if is_unseen else None for tuned in results]
+    fresh = iter(streamed.round([tuned.plan for tuned, each in zip(results, kept, strict=True) if not each], fit))
+    trial, products = SideBySide(streamed.blockwise, aside, metric), []
+    for (plan, _, compared), rounded in zip(results, kept, strict=True):
+        chosen = f", though tuning chose among {compared} plans by it" if is_unseen and compared > 1 else ""
+        point = plan.measured.tuned if request.goals and plan.measured else None
+        unmeasured = point if point and is_unseen and not point.ran else None
+        calibration = _described(job, fit if request.goals or plan.in_need_of_data() else [])
+        products.append(
+            Product(plan, rounded or next(fresh), streamed, trial, calibration, trial_data + chosen, unmeasured)
+        )
+    return products
+
+
+def _fitted(job: Job, writer: Writer, plan: Plan, facts: Facts, is_given: bool) -> Plan:
+    check_plan(plan, facts)
+    writer.check(plan)
+    fitted = writer.fitted(plan)
+    changed = [name for name, layer in plan.layers.items() if layer.stored_form != fitted.layers[name].stored_form]
+    if changed and is_given:
+        why = fitted.layers[changed[0]].why
+        job.warnings.append(f"The file cannot hold these layers as planned: {named(changed)}. Of the first: {why}.")
+    return fitted
+
+
+def _described(job: Job, batches: list[Arguments]) -> str:
+    """It names neither a file nor anything that the data holds."""
+    if not batches:
+        return "no data"
+    inputs = (dict(batch.named_tensors(job.source.model)) for batch in batches)
+    tokens = sum(
+        int(each.get("attention_mask", each["input_ids"] >= 0).sum()) for each in inputs if "input_ids" in each
+    )
+    amount = f"{count(batches):,} samples" + (f" ({tokens:,} tokens)" if tokens else "")
+    if job.settings.data is None:
+        return f"{amount} of text that the model wrote itself"
+    if (path := job.settings.data_path) and is_hub_name(path):
+        return f"{amount} of the data set {path}"
+    return f"{amount} of the publisher's own data, which is not included"
 
 
 def _plan_for_the_data(job: Job, writer: Writer, copy: WorkingCopy, asked: Plan | Recipe) -> Plan:
@@ -113,7 +147,7 @@ def _recipe(request: Request, facts: Facts, tell: Tell) -> Recipe:
         tell(f"Using the recipe {name}, as {why}. Choose another with -r.")
         return load_recipe(name)
     target = load_recipe(request.kind.recipe).target
-    if request.goal and target not in (Recipe().target, request.recipe.target):  # or the file could not hold the plan
+    if request.goals and target not in (Recipe().target, request.recipe.target):  # or the file could not hold the plan
         tell(f"Tuning for the target {target}, as the format is {request.kind.name}.")
         return request.recipe.model_copy(update={"target": target})
     return request.recipe

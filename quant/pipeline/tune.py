@@ -1,6 +1,7 @@
 """`tune`: the pipeline as far as the plan."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def tune(
     size: int | str | None = None,
     max_time: float | None = None,
     base: PathLike | None = None,
+    converter: PathLike | None = None,
     metric: str | Distance = "auto",
     cache: PathLike | bool = True,
     device: str | torch.device | None = None,
@@ -50,28 +52,34 @@ def tune(
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
     settings = Settings(calls, metric=metric, device=device, cache=cache, opaque=opaque)
-    return tuned_plan(model, wanted, goal, base, settings)
+    return tuned_plan(model, wanted, goal, settings, base=base, converter=converter)
 
 
 @reporting_memory()
-def tuned_plan(model: Model, recipe: Recipe, goal: Goal, base: PathLike | None, settings: Settings) -> Plan:
+def tuned_plan(model: Model, recipe: Recipe, goal: Goal, settings: Settings, **of_the_file: PathLike | None) -> Plan:
     """A size or a time is that of the file which the recipe's target loads."""
     kind = FILE_FORMATS[TARGETS[recipe.target].file_format]
-    options, needs_writer = kind.own_options(base=base), goal.kind in ("size", "max_time") or base is not None
+    options = kind.own_options(**of_the_file)
+    needs_writer = goal.kind in ("size", "max_time") or any(options.values())
     if needs_writer:
         kind.writer.check_setup(**options)
     lazy = goal.kind != "max_time"  # timing exports the whole model
-    with scratch_folder() as workspace, Job(model, None, settings, workspace, lazy) as job:
-        writer = kind.writer(Path(f"model{kind.suffix or ''}"), job.original, **options) if needs_writer else None
+    with ExitStack() as stack:
+        workshop, writer = settings.workshop(stack.enter_context(scratch_folder()), []), None
+        foresee = kind.writer.foresight(workshop, **options) if needs_writer else None
+        job = stack.enter_context(Job(model, None, settings, workshop.folder, lazy, foresee))
+        if needs_writer:
+            path = Path(f"model{kind.suffix or ''}")
+            writer = stack.enter_context(kind.writer.opened(path, job.original, workshop, **options))
         job.read_data(writer if goal.kind == "max_time" else None)
         copy = job.copy_model(tunes=True)
         copy.transform(recipe.transforms)
         if writer:
             writer.check_model(copy)
-        tuning = Tuning(copy, recipe, goal, writer)
+        tuning = Tuning(copy, recipe, [goal], writer)
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
-        plan = tuning.run(streamed, samples, metric, job.cache, job.tell).plan
+        plan = tuning.run(streamed, samples, metric, job.cache, job.tell)[0].plan
     if plan.measured and not plan.measured.tuned.ran:
         job.tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
     return plan

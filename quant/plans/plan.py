@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from math import inf
 from typing import Any, NamedTuple
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from analyzer import QuantplanError
 from analyzer.errors import suggest
@@ -49,6 +49,22 @@ class SavedWeight(NamedTuple):
     is_reshaped: bool = False
 
 
+class InBase(Schema):
+    """What is unusual about the way in which a GGUF file's base holds a weight."""
+
+    shared_tensor: str = ""  # it holds other layers too
+    column_order: list[int] = []  # of so many equal runs of columns. Blocks are formed in that order.
+    is_scaled: bool = False
+    is_mxfp4: bool = False  # already, so it is passed on as it is
+
+    @field_validator("column_order")
+    @classmethod
+    def _is_an_order(cls, order: list[int]) -> list[int]:
+        if sorted(order) != list(range(len(order))):
+            raise ValueError("each number from 0 up must be there once. Remove it, and it is found again")
+        return order
+
+
 class LayerPlan(Schema):
     """A skipped layer may keep its `weight` and `input`. They are not used."""
 
@@ -67,6 +83,7 @@ class LayerPlan(Schema):
     base: str = ""  # the torch.nn class that `module` derives from, or "Parameter" if the layer is no module
     saved_as: list[str] = []  # its names in a Hugging Face checkpoint, if they differ. `*` is an expert's number.
     saved_reshaped: bool = False  # the checkpoint holds the weight cut up, joined to others or reordered
+    in_base: InBase = InBase()
     size: Size = Field(default_factory=Size)
 
     @model_validator(mode="after")

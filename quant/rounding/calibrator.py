@@ -12,14 +12,15 @@ from torch import nn
 from analyzer.errors import listed
 from analyzer.passes.blocks import Block, uncut
 
+from ..calibration.observing import Balancing, balancing_of
 from ..execution.batches import Batches
 from ..execution.driver import Driver
-from ..execution.ranks import gathered, rank, ranks, share
+from ..execution.ranks import by_first_rank, gathered, rank, ranks, share
 from ..execution.weight_store import WeightStore
 from ..formats.tensor import QuantizedTensor, round_to_nearest
 from ..progress import track
 from ..runtime.nearest import Nearest
-from ..runtime.quantization import Quantization, quantization_of
+from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
 from ..runtime.quantizers import WeightQuantizer
 from .blockwise import Blockwise, smooth
 from .gathering import Gathering
@@ -73,7 +74,10 @@ def calibrate(
 
     def work(driver: Driver) -> Findings:
         rounded: dict[str, QuantizedTensor] = {}
-        findings = Calibrator(quantization, driver, rounded).run()
+        calibrator = Calibrator(quantization, driver)
+        calibrator.add_plan(rounded)
+        calibrator.run()
+        findings = calibrator.finish_plan()
         for quantizer, weight in stored.items():
             quantizer.adopt(rounded[weight.name], quantization.parameter_of(weight.parameter))
         return findings
@@ -91,72 +95,101 @@ def round_without_data(quantization: Quantization, store: WeightStore, rounded: 
             rounded[weight.name] = nearest.round(quantizer, store.read(weight.parameter))
 
 
-class Calibrator:
-    """A weight that `rounded` already has is not rounded again, so an interrupted run goes on where it stopped.
+class _Task(NamedTuple):
+    """One weight of one plan."""
 
+    name: str  # in a checkpoint
+    parameter: str
+    quantizer: WeightQuantizer
+    layer: PreparedLayer  # whose input tells how to round it
+    balancing: Balancing | None
+    nearest: Nearest
+    rounded: Filling
+    is_missing: bool  # there, for the first rank
+
+
+class Calibrator:
+    """One pass over the data serves any number of plans. Add each while the model is set to it, and finish it so.
+
+    A weight that is already there is not rounded again, so an interrupted run goes on where it stopped.
     Every block sees what the float blocks before it give. Feeding it the quantized ones measured no better.
     """
 
-    def __init__(self, quantization: Quantization, driver: Driver, rounded: Filling) -> None:
-        self._driver, self._rounded = driver, rounded
-        self._read, self._stored = driver.store.current, quantization.stored_weights()
-        self._names = quantization.stored_names
-        self._nearest = Nearest(quantization, self._read)
-
-        # A tied weight goes by its product, and waits for the last block that reads it.
-        self._layers = {each: max(weight.layers, key=width_of) for each, weight in self._stored.items()}
-        self._jobs: dict[Block, list[WeightQuantizer]] = defaultdict(list)
-        for quantizer, weight in self._stored.items():
-            names = [name for layer in weight.layers for name, each in layer.weights.items() if each is quantizer]
-            self._jobs[driver.last_reader(names)].append(quantizer)
-        missing = gathered(lambda: [each.name not in rounded for each in self._stored.values()])[0]
-        self._missing = {quantizer for quantizer, is_missing in zip(self._stored, missing, strict=True) if is_missing}
-
-        # Each rank sees all the data, but gathers statistics only for its own layers.
-        self._own = set(share(dict.fromkeys(map(source_of, self._layers.values()))))
-        wanted = {source_of(self._layers[each]) for each in self._missing if _wants_statistics(each)} & self._own
-        self._gathering = Gathering(quantization, driver, wanted)
+    def __init__(self, quantization: Quantization, driver: Driver) -> None:
+        self._quantization, self._driver, self._read = quantization, driver, driver.store.current
+        self._tasks: dict[Block, list[_Task]] = defaultdict(list)
+        self._wanted: set[str] = set()
+        self._gathering = Gathering(quantization, driver, self._wanted)
         self._observing = self._gathering.observing
 
-    def run(self) -> Findings:
+    def add_plan(self, rounded: Filling) -> None:
+        quantization, stored = self._quantization, self._quantization.stored_weights()
+        nearest = Nearest(quantization, self._read)
+        missing = by_first_rank(lambda: [each.name not in rounded for each in stored.values()])
+        for (quantizer, weight), is_missing in zip(stored.items(), missing, strict=True):
+            # A tied weight goes by its product, and waits for the last block that reads it.
+            layer = max(weight.layers, key=width_of)
+            names = [name for each in weight.layers for name, own in each.weights.items() if own is quantizer]
+            balancing = balancing_of(quantization, layer.balancer)
+            task = _Task(weight.name, weight.parameter, quantizer, layer, balancing, nearest, rounded, is_missing)
+            self._tasks[self._driver.last_reader(names)].append(task)
+        self._observing.heed_plan()
+
+    def run(self) -> None:
+        """Each rank sees all the data, but gathers statistics only for its own layers."""
+        tasks = [task for each in self._tasks.values() for task in each]
+        own = set(share(dict.fromkeys(source_of(task.layer) for task in tasks)))
+        due = (task for task in tasks if task.is_missing and _wants_statistics(task.quantizer))
+        self._wanted.update(own.intersection(source_of(task.layer) for task in due))
         with self._driver.through("Calibrating", passes=2) as blocks:
             for block in blocks:
-                for tensors in gathered(partial(self._calibrate, block)):
-                    for name, tensor in tensors.items():
-                        if name not in self._rounded:
-                            self._rounded[name] = tensor
-        self._observing.set_quantizers(self._read)
+                for tensors in gathered(partial(self._calibrate, block, own)):
+                    for index, tensor in tensors.items():
+                        if (task := self._tasks[block][index]).name not in task.rounded:
+                            task.rounded[task.name] = tensor
+
+    def finish_plan(self) -> Findings:
+        """Sets the input quantizers."""
         seen = self._observing
+        seen.set_quantizers(self._read)
         return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
-    def _calibrate(self, block: Block) -> dict[str, QuantizedTensor]:
-        """Rounds this rank's share of the block. Returns what the other ranks lack."""
-        jobs = self._jobs[block]
-        own = [each for each in jobs if each in self._missing and source_of(self._layers[each]) in self._own]
+    def _calibrate(self, block: Block, own_sources: set[str]) -> dict[int, QuantizedTensor]:
+        """Rounds this rank's share of the block. Returns what the other ranks lack, by its place among the tasks."""
         by_source = defaultdict(list)
-        for quantizer in own:
-            by_source[source_of(self._layers[quantizer])].append(quantizer)
-        due = {source: self._layers[quantizers[0]] for source, quantizers in by_source.items()}
-        for source, inputs in self._gathering.run(block, due):
-            for quantizer in by_source[source]:
-                self._rounded[self._names[quantizer]] = self._round(quantizer, inputs).to("cpu")
+        for task in self._tasks[block]:
+            if task.is_missing and source_of(task.layer) in own_sources:
+                by_source[source_of(task.layer)].append(task)
+        for source, inputs in self._gathering.run(block, {source: each[0].layer for source, each in by_source.items()}):
+            alike = defaultdict(list)
+            for task in by_source[source]:
+                alike[task.parameter, task.quantizer.spec, task.quantizer.layout, task.balancing].append(task)
+            for tasks in alike.values():
+                tensor = self._round(tasks[0], inputs).to("cpu")
+                for task in tasks:
+                    task.rounded[task.name] = tensor
+                del tensor
             del inputs  # before the next is made
         if ranks() == 1:
             return {}
-        from_before = [each for each in jobs if each not in self._missing and rank() == 0]
-        return {self._names[each]: self._rounded[self._names[each]] for each in (*own, *from_before)}
+        return {
+            index: task.rounded[task.name]
+            for index, task in enumerate(self._tasks[block])
+            if (source_of(task.layer) in own_sources if task.is_missing else rank() == 0)
+        }
 
-    def _round(self, quantizer: WeightQuantizer, inputs: Feedback | None) -> QuantizedTensor:
-        spec, layout = quantizer.spec, quantizer.layout
-        weight = self._read(self._stored[quantizer].parameter).to(self._driver.device)
-        balance = self._observing.balance(self._layers[quantizer].balancer, self._read)
+    def _round(self, task: _Task, inputs: Feedback | None) -> QuantizedTensor:
+        quantizer, spec, layout = task.quantizer, task.quantizer.spec, task.quantizer.layout
+        weight = self._read(task.parameter).to(self._driver.device)
+        balance = self._observing.balance(task.balancing, self._read)
         balance = None if balance is None else balance.to(weight.device)
         if not _wants_statistics(quantizer):
-            return self._nearest.round(quantizer, weight, balance)
+            return task.nearest.round(quantizer, weight, balance)
         if inputs is None:
-            scales = self._nearest.fit(quantizer, weight, balance, torch.ones(1, 1, device=weight.device))
+            scales = task.nearest.fit(quantizer, weight, balance, torch.ones(1, 1, device=weight.device))
             return round_to_nearest(weight, spec, layout, scales, balance)
-        scales = self._nearest.fit(quantizer, weight, balance, by_row(inputs.energy, layout.height))
+        inputs = inputs.for_layout(layout)
+        scales = task.nearest.fit(quantizer, weight, balance, by_row(inputs.energy, layout.height))
         return round_compensating(weight, spec, layout, scales, balance, inputs)
 
 

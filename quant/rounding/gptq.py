@@ -34,6 +34,11 @@ class Feedback:
     order: Tensor  # the columns, loudest first
     carry: Tensor  # [group, i, j]: the share of the i-th error that the j-th column takes on
 
+    def for_layout(self, layout: Layout) -> "Feedback":
+        """With the columns numbered as that has them."""
+        columns = layout.in_order(torch.arange(len(self.order), device=self.order.device)[None])[0]
+        return Feedback(self.energy[:, columns], self.pivots[:, columns], columns.argsort()[self.order], self.carry)
+
 
 def feedback(moments: Tensor, rows: int) -> Feedback:
     """From the mean of x xᵀ over so many input rows, which is used up."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
@@ -24,11 +23,13 @@ Step = Callable[[int, Arguments], object]  # runs one block on the batch at a po
 _ELEMENTS_AT_ONCE = 2**22
 
 
-@dataclass(frozen=True)
 class SideBySide:
-    blockwise: Blockwise
-    batches: Sequence[Arguments]
-    metric: MetricChoice
+    """It keeps what the float model feeds its last block, so a later version costs only that block again."""
+
+    def __init__(self, blockwise: Blockwise, batches: Sequence[Arguments], metric: MetricChoice) -> None:
+        self.blockwise, self.batches, self.metric = blockwise, batches, metric
+        self._float_blocks: Sequence[Block] = ()  # those that the float lane has been through
+        self._float_lane = Lane()
 
     def decoding(self, find_weight: Find, find_float: FindFloat = lambda name: None) -> Evaluation:
         """Against the model with these quantized weights, and these tensors in place of its others."""
@@ -57,7 +58,8 @@ class SideBySide:
 
     def _compare(self, steps: Callable[[Driver], Callable[[Block], Step]]) -> Evaluation:
         def work(driver: Driver) -> Evaluation:
-            lane, step_of = Lane(), steps(driver)
+            is_known = driver.is_proved and driver.blocks is self._float_blocks  # the proof needs a run in float
+            lane, step_of = self._float_lane if is_known else Lane(), steps(driver)
             with Comparison(self.metric) as comparison, driver.through("Comparing with the float model") as blocks:
                 for block in blocks:
                     in_float = partial(_run, driver, block, lane, Float(self.blockwise.quantization), {})
@@ -65,10 +67,12 @@ class SideBySide:
                     for numbered in driver.each_batch(block):
                         if block is driver.blocks[-1]:
                             comparison.add(partial(other, *numbered), partial(in_float, *numbered))
-                        else:
+                            continue
+                        if not is_known:
                             in_float(*numbered)
-                            other(*numbered)
+                        other(*numbered)
                     del other  # its weights go before the next block's come
+                self._float_blocks, self._float_lane = driver.blocks, lane
                 return comparison.result()
 
         return self.blockwise.drive(self.batches, work)

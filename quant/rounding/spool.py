@@ -50,7 +50,6 @@ class Spool:
     def finish(self, activations: Mapping[str, Tensor], warnings: list[str]) -> None:
         self._write(_FINISHED, activations, {"warnings": json.dumps(warnings)})
 
-    @property
     def is_finished(self) -> bool:
         return self._path(_FINISHED).is_file() and all(name in self for name in self._numbers)
 

@@ -1,7 +1,8 @@
 """A model under a plan, with only one block's weights in memory at a time."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from analyzer.capture.isolation import lacks_weights
 from analyzer.passes.blocks import find_blocks
 
 from ..execution.digests import data_digest, digest
+from ..execution.driver import Driver
 from ..execution.ranks import gathered
 from ..execution.weight_store import HollowStore, reader_of
 from ..plans.plan import Plan
@@ -83,19 +85,36 @@ class StreamedModel:
         settings = plan.target, plan.integer_ops, layers, products, plan.shared_inputs
         return digest([self.digest, data_digest(batches), repr(settings)])
 
-    def round(self, plan: Plan, batches: Sequence[Arguments]) -> Rounded:
-        """Goes on from what an interrupted run of the very same work has left. All ranks must call it."""
-        self.quantization.configure(plan)
-        spool = self._spool(self.key(plan, batches))
-        if not all(gathered(lambda: spool.is_finished)):
-            warnings = []
+    def round(self, plans: Sequence[Plan], batches: Sequence[Arguments]) -> list[Rounded]:
+        """In one pass over the data, and going on from what an interrupted run has left. All ranks must call it."""
+        keys = [self.key(plan, batches) for plan in plans]
+        self._clear_all_but(keys)
+        spools, calibrated = {}, []
+        for key, plan in dict(zip(keys, plans, strict=True)).items():
+            self.quantization.configure(plan)
+            spools[key] = spool = Spool(self._workspace / f"{_SPOOL}{key}", self.quantization)
+            if all(gathered(spool.is_finished)):
+                continue
             if batches and (plan.in_need_of_data() or self.quantization.stored_activations()):
-                found = self.blockwise.drive(batches, lambda driver: Calibrator(self.quantization, driver, spool).run())
-                warnings = found.warnings
+                calibrated.append((plan, spool))
             else:
                 round_without_data(self.quantization, self.store, spool)
+                spool.finish(dict(activation_tensors(self.quantization)), [])
+        if calibrated:
+            self.blockwise.drive(batches, partial(self._calibrate, calibrated))
+        return [Rounded(spools[key], *spools[key].findings()) for key in keys]
+
+    def _calibrate(self, plans: list[tuple[Plan, Spool]], driver: Driver) -> None:
+        self.quantization.configure(plans[0][0])
+        calibrator = Calibrator(self.quantization, driver)
+        for plan, spool in plans:
+            self.quantization.configure(plan)
+            calibrator.add_plan(spool)
+        calibrator.run()
+        for plan, spool in plans:
+            self.quantization.configure(plan)
+            warnings = calibrator.finish_plan().warnings
             spool.finish(dict(activation_tensors(self.quantization)), warnings)
-        return Rounded(spool, *spool.findings())
 
     def quantized(self, plan: Plan, rounded: Rounded) -> QuantizedModel:
         """The model as that plan has made it, until the next call."""
@@ -103,12 +122,12 @@ class StreamedModel:
         restore_activations(self.quantization, lambda name, like: rounded.activations[name].to(like.device, copy=True))
         return QuantizedModel(self.quantization, self.store, rounded.weights)
 
-    def _spool(self, key: str) -> Spool:
-        folder = self._workspace / f"{_SPOOL}{key}"
+    def _clear_all_but(self, keys: Collection[str]) -> None:
+        """Removes what a run with other settings has left."""
         if not self._has_rounded:
-            for other in set(self._workspace.glob(f"{_SPOOL}*")) - {folder}:  # of a run with other settings
+            own, left = {self._workspace / f"{_SPOOL}{key}" for key in keys}, set(self._workspace.glob(f"{_SPOOL}*"))
+            for other in left - own:
                 shutil.rmtree(other)
-            if folder.is_dir():
+            if left & own:
                 self._tell("Going on from an interrupted run.")
         self._has_rounded = True
-        return Spool(folder, self.quantization)

@@ -1,7 +1,7 @@
 """All of a prepared model's quantizers, by layer, and the plan that they follow."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import nan
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from analyzer import Facts, Opaque, QuantplanError
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import listed
 
+from ..formats.catalogue import GGML_FORMATS
 from ..formats.layout import Layout
 from ..plans.plan import UNBOUNDED, Bounds, LayerPlan, Plan
 from ..plans.specs import InputSpec, WeightSpec
@@ -164,7 +165,9 @@ class Quantization(nn.Module):
             layer.input.quantizer.balance = torch.full((layout.width,), nan, device=made.device)
         layer.weights = {}
         for name, layout in place.weights.items():
-            if weight:
+            if wanted and weight:
+                if weight.format in GGML_FORMATS and not layer.balancer:
+                    layout = replace(layout, runs=tuple(wanted.in_base.column_order))
                 _check_width(layer.name, weight, layout)
                 layer.weights[name] = made.weight(self._first_names[name], weight, layout, layer.balancer)
 
@@ -216,6 +219,8 @@ def _check_width(name: str, spec: WeightSpec, layout: Layout) -> None:
             f"{name} is {layout.width} wide, and {spec.format} needs a multiple of {spec.blocks.size}. "
             "Give it another format in the plan."
         )
+    if layout.runs and layout.width % len(layout.runs):
+        raise QuantplanError(f"The column_order of {name} does not fit its width of {layout.width}. Remove it.")
 
 
 def _writes_integers(layer: PreparedLayer) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import isclose
 
 from analyzer import QuantplanError
@@ -15,8 +15,28 @@ from .target import Target
 
 TYPES = (*GGML_FORMATS, "mxfp4")  # of two with one size, the better comes first
 
+# The time for each weight, as a multiple of Q4_0's: to read a prompt, and to generate. `benchmarks.gguf_kernels` has
+# measured them on a CPU with AVX2.
+KERNEL_TIMES = {
+    "q2_k": (0.79, 0.81),
+    "q3_k": (0.87, 1.11),
+    "iq4_xs": (0.86, 1.22),
+    "q4_k": (0.90, 1.00),
+    "iq4_nl": (1.00, 0.99),
+    "q4_0": (1.00, 1.00),
+    "q4_1": (2.08, 1.35),
+    "q5_k": (0.75, 1.35),
+    "q5_0": (1.66, 1.61),
+    "q5_1": (2.63, 1.62),
+    "q6_k": (0.86, 1.32),
+    "q8_0": (1.18, 1.56),
+    "mxfp4": (1.02, 1.04),
+    "float": (1.23, 2.55),
+}
+
 _SMALL_BLOCK, _LARGE_BLOCK = 32, 256
 _KINDS = ("linear", "experts", "embedding")
+_AS_IT_IS = WeightSpec(format="mxfp4")
 _PADDING = 0.01  # by which two vocabularies of one model may differ
 
 
@@ -34,13 +54,19 @@ class LlamaCpp(Target):
             return f"a GGUF file has no type for {layer.weight.number_type}"
         if layer.size.width % layer.weight.width_step:
             return f"{layer.weight.format} needs a width that is a multiple of {layer.weight.width_step}"
+        if layer.in_base.is_mxfp4 and layer.weight != _AS_IT_IS:
+            return "the model has it in MXFP4 already"
+        if layer.weight.format not in _types_for(layer):
+            return "the converter scales or reorders it, which mxfp4 cannot follow"
         return None
 
     def fused(self, plan: Plan) -> list[list[str]]:
         """A tied weight is stored once, and the experts of a block are stacked in one tensor for each projection."""
         groups = defaultdict(list)
         for name, layer in plan.layers.items():
-            if layer.tied_to:
+            if layer.in_base.shared_tensor:
+                groups[layer.in_base.shared_tensor].append(name)
+            elif layer.tied_to:
                 groups[min(name, *layer.tied_to)].append(name)
             elif layer.kind == "linear" and "expert" in layer.roles:
                 groups[re.sub(r"\d+(?=\.[^.]+$)", "*", name)].append(name)
@@ -48,9 +74,9 @@ class LlamaCpp(Target):
 
     def settle(self, layer: LayerPlan) -> LayerPlan:
         if reason := _out_of_reach(layer):
-            return _in_float(layer, reason)
+            return in_float(layer, reason)
         assert layer.weight
-        weight = _nearest(layer.weight, layer.size.width)
+        weight = _AS_IT_IS if layer.in_base.is_mxfp4 else _nearest(layer.weight, layer)
         reasons = [layer.why]
         if layer.input:
             reasons = ["weights only, as a GGUF file holds no quantizers for inputs"]
@@ -66,7 +92,15 @@ class LlamaCpp(Target):
             )
         super().settle_plan(plan)
         for name in _side_tables(plan):
-            plan.layers[name] = _in_float(plan.layers[name], "llama.cpp keeps tables of positions and types in float")
+            plan.layers[name] = in_float(plan.layers[name], "llama.cpp keeps tables of positions and types in float")
+        self.unite(plan)
+        why = "a GGUF file holds no quantizers for products"
+        for name, product in plan.matmuls.items():
+            if product.quantized:
+                plan.matmuls[name] = product.model_copy(update={"action": "skip", "why": why})
+
+    def unite(self, plan: Plan) -> None:
+        """Gives the layers in one tensor the finest of their settings."""
         for names in self.fused(plan):
             finest = max((plan.layers[name] for name in names), key=lambda layer: layer.bytes_per_weight)
             for name in names:
@@ -75,10 +109,6 @@ class LlamaCpp(Target):
                     plan.layers[name] = layer.model_copy(
                         update={"action": finest.action, "weight": finest.weight, "why": why}
                     )
-        why = "a GGUF file holds no quantizers for products"
-        for name, product in plan.matmuls.items():
-            if product.quantized:
-                plan.matmuls[name] = product.model_copy(update={"action": "skip", "why": why})
 
     def warnings(self, plan: Plan) -> list[str]:
         widths = {name: layer.size.width for name, layer in plan.layers.items() if layer.kind in _KINDS}
@@ -94,7 +124,16 @@ class LlamaCpp(Target):
 
     def weight_choices(self, layer: LayerPlan) -> Iterator[WeightSpec]:
         assert layer.weight
-        return iter(_fitting(layer.weight, layer.size.width))
+        return iter(_fitting(layer.weight, layer))
+
+    def time(self, layer: LayerPlan) -> float:
+        """Prompts and generation count alike. The head runs only on a prompt's last token."""
+        prompt, generation = KERNEL_TIMES[layer.weight.format if layer.quantized and layer.weight else "float"]
+        return layer.size.macs * (generation + (0 if "last" in layer.roles else prompt))
+
+    def input_block(self, layer: LayerPlan) -> int | None:
+        """On a CPU, the kernel of each type rounds the input in blocks as long as its own."""
+        return layer.weight.width_step if layer.quantized and layer.weight and layer.kind != "embedding" else None
 
 
 def _out_of_reach(layer: LayerPlan) -> str | None:
@@ -108,14 +147,19 @@ def _out_of_reach(layer: LayerPlan) -> str | None:
     return None
 
 
-def _fitting(wanted: WeightSpec, width: int) -> list[WeightSpec]:
-    choices = (WeightSpec(format=name, rounding=wanted.rounding) for name in TYPES)
-    return [choice for choice in choices if width % choice.width_step == 0]
+def _types_for(layer: LayerPlan) -> Iterable[str]:
+    """MXFP4's scales are powers of two, and its blocks follow the weight's own order."""
+    return GGML_FORMATS if layer.in_base.is_scaled or layer.in_base.column_order else TYPES
 
 
-def _nearest(wanted: WeightSpec, width: int) -> WeightSpec:
+def _fitting(wanted: WeightSpec, layer: LayerPlan) -> list[WeightSpec]:
+    choices = (WeightSpec(format=name, rounding=wanted.rounding) for name in _types_for(layer))
+    return [choice for choice in choices if layer.size.width % choice.width_step == 0]
+
+
+def _nearest(wanted: WeightSpec, layer: LayerPlan) -> WeightSpec:
     """The type that fits, has no fewer bits, and is closest in size. MXFP4 is coarse, so it is only had by name."""
-    choices = _fitting(wanted, width)
+    choices = _fitting(wanted, layer)
     if wanted in choices:
         return wanted
 
@@ -137,5 +181,5 @@ def _side_tables(plan: Plan) -> list[str]:
     ]
 
 
-def _in_float(layer: LayerPlan, why: str) -> LayerPlan:
+def in_float(layer: LayerPlan, why: str) -> LayerPlan:
     return layer.model_copy(update={"action": "skip", "weight": None, "input": None, "why": why})

@@ -45,6 +45,14 @@ class Target:
         """The quantized layers that make the model slower on it, apart from those that are pinned."""
         return []
 
+    def time(self, layer: LayerPlan) -> float:
+        """What its kernel takes for a layer, in any one unit. 0 where that is not known."""
+        return 0.0
+
+    def input_block(self, layer: LayerPlan) -> int | None:
+        """If its kernel rounds the layer's input to 8 bits unasked: how many numbers share a scale."""
+        return None
+
     def warnings(self, plan: Plan) -> list[str]:
         """What a user should know of this plan on this runtime, such as what it will not load."""
         return []

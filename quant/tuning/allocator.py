@@ -19,6 +19,7 @@ from .whole_runs import WholeRuns
 Choice = tuple[int, ...]  # an option for each unit
 
 _PRICE = 0.1  # an extra must save this share of a unit's average damage; going to float, this share of all damage
+TIME_PRICE = 1.0  # a plan that takes 1% longer on its target must have so many percent less damage
 _LEAST_PRICE = 1e-20
 _TRIES = 6  # to meet a ceiling on the damage, or on a file's size
 _CLOSE_ENOUGH = 0.8  # of the ceiling
@@ -48,6 +49,7 @@ class Allocator:
         self.base, self.options, self.goal, self._runs = base, options, goal, runs
         self._costs = [[goal.cost(unit, each.setting) for each in menu] for unit, menu in options.items()]
         self._damages = [[each.damage for each in menu] for menu in options.values()]
+        self._times = [[unit.time(each.setting) for each in menu] for unit, menu in options.items()]
 
     def chosen(self, choice: Choice) -> dict[Unit, Option]:
         return {unit: menu[index] for (unit, menu), index in zip(self.options.items(), choice, strict=True)}
@@ -56,10 +58,10 @@ class Allocator:
         return plan_with(self.base, {unit: option.setting for unit, option in self.chosen(choice).items()})
 
     def predicted(self, choice: Choice) -> float:
-        return sum(row[index] for row, index in zip(self._damages, choice, strict=True))
+        return _total(self._damages, choice)
 
     def choose(self) -> tuple[Trial, Trial | None]:
-        """The best plan, and the best uniform one within the same budget. The first is never the worse."""
+        """The best plan, and the best uniform one within the budget. The first is the worse only if it is faster."""
         return self._under_ceiling() if self.goal.kind == "max_kl" else self._within_budget()
 
     def curve(self) -> list[Choice]:
@@ -80,15 +82,20 @@ class Allocator:
         if self._runs.are_cheap:
             solved, others = self._run(best), [self._run(choice) for choice in rivals]
         else:
-            is_close = bool(rivals) and self.predicted(rivals[0]) < _CLEAR_LEAD * self.predicted(best)
+            is_close = bool(rivals) and self._with_time(rivals[0]) < _CLEAR_LEAD * self._with_time(best)
             can_wait = self._check_follows and not (is_close and rivals[0] != best)
             solved = self._run(best, only_if_known=self._runs.scores_were_kept or can_wait)
             is_due = is_close and solved.measured is not None
             others = [self._run(choice, only_if_known=not is_due) for choice in rivals[:1]]
         uniform = min(others, key=lambda trial: trial.damage, default=None)
-        if uniform and uniform.measured is not None and solved.measured is not None and uniform.damage < solved.damage:
-            return uniform, uniform
-        return solved, uniform
+        if uniform is None or uniform.measured is None or solved.measured is None:
+            return solved, uniform
+        is_better = self._with_time(uniform.choice, uniform.damage) < self._with_time(best, solved.damage)
+        return uniform if is_better and uniform.damage < solved.damage else solved, uniform
+
+    def _with_time(self, choice: Choice, damage: float | None = None) -> float:
+        """What is to be least: the damage, measured or else predicted, raised for the time that the plan takes."""
+        return (self.predicted(choice) if damage is None else damage) * (_total(self._times, choice) or 1) ** TIME_PRICE
 
     def _least_damage_that_fits(self) -> Choice:
         """A file's header depends on the plan in it, so the budget for the weights is found by turns."""
@@ -136,7 +143,7 @@ class Allocator:
         return Trial(choice, self.predicted(choice), measure(self.plan(choice)))
 
     def _cost(self, choice: Choice) -> int:
-        return sum(row[index] for row, index in zip(self._costs, choice, strict=True))
+        return int(_total(self._costs, choice))
 
     def _least_damage(self, budget: float) -> Choice:
         rough = tuple(along_hull(self._damages, self._costs, budget))
@@ -152,13 +159,17 @@ class Allocator:
     def _priced(self, choice: Choice) -> list[list[float]]:
         """Each option's damage, and a price for what the goal does not count but the user would pay for at run time."""
         total = abs(self.predicted(choice)) + _LEAST_PRICE
+        per_time = TIME_PRICE * total / (_total(self._times, choice) or 1)
 
         def price(unit: Unit, option: Option) -> float:
             if option.setting == FLOAT and not unit.skipped and self.goal.frees_widths:
                 return _PRICE * total
             return _PRICE * total / len(choice) * option.extras
 
-        return [[each.damage + price(unit, each) for each in menu] for unit, menu in self.options.items()]
+        return [
+            [each.damage + price(unit, each) + per_time * time for each, time in zip(menu, times, strict=True)]
+            for (unit, menu), times in zip(self.options.items(), self._times, strict=True)
+        ]
 
     def _uniform_families(self) -> Iterator[list[Choice]]:
         """With the recipe's skips and without: one width everywhere, or the recipe's, without GPTQ and with it."""
@@ -180,6 +191,10 @@ class Allocator:
             return wrong_action, inputs != "planned", *width, other_rounding, option.extras, size, option.damage
 
         return tuple(menu.index(min(menu, key=partial(distance, unit))) for unit, menu in self.options.items())
+
+
+def _total(table: Table, choice: Choice) -> float:
+    return sum(row[index] for row, index in zip(table, choice, strict=True))
 
 
 def _next_bound(aim: float, low: float, high: float) -> float:

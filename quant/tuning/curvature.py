@@ -54,13 +54,19 @@ class NoGradient(Exception):
 
 
 class Backward:
-    """Gathers the curvature of the wanted layers. The lane has every block's results."""
+    """Gathers the wanted layers' curvature, and hands on some of their inputs. The lane has every block's results."""
 
     def __init__(
-        self, quantization: Quantization, driver: Driver, lane: Lane, wanted: Collection[str], on_input: OnGradient
+        self,
+        quantization: Quantization,
+        driver: Driver,
+        lane: Lane,
+        wanted: Collection[str],
+        with_inputs: Collection[str],
+        on_input: OnGradient,
     ) -> None:
         self._quantization, self._driver, self._lane = quantization, driver, lane
-        self._wanted, self._on_input = wanted, on_input
+        self._wanted, self._with_inputs, self._on_input = wanted, with_inputs, on_input
         self._shelf = Shelf()  # open while `run` lasts
         self._waiting: dict[Tensor, Tensor] = {}  # the gradient of each kept result, until its block's turn
         self.curvatures: dict[tuple[str, str], Curvature] = {}  # by layer and parameter
@@ -69,7 +75,7 @@ class Backward:
         with self._shelf, self._driver.through("Taking gradients", backwards=True) as blocks:
             for block in blocks:
                 for position, batch in self._driver.each_batch(block):
-                    runner = _Recording(self._quantization, self._driver, self._wanted)
+                    runner = _Recording(self._quantization, self._driver, self._wanted, self._with_inputs)
                     self._differentiate(block, position, batch, runner, probe)
                     self._absorb(runner)
 
@@ -119,9 +125,11 @@ class Backward:
 class _Recording(Float):
     """Gives each wanted layer a weight and an input of its own, so that their gradients are that layer's alone."""
 
-    def __init__(self, quantization: Quantization, driver: Driver, wanted: Collection[str]) -> None:
+    def __init__(
+        self, quantization: Quantization, driver: Driver, wanted: Collection[str], with_inputs: Collection[str]
+    ) -> None:
         super().__init__(quantization)
-        self._driver, self._wanted = driver, wanted
+        self._driver, self._wanted, self._with_inputs = driver, wanted, with_inputs
         self.anchor = torch.zeros((), requires_grad=True)  # what is added to it has a gradient
         self.weights: dict[tuple[PreparedLayer, str], Tensor] = {}
         self.inputs: list[tuple[PreparedLayer, Tensor, Tensor, int]] = []  # filled in on the way back
@@ -132,7 +140,7 @@ class _Recording(Float):
         return self.weights.setdefault((layer, name), weight.detach().requires_grad_())
 
     def activation(self, tap: Tap, tensor: Tensor, channel_axis: int) -> Tensor:
-        if not (tap.quantizer and self._takes(tap.name) and tensor.numel()):
+        if not (tap.name in self._with_inputs and self._takes(tap.name) and tensor.numel()):
             return tensor
         own = tensor + self.anchor
         if own.requires_grad:

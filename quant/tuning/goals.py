@@ -1,6 +1,6 @@
 """The user's goal, as a budget on what the units spend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil, isfinite
 from numbers import Real
@@ -63,6 +63,12 @@ def read_goal(**given: float | str | None) -> Goal:
     if (goal := optional_goal(**given)) is None:
         raise QuantplanError(f"Give exactly one goal: {_FLAGS}.")
     return goal
+
+
+def goals_for(sizes: Sequence[float | str], **others: float | None) -> list[Goal]:
+    """One for each size. Without sizes, there is one at most."""
+    goals = [optional_goal(size=size, **others) for size in sizes] or [optional_goal(**others)]
+    return [goal for goal in goals if goal]
 
 
 def optional_goal(**given: float | str | None) -> Goal | None:

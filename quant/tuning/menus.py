@@ -7,7 +7,7 @@ from statistics import median
 
 from ..plans.specs import WeightSpec
 from ..targets.target import regrouped
-from .scores import LayerScores, input_key, weight_key
+from .scores import LayerScores, input_key, kernel_key, weight_key
 from .units import FLOAT, Setting, Unit
 
 USUAL_BITS = 4
@@ -110,6 +110,8 @@ def damages_of(menus: list[Menu], scores: Mapping[str, LayerScores]) -> list[dic
             rounding_noise = 4.0**-layer.weight.bits  # if no layer at all was measured so
             total += known.get(balanced, known.get(weight_key(layer.weight, 0.0), rounding_noise))
             total += known.get(input_key(layer.input), 0.0) if layer.input else 0.0
+            if block := menu.unit.target.input_block(layer):
+                total += known.get(kernel_key(block), 0.0)
         return total
 
     return [{setting: damage(menu, setting) for setting in menu.extras} for menu in menus]

@@ -17,7 +17,7 @@ FORMAT = "quantplan-scores/2"
 @dataclass(frozen=True)
 class LayerScores:
     reached: bool  # by the data
-    damages: dict[str, float]  # by `weight_key` and `input_key`. A setting's damage is the sum of its two.
+    damages: dict[str, float]  # by the keys below. A setting's damage is the sum of its weight's and its input's.
     needs_trial: bool = False  # its gradient does not tell, so its scores are, or are to be, scaled by trials
 
 
@@ -27,6 +27,10 @@ def weight_key(spec: WeightSpec, balance: float) -> str:
 
 def input_key(spec: InputSpec) -> str:
     return f"input {spec}, {spec.observer}, {spec.balance}"
+
+
+def kernel_key(block: int) -> str:
+    return f"input rounded by the kernel, in blocks of {block}"
 
 
 class Scores:

@@ -1,5 +1,6 @@
 """From a model, a little data and one goal to a measured plan."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -45,28 +46,31 @@ class Tuned(NamedTuple):
 
 
 class Tuning:
-    """Refuses at once a goal that no plan can meet. A size or a time is that of `writer`'s file."""
+    """Refuses at once a goal that no plan can meet. All are of one kind. A size or a time is of `writer`'s file."""
 
-    def __init__(self, model: WorkingCopy, recipe: Recipe, goal: Goal, writer: Writer | None = None) -> None:
-        if goal.kind == "max_time" and not (writer and writer.can_time):
+    def __init__(self, model: WorkingCopy, recipe: Recipe, goals: Sequence[Goal], writer: Writer | None = None) -> None:
+        kind = goals[0].kind
+        if kind == "max_time" and not (writer and writer.can_time):
             raise QuantplanError("--max-time is measured on ONNX Runtime. Use a recipe like onnx-cnn, and write ONNX.")
         self._writer, self._samples_in_example = writer, sample_count(model.example)
-        self._goal = goal = replace(goal, file_size=writer.size) if writer and goal.kind == "size" else goal
+        self._goals = [replace(goal, file_size=writer.size) if writer and kind == "size" else goal for goal in goals]
         self.structural, self.widest = model.plan(recipe), model.plan(opened(recipe))  # the latter skips nothing
         self.widest.warnings = list(model.facts.warnings)  # the others are about settings that will change
         if not self.widest.layers:
             raise QuantplanError("The model has no weighted layer, so there is nothing to tune.")
         if writer:
             writer.check(self.structural)
+            self.structural, self.widest = writer.fitted(self.structural), writer.fitted(self.widest)
         units = find_units(model.facts, self.structural, self.widest, recipe)
-        self.menus = [menu_for(unit, goal.frees_widths) for unit in units]
-        if goal.kind == "max_time":  # the recipe has left in float what is faster so
+        self.menus = [menu_for(unit, goals[0].frees_widths) for unit in units]
+        if kind == "max_time":  # the recipe has left in float what is faster so
             self.menus = [Menu(menu.unit, True, {}) if menu.unit.skipped else menu for menu in self.menus]
-        cheapest = {}
+        cheapest, cost = {}, goals[0].cost
         for menu in self.menus:
             settings = [option.setting for option in menu.options(dict.fromkeys(menu.extras, 0.0))]
-            cheapest[menu.unit] = min(settings, key=partial(goal.cost, menu.unit))
-        goal.check(sum(goal.cost(*each) for each in cheapest.items()), plan_with(self.widest, cheapest))
+            cheapest[menu.unit] = min(settings, key=partial(cost, menu.unit))
+        for goal in self._goals:
+            goal.check(sum(cost(*each) for each in cheapest.items()), plan_with(self.widest, cheapest))
 
     def run(
         self,
@@ -76,8 +80,11 @@ class Tuning:
         cache: Path | None,
         tell: Tell,
         check_follows: bool = False,
-    ) -> Tuned:
-        """`model` must be under the widest plan. `metric` learns how the outputs were read, and keeps to that."""
+    ) -> list[Tuned]:
+        """One for each goal.
+
+        `model` must be under the widest plan. `metric` learns how the outputs were read, and keeps to that.
+        """
         if not samples.aside:
             raise QuantplanError("Tuning needs at least two samples that differ, as it keeps some aside. Add data.")
         widest, menus = self.widest, self.menus
@@ -100,13 +107,17 @@ class Tuning:
             allocator = Allocator(widest, options, goal, runs, check_follows)
             return explained(allocator, *allocator.choose(), self.structural, menus, scores)
 
-        with runs.in_a_row():
-            if self._writer and self._goal.kind == "max_time":
-                plan = within_time(self._goal.value, widest, options, best_for, partial(runs.time, self._writer), tell)
+        def tuned_for(goal: Goal) -> Tuned:
+            runs.compared.clear()
+            if self._writer and goal.kind == "max_time":
+                plan = within_time(goal.value, widest, options, best_for, partial(runs.time, self._writer), tell)
             else:
-                plan = best_for(self._goal, check_follows)
-        plan.warnings += TARGETS[plan.target].warnings(plan)
-        return Tuned(plan, runs.rounded(plan), len(runs.compared))
+                plan = best_for(goal, check_follows)
+            plan.warnings += TARGETS[plan.target].warnings(plan)
+            return Tuned(plan, runs.rounded(plan), len(runs.compared))
+
+        with runs.in_a_row():
+            return list(map(tuned_for, self._goals))
 
 
 def for_scoring(fit: list[Arguments], macs_per_sample: float) -> tuple[list[Arguments], list[Arguments]]:

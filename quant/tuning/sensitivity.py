@@ -25,9 +25,9 @@ from ..runtime.quantization import PreparedLayer
 from ..runtime.quantizers import ActivationQuantizer
 from ..runtime.runners import running
 from .curvature import Backward, Curvature, NoGradient
-from .damage import WeightDamage, input_damage
+from .damage import WeightDamage, in_8_bit_blocks, input_damage
 from .menus import Menu
-from .scores import LayerScores, Scores, input_key, weight_key
+from .scores import LayerScores, Scores, input_key, kernel_key, weight_key
 from .trials import Trials
 
 _DISCRETE_ROLES = {"router", "rpn"}  # their results make choices, of which a gradient knows nothing
@@ -38,6 +38,11 @@ class _Wish(NamedTuple):
 
     weights: dict[tuple[WeightSpec, float], None]  # with the share that balancing moves into the weight
     inputs: dict[InputSpec, None]
+    blocks: dict[int, None]  # in which the target's kernels round the input
+
+    @property
+    def input_keys(self) -> list[str]:
+        return [*map(input_key, self.inputs), *map(kernel_key, self.blocks)]
 
 
 class Scorer:
@@ -46,7 +51,7 @@ class Scorer:
     def __init__(self, model: StreamedModel, menus: list[Menu], metric: MetricChoice, scores: Scores) -> None:
         self._model, self._menus, self._choose_metric, self._scores = model, menus, metric, scores
         self._quantization = model.quantization
-        self._wishes: dict[str, _Wish] = defaultdict(lambda: _Wish({}, {}))
+        self._wishes: dict[str, _Wish] = defaultdict(lambda: _Wish({}, {}, {}))
         for menu in menus:
             for setting in menu.settings:
                 for name, layer in menu.unit.planned(setting).items():
@@ -54,13 +59,15 @@ class Scorer:
                         self._wishes[name].weights[layer.weight, self._balance_share(name, layer.input)] = None
                     if layer.input:
                         self._wishes[name].inputs[layer.input] = None
+                    if block := menu.unit.target.input_block(layer):
+                        self._wishes[name].blocks[block] = None
         self._quantizers: dict[tuple[str, InputSpec], ActivationQuantizer] = {}
-        self._input_damage: dict[tuple[str, InputSpec], float] = defaultdict(float)
+        self._input_damage: dict[tuple[str, str], float] = defaultdict(float)  # by layer and key
 
     def missing(self) -> list[Menu]:
         def is_known(name: str) -> bool:
             known, wish = self._scores.layers.get(name), self._wishes[name]
-            keys = [*(weight_key(*each) for each in wish.weights), *map(input_key, wish.inputs)]
+            keys = [*(weight_key(*each) for each in wish.weights), *wish.input_keys]
             return not keys or (known is not None and (not known.reached or known.damages.keys() >= set(keys)))
 
         return [menu for menu in self._menus if not all(map(is_known, menu.unit.layers))]
@@ -104,7 +111,8 @@ class Scorer:
         if not metric.judges:
             return {}
         self._input_damage.clear()
-        backward = Backward(self._quantization, self._driver, lane, wanted, self._score_inputs)
+        with_inputs = {name for name in wanted if self._wishes[name].input_keys}
+        backward = Backward(self._quantization, self._driver, lane, wanted, with_inputs, self._score_inputs)
         try:
             backward.run(partial(metric.probe, generator=torch.Generator().manual_seed(0)))
         except NoGradient:
@@ -149,7 +157,7 @@ class Scorer:
         name, wish, is_blind = layer.name, self._wishes[layer.name], layer.name in self._blind
         if name not in self._observing.fired:
             return LayerScores(False, {}, is_blind)
-        damages = {input_key(spec): self._input_damage[name, spec] / self._probes for spec in wish.inputs}
+        damages = {key: self._input_damage[name, key] / self._probes for key in wish.input_keys}
         damages |= {weight_key(*each): 0.0 for each in wish.weights}
         for parameter, layout in layer.place.weights.items():
             curvature = self._curvatures.pop((name, parameter), None)
@@ -164,7 +172,10 @@ class Scorer:
     def _score_inputs(self, layer: PreparedLayer, data: Tensor, gradient: Tensor, channel_axis: int) -> None:
         for spec in self._wishes[layer.name].inputs:
             rounded = self._input_quantizer(layer, spec)(data, channel_axis)
-            self._input_damage[layer.name, spec] += input_damage(rounded, data, gradient, channel_axis)
+            self._input_damage[layer.name, input_key(spec)] += input_damage(rounded, data, gradient, channel_axis)
+        for block in self._wishes[layer.name].blocks:
+            rounded = in_8_bit_blocks(data, block, channel_axis)
+            self._input_damage[layer.name, kernel_key(block)] += input_damage(rounded, data, gradient, channel_axis)
 
     def _input_quantizer(self, layer: PreparedLayer, spec: InputSpec) -> ActivationQuantizer:
         if (key := (layer.input.point, spec)) not in self._quantizers:

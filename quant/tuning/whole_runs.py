@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ..evaluation import MetricChoice
 from ..execution.division import Samples
-from ..execution.ranks import gathered, rank
+from ..execution.ranks import by_first_rank
 from ..plans.plan import Plan
 from ..rounding.rounded import Rounded
 from ..rounding.side_by_side import SideBySide
@@ -22,7 +22,8 @@ class WholeRuns:
     def __init__(
         self, model: StreamedModel, samples: Samples, metric: MetricChoice, scores: Scores, are_cheap: bool
     ) -> None:
-        self._model, self._samples, self._metric, self._scores = model, samples, metric, scores
+        self._model, self._samples, self._scores = model, samples, scores
+        self._trial = SideBySide(model.blockwise, samples.aside, metric)
         self.are_cheap = are_cheap
         self.scores_were_kept = bool(scores.plans)  # and have been held against a whole run before
         self.compared: set[str] = set()  # the plans whose damage on the data kept aside has been looked at
@@ -50,15 +51,13 @@ class WholeRuns:
         self.compared.add(key := self._key(plan))
         if key not in self._scores.plans:
             model = self._model.quantized(plan, self._round(plan))
-            trial = SideBySide(self._model.blockwise, self._samples.aside, self._metric)
-            damages = gathered(lambda: trial.decoding(model.weight).damage if rank() == 0 else 0.0)
-            self._scores.add_plan(key, damages[0])
+            self._scores.add_plan(key, by_first_rank(lambda: self._trial.decoding(model.weight).damage))
         return self._scores.plans[key]
 
     def time(self, writer: Writer, plan: Plan) -> float:
         """On the writer's runtime, as a share of the float model's. All ranks must call it."""
         model = self._model.quantized(plan, self._round(plan))
-        return gathered(lambda: writer.time(model, self._samples.aside) if rank() == 0 else 0.0)[0]
+        return by_first_rank(lambda: writer.time(model, self._samples.aside))
 
     def rounded(self, plan: Plan) -> Rounded | None:
         """If it has been carried out."""
@@ -66,7 +65,7 @@ class WholeRuns:
 
     def _round(self, plan: Plan) -> Rounded:
         if (key := self._key(plan)) not in self._rounded:
-            self._rounded[key] = self._model.round(plan, self._samples.fit)
+            [self._rounded[key]] = self._model.round([plan], self._samples.fit)
         return self._rounded[key]
 
     def _key(self, plan: Plan) -> str:

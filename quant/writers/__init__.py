@@ -35,10 +35,11 @@ class FileFormat(NamedTuple):
         """A format that has both forms goes by the output's suffix."""
         return bool(self.folder_names) and Path(output).suffix.lower() != self.suffix
 
-    def destination(self, output: PathLike) -> Destination:
+    def destination(self, output: PathLike, pattern: PathLike | None = None) -> Destination:
+        """`pattern` is what the user wrote for it and for the other sizes."""
         if self.is_folder(output):
             return FolderDestination(output, (*self.folder_names, PLAN))
-        return FileDestination(output)
+        return FileDestination(output, pattern)
 
     def own_options(self, **options: object) -> dict[str, object]:
         """Those that its writer takes. Any other that is given is refused."""
@@ -70,7 +71,7 @@ FILE_FORMATS = {
             folder_names=("*model.onnx", "*model.onnx.data", *_CONFIGS),
             options=("dynamic_axes", "outputs"),
         ),
-        FileFormat("gguf", ".gguf.GgufWriter", "gguf", suffix=".gguf", options=("base",)),
+        FileFormat("gguf", ".gguf.GgufWriter", "gguf", suffix=".gguf", options=("base", "converter")),
         FileFormat(
             "compressed-tensors",
             ".compressed_tensors.CompressedTensorsWriter",

@@ -34,7 +34,7 @@ from ..sources.models.shards import Shards
 from ..sources.models.source import Source
 from . import file_format
 from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
-from .writer import DECODED, FileCheck, FloatModel, Writer
+from .writer import DECODED, FileCheck, FloatModel, Usage, Writer
 
 FORMAT = "quantplan-model/2"
 FIRST_FORMAT = "quantplan-model/1"  # the same tensors, with no checksum and no copy of the plan
@@ -44,8 +44,8 @@ _HEADER_BYTES = 200
 
 
 class CheckpointWriter(Writer):
-    def __init__(self, path: Path, original: FloatModel) -> None:
-        super().__init__(path, original)
+    @classmethod
+    def check_output(cls, path: Path) -> None:
         if _has_an_edited_plan(path):
             raise QuantplanError(f"Cannot write {path}: its {PLAN} was edited. Move that away, or choose another path.")
 
@@ -92,11 +92,16 @@ class CheckpointWriter(Writer):
 
         return FileCheck(trial.decoding(weight_of, lambda name: file.read(name) if name in in_float else None), DECODED)
 
+    def usage(self, files: Sequence[str]) -> list[Usage]:
+        load = f"quantized = quant.load({files[0]!r}, model, example)  # the float model, and an input for it"
+        return [Usage("quantplan", "python", f"import quant\n\n{load}")]
+
 
 def save(prepared: nn.Module, folder: PathLike) -> None:
     """Write the folder, or replace an earlier result in it. Other files there stay."""
     model, destination = QuantizedModel.of(prepared), file_format("quantplan", folder).destination(folder)
     module = model.quantization.model
+    CheckpointWriter.check_output(Path(folder))
     writer = CheckpointWriter(Path(folder), FloatModel(module, model.read, Source("", "user", module)))
     with destination.opened(), writing(folder):
         writer.write(model, destination.staged)

@@ -30,12 +30,19 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: Mapping[str, str],
         if with_checksum:
             sums.append(tensor_checksum(name, tensor))
     checksum = {CHECKSUM: file_checksum(sums, metadata)} if with_checksum else {}
-    header, starts = _header(outline, {**metadata, **checksum})
+    write_outlined(path, outline, tensors(), {**metadata, **checksum})
+
+
+def write_outlined(
+    path: Path, outline: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str]
+) -> None:
+    """For tensors whose shapes and types are known beforehand."""
+    header, starts = _header(outline, metadata)
     with open(path, "wb") as file:
         file.write(header)
-        for name, tensor in tensors():
+        for name, tensor in tensors:
             file.seek(len(header) + starts[name])
-            file.write(bytes_of(tensor))
+            file.write(bytes_of(tensor.to(outline[name].dtype)))
 
 
 def safetensors_size(outline: Mapping[str, Tensor], metadata: Mapping[str, str]) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from analyzer.errors import listed
 
 from ..files import PathLike
-from ..outputs.declarations import PLAN
+from ..outputs.declarations import CARD, CHART, PLAN
 from ..sources.models.repository import ADAPTER_CONFIG, Repository, read_json
 
 _MAX_BYTES = 256 * 2**20  # of a file, or of a subfolder. More is someone's data.
@@ -85,8 +85,7 @@ class SideFiles:
         sizes, fault = repository.listing()
         if fault:
             self._faults.append(f"Only the files of {repository.name} that were downloaded before are copied. {fault}")
-        if ADAPTER_CONFIG in sizes:
-            sizes.pop("README.md", None)  # peft's card says that it is an adapter, and where its base was kept
+        sizes = {name: size for name, size in sizes.items() if name not in (CARD, CHART)}  # they describe the source
         steps = repository.modules() if "modules.json" in sizes else []
         modules = [str(step.get("path")).partition("/")[0] for step in steps]
         largest = max((size for name, size in sizes.items() if _TENSORS.fullmatch(name)), default=0)

@@ -1,9 +1,12 @@
 """What a writer is given, and what it must do."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -12,6 +15,7 @@ from analyzer.capture.inputs import Arguments
 from ..evaluation import Evaluation
 from ..execution.weight_store import Read
 from ..plans.plan import Plan
+from ..progress import Tell
 from ..rounding.rounded import QuantizedModel
 from ..rounding.side_by_side import SideBySide
 from ..rounding.working_copy import WorkingCopy
@@ -28,6 +32,23 @@ class FloatModel:
     module: nn.Module  # for its names, shapes, ties and config. Its values are not to be read.
     read: Read  # one parameter or buffer, as it is stored
     source: Source  # for its other files, and the tensors that it does not load
+
+
+class Workshop(NamedTuple):
+    """What a writer has to work with, if it must prepare something."""
+
+    folder: Path  # it goes when the run ends
+    cache: Path | None
+    tell: Tell
+    sizes: Sequence[float]  # of the results, if the goal tells
+
+
+class Usage(NamedTuple):
+    """One way to run a result."""
+
+    runtime: str
+    language: str  # of the code
+    code: str
 
 
 @dataclass(frozen=True)
@@ -48,6 +69,7 @@ class Writer(ABC):
     streams = True  # it never needs the whole model in memory
     can_time = False
     side_files: SideFiles | None = None  # of a format that has a folder which other programs load
+    library: str | None = None  # the hub's name for what loads the result
 
     def __init__(self, path: Path, original: FloatModel) -> None:
         """Refuses at once a model that it cannot use. A format's own options follow, as keywords."""
@@ -57,11 +79,41 @@ class Writer(ABC):
     def check_setup(cls, **options: object) -> None:
         """Refuses what is wrong whatever the model, which is slow to load: a missing extra, or a bad option."""
 
+    @classmethod
+    def foresight(cls, workshop: Workshop, **options: Any) -> Callable[[Source], None] | None:
+        """What refuses a model before its weights are fetched, if the format can tell so early."""
+        return None
+
+    @classmethod
+    @contextmanager
+    def opened(cls, path: Path, original: FloatModel, workshop: Workshop, **options: Any) -> Iterator["Writer"]:
+        """A writer, with whatever it must prepare and remove again."""
+        yield cls(path, original, **options)
+
+    @classmethod  # noqa: B027
+    def check_output(cls, path: Path) -> None:
+        """Refuses to replace an earlier result that the user has worked on."""
+
+    def at(self, path: Path) -> "Writer":
+        """The same writer for one of several results."""
+        other = copy.copy(self)
+        other.path = path
+        return other
+
+    @property
+    def companions(self) -> Sequence[str]:
+        """Patterns for the files that it may write beside a single one."""
+        return ()
+
     def check_model(self, model: WorkingCopy) -> None:  # noqa: B027
         """Refuses what only the model's graph shows."""
 
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuses, before any calibration, what the format cannot hold."""
+
+    def fitted(self, plan: Plan) -> Plan:
+        """The plan as this very file can follow it, where that takes more than its target knows."""
+        return plan
 
     def check_unfed(self, inputs: Sequence[str]) -> None:  # noqa: B027
         """Refuses data without these inputs of the model, if the file would then lack them too."""
@@ -81,12 +133,20 @@ class Writer(ABC):
     def write(self, model: QuantizedModel, path: Path) -> list[str]:
         """Writes a file, or into an empty folder. Returns what the user should be told."""
 
+    def written_files(self, path: Path) -> list[Path]:
+        """What a user needs of what `write` has made at that path, with the one to open first."""
+        return [path]
+
     def written_size(self, path: Path) -> int:
         return path.stat().st_size
 
     @abstractmethod
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
         """Judges what is at `path`: on its runtime, or else from its own tensors. It takes no values from `model`."""
+
+    @abstractmethod
+    def usage(self, files: Sequence[str]) -> list[Usage]:
+        """How to run a result whose `written_files` have these names."""
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
         """If it `can_time`: the model's time on its runtime, as a share of the float model's."""

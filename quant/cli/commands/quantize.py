@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Option
@@ -21,7 +20,7 @@ def command(
     ] = None,
 ) -> Result | None:
     """Plan or tune, then write the quantized model and measure it. The exit status is 1 on a collapse."""
-    from ...tuning.goals import optional_goal
+    from ...tuning.goals import goals_for
 
-    optional_goal(**asdict(goal))
+    goals_for(goal.size or (), **goal.others())
     return run_quantize(model, data, out, run, recipe=load_recipe(recipe) if recipe else None, goal=goal)

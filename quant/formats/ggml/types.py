@@ -6,17 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fp4 import nibbles_of
+from ..fp4 import codes_of, nibbles_of
 from ..layout import bands
+from ..mxfp4 import mxfp4_values
 from ..number_format import Scales
 from .blocks import Block, SuperBlock
-from .stripes import Bits, in_order, in_runs, weave, whole
+from .stripes import Bits, in_order, in_runs, unweave, weave, whole
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL and IQ4_XS
 
 _SCALE, _MINIMUM = whole("scale"), whole("minimum")
 _NIBBLES = in_runs("codes", 0, 4, run=16, total=32)
 _FIFTH_BITS = in_order("codes", 4, 5)
+_MXFP4 = (whole("exponent"), *_NIBBLES)
 
 _FIRST, _LAST = slice(0, 4), slice(4, 8)
 _SIX_BIT_MULTIPLES = (
@@ -143,7 +145,13 @@ class IQ4_XS(NonLinear, SuperBlock):
 def mxfp4_blocks(codes: Tensor, scales: Scales) -> Tensor:
     """The format `mxfp4` in ggml's order of bytes."""
     fields = {"codes": nibbles_of(codes).view(-1, 32), "exponent": scales["exponent"].reshape(-1, 1)}
-    return weave((whole("exponent"), *_NIBBLES), fields).view(len(codes), -1)
+    return weave(_MXFP4, fields).view(len(codes), -1)
+
+
+def mxfp4_rows(blocks: Tensor) -> Tensor:
+    """The values that those bytes stand for."""
+    fields = unweave(_MXFP4, blocks.reshape(-1, 17), {"codes": 32, "exponent": 1})
+    return mxfp4_values(codes_of(fields["codes"]), fields["exponent"]).view(len(blocks), -1)
 
 
 @cache

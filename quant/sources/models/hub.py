@@ -17,6 +17,7 @@ from analyzer.errors import listed
 from .already_quantized import Decoded, coded_weights, is_coded, refuse
 from .checkpoints import read_weights
 from .lazy import LazyWeights, Unread
+from .mxfp4_experts import Unpacked
 from .repository import CONFIGS, NAMES, Repository, read_json
 from .saved_names import conversions
 from .shards import InMemory, SavedTensors, Shards
@@ -47,8 +48,9 @@ def with_weights(repository: Repository, lazy: bool = False, config: "PreTrained
         saved = _saved_tensors(repository, config)
         on_disk = isinstance(saved, Shards)
         quantization = vars(config).pop("quantization_config", None) or {}
+        unpacked = Unpacked(saved)
         try:
-            tensors: SavedTensors = _decoded(saved, repository, quantization)
+            tensors: SavedTensors = _decoded(unpacked, repository, quantization)
         except QuantplanError:
             if not (on_disk and _can_dequantize(quantization)):
                 raise
@@ -59,7 +61,7 @@ def with_weights(repository: Repository, lazy: bool = False, config: "PreTrained
         if lazy and on_disk and not has_more:
             model, report = _from_tensors(repository, config, {k: Unread(t) for k, t in tensors.outline.items()})
             read = LazyWeights(model, tensors).read
-        elif on_disk and not coded_weights(saved):
+        elif on_disk and not (coded_weights(saved) or unpacked.packed):
             model, report = _from_pretrained(repository.name, repository, config)
         else:
             model, report = _from_tensors(repository, config, {name: tensors.read(name) for name in tensors.outline})
@@ -71,9 +73,14 @@ def with_weights(repository: Repository, lazy: bool = False, config: "PreTrained
             # Old checkpoints hold a large causal mask for each block, which no loader reads.
             learned = (name for name in unused if tensors.outline[name].shape[:2] != (1, 1))
             source.unloaded = tensors.in_float(learned, model.dtype)
+            if isinstance(saved, Shards) and not tensors.scales and len(source.unloaded.outline) == len(unused):
+                source.weight_files = saved.files
         else:
             source.unloaded = InMemory({})
-    if coded_weights(saved) or quantization:
+        source.packed = {name: each for name, each in unpacked.packed.items() if name not in unused}
+    if unpacked.packed:  # it was trained so, and has no float original
+        source.notes.append(f"The experts of {repository.name} are MXFP4. Errors are measured from their values.")
+    elif coded_weights(saved) or quantization:
         source.warnings.append(
             f"{repository.name} is already quantized. Its weights were decoded, so errors are measured from those. "
             "The float model that it was made from will give a better result."

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,8 +46,12 @@ def load_model(
     allow_pickle: bool = False,
     revision: str | None = None,
     lazy: bool = False,
+    foresee: Callable[[Source], None] | None = None,
 ) -> Source:
-    """With `lazy`, the parameters of a transformers model stay on disk where they can. See `Source.read`."""
+    """With `lazy`, the parameters of a transformers model stay on disk where they can. See `Source.read`.
+
+    `foresee` is shown the model once: if it is from Hugging Face, before its weights are fetched.
+    """
     if no_weights and (pretrained or checkpoint):
         raise QuantplanError("--no-weights cannot go with --pretrained or --checkpoint. Drop one.")
     if revision and (":" in name or os.path.exists(name)):
@@ -69,7 +73,12 @@ def load_model(
         else:
             name = str(Path(name).parent) if os.path.isfile(name) else name
             weights: Weights = "none" if no_weights else "random" if checkpoint else "trained"
-            source = _hub(Repository(name, revision, trust_remote_code, allow_pickle), weights, lazy)
+            repository = Repository(name, revision, trust_remote_code, allow_pickle)
+            if foresee:
+                foresee(_hub(repository, "none", lazy))
+            source, foresee = _hub(repository, weights, lazy), None
+    if foresee:
+        foresee(source)
     if checkpoint:
         source.warnings += load_checkpoint(source.model, checkpoint, allow_pickle)
         source.weights, source.has_own_weights = "trained", True

@@ -36,6 +36,7 @@ def merge(source: Source, changes: Mapping[str, Change], shapes: Mapping[str, to
             for name in group:
                 set_tensor(model, name, hollow)
     _declare_ties(model)
+    source.weight_files, source.packed = (), {name: each for name, each in source.packed.items() if name not in changes}
     if not has_weights:
         return
     for name, _ in list(model.named_buffers(remove_duplicate=False)):

@@ -41,6 +41,13 @@ class SavedLayout:
         """Whether loading must stack, cut or reorder any tensor."""
         return any(conversion.converter for conversion in self.conversions.values())
 
+    def without_copies(self) -> dict[str, Conversion]:
+        """Each conversion once, under the first of its tensors' names. A tied weight is saved once."""
+        ties, state = getattr(self._model, "all_tied_weights_keys", {}), self._model.state_dict(keep_vars=True)
+        copies = {copy for copy, original in ties.items() if state.get(copy) is state.get(original)}
+        firsts = {next(iter(conversion.patterns)): conversion for conversion in self.conversions.values()}
+        return {name: conversion for name, conversion in firsts.items() if name not in copies}
+
     def weight(self, name: str) -> SavedWeight:
         """The modules that hold this weight in the checkpoint. Each expert's rows are cut evenly among them."""
         conversion = self.conversions[name]
@@ -53,10 +60,14 @@ class SavedLayout:
         is_cut = [type(operation).__name__ for operation in converter.operations] in _CUTS_OF_A_STACK
         return SavedWeight([self.renamed(each).removesuffix(".weight") for each in results], is_reshaped=not is_cut)
 
+    def as_published(self, conversion: Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """What a float checkpoint holds of some of the model's tensors, by saved name."""
+        return {self.renamed(name): tensor for name, tensor in conversion.apply(self._model, read).items()}
+
     def tensors(self, conversion: Conversion, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """What is saved of some of the model's tensors, by saved name."""
+        """The same for a quantized checkpoint."""
         if conversion.first_name not in self._unstacked:
-            return {self.renamed(name): tensor for name, tensor in conversion.apply(self._model, read).items()}
+            return self.as_published(conversion, read)
         names = self._projections(conversion.first_name)
         return {
             f"{name.replace('*', str(expert))}.weight": rows

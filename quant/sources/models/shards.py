@@ -44,9 +44,10 @@ class Shards:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.outline: dict[str, Tensor] = {}
+        self.files = tuple(paths)
         self._paths: dict[str, Path] = {}
         self._latest = lru_cache(maxsize=1)(_opened)  # opening one parses its whole header
-        for path in paths:
+        for path in self.files:
             with _opened(path) as shard:
                 for name in shard.offset_keys():
                     stored = shard.get_slice(name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -32,6 +33,8 @@ class Source:
     repositories: tuple[Repository, ...] = ()  # where its other files are: an adapter's first, and then its base's
     preprocessors: dict[object, Any] = field(default_factory=dict)  # those that have been loaded
     unloaded: SavedTensors | None = None  # what its checkpoint holds beside the model, if that is known
+    weight_files: tuple[Path, ...] = ()  # its checkpoint, if other programs read that as this very model
+    packed: dict[str, SavedTensors] = field(default_factory=dict)  # by parameter, the MXFP4 that it was decoded from
     has_own_weights: bool = False  # from --checkpoint, so the published preprocessing may not be theirs
     example_given: bool = False  # by the user, so its sizes win over those of the model's preprocessing
     example_is_ours: bool = False  # made from the config, so the data may have other inputs

@@ -1,7 +1,8 @@
 """Writes the folder, with one layer in memory at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from ...sources.models.shards import Shards
 from ...targets.vllm import Vllm
 from ..safetensors_file import safetensors_size, write_safetensors
 from ..side_files import SideFiles
-from ..writer import DECODED, FileCheck, FloatModel, Writer
+from ..writer import DECODED, FileCheck, FloatModel, Usage, Writer
 from .config import quantization_config, write_config
 from .limits import refuse_what_is_not_held
 from .tensors import decoded_input, decoded_rows, module_tensors, outline
@@ -50,6 +51,8 @@ class TensorSet:
 
 
 class CompressedTensorsWriter(Writer):
+    library = "transformers"
+
     def __init__(self, path: Path, original: FloatModel) -> None:
         super().__init__(path, original)
         if not is_from_transformers(original.module):
@@ -118,6 +121,12 @@ class CompressedTensorsWriter(Writer):
                 layer.input.quantizer = decoded_input(plan.layers[name], given, parts_of(self._modules(name)[0]))
         return FileCheck(trial.decoding(weight_of, float_of), DECODED)
 
+    def usage(self, files: Sequence[str]) -> list[Usage]:
+        name = type(self._model).__name__
+        name = name if type(self._model).__module__.startswith("transformers.") else "AutoModel"
+        load = f"from transformers import {name}\n\nmodel = {name}.from_pretrained({files[0]!r})"
+        return [Usage("vLLM", "sh", shlex.join(["vllm", "serve", files[0]])), Usage("transformers", "python", load)]
+
     def _loading(self, plan: Plan) -> TransformersLoading:
         embeds_or_scores = "modules.json" in self.side_files.paths or not self._model.can_generate()
         return TransformersLoading(self._model, plan, self._layout, embeds_or_scores).as_written()
@@ -144,15 +153,11 @@ class CompressedTensorsWriter(Writer):
 
     @cached_property
     def _in_float(self) -> dict[str, TensorSet]:
-        """The whole model, with each entry under the first of its tensors' names. A tied weight is there once."""
-        ties = getattr(self._model, "all_tied_weights_keys", {})
-        entries = {}
-        for name, conversion in self._layout.conversions.items():
-            is_copy = name in ties and self._state[name] is self._state.get(ties[name])
-            if not is_copy and name == next(iter(conversion.patterns)):
-                tensors = self._layout.tensors(conversion, lambda each: self._state[each].detach().to("meta"))
-                entries[name] = TensorSet(conversion, tensors)
-        return entries
+        """The whole model."""
+        return {
+            name: TensorSet(conversion, self._layout.tensors(conversion, lambda each: self._state[each].to("meta")))
+            for name, conversion in self._layout.without_copies().items()
+        }
 
     def _entries(self, plan: Plan) -> list[TensorSet]:
         entries = dict(self._in_float)

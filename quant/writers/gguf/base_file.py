@@ -1,8 +1,11 @@
 """The base: the model as llama.cpp's converter wrote it. Its tensors are read in bands of rows, and never kept."""
 
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from functools import cached_property
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +20,19 @@ from torch import Tensor
 from analyzer import QuantplanError
 from analyzer.errors import brief
 
-HOW_TO_MAKE_ONE = (
-    "Make one with llama.cpp's `python convert_hf_to_gguf.py MODEL_FOLDER --outtype f16 --outfile F16.gguf`"
-)
+from ...formats.ggml.types import mxfp4_rows
+
 FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 _PLAIN_TYPES = {*FLOAT_TYPES, Type.F64, Type.I8, Type.I16, Type.I32, Type.I64}
+_LEAST_WIDTH = 32  # that a block has, and at which signs tell rows apart
+_BLOCK = re.compile(r"(.*)blk\.([0-9]+)\.(.*)")
 _ELEMENTS_AT_ONCE = 2**21
 _LONGEST_ARRAY = 2**22  # several times the largest vocabulary
+
+
+class UnfitBase(QuantplanError):
+    """The message goes on from "The base", with what is wrong. The cure depends on who made it."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +53,20 @@ class BaseTensor:
         return prod(self.shape[:-1])
 
     @property
-    def is_matrix(self) -> bool:
-        """Or a stack of them."""
-        return len(self.shape) > 1 and self.type in FLOAT_TYPES and self.nbytes > 0
+    def has_values(self) -> bool:
+        return self.type in (*FLOAT_TYPES, Type.MXFP4) and self.nbytes > 0
 
     @property
     def is_weight(self) -> bool:
-        """By GGUF's naming. Other matrices, such as a state-space layer's decay, are worked out by the converter."""
-        return self.is_matrix and self.name.endswith(".weight") and "norm" not in self.name
+        """A matrix, or a stack of them, by GGUF's naming. The converter works out others, such as a layer's decay."""
+        is_matrix = self.has_values and len(self.shape) > 1 and self.width >= _LEAST_WIDTH
+        return is_matrix and self.name.endswith(".weight") and "norm" not in self.name
+
+    @property
+    def block(self) -> tuple[str, int] | None:
+        """The stack that it is in, such as an encoder's, and its number there."""
+        found = _BLOCK.fullmatch(self.name)
+        return (found[1], int(found[2])) if found else None
 
     def raw(self) -> NDArray[np.uint8]:
         return np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
@@ -65,6 +79,8 @@ class BaseTensor:
             raw = np.fromfile(self.path, np.uint8, count * row_bytes, offset=self.offset + start * row_bytes)
             if self.type in FLOAT_TYPES:
                 yield torch.from_numpy(raw).view(FLOAT_TYPES[self.type]).view(count, self.width)
+            elif self.type == Type.MXFP4:  # the package drops the sign of a zero, by which rows are found
+                yield mxfp4_rows(torch.from_numpy(raw).view(count, -1))
             else:
                 yield torch.from_numpy(gguf.dequantize(raw.reshape(count, row_bytes), self.type)).view(count, -1)
 
@@ -79,11 +95,29 @@ class BaseFile:
     tensors: list[BaseTensor]
     alignment: int
 
-    @property
+    @cached_property
     def precision(self) -> torch.dtype:
         """What the converter rounded the weights to. Tensors that llama.cpp needs in float32 were spared."""
         types = {tensor.type for tensor in self.tensors}
         return next((FLOAT_TYPES[each] for each in (Type.F16, Type.BF16) if each in types), torch.float32)
+
+    def in_block_order(self) -> list[BaseTensor]:
+        """What is in no block comes first, apart from the last norm and the head."""
+
+        def place(tensor: BaseTensor) -> float:
+            return tensor.block[1] if tensor.block else inf if tensor.name.startswith("output") else -1
+
+        return sorted(self.tensors, key=lambda tensor: (self.is_draft(tensor), place(tensor)))
+
+    def is_draft(self, tensor: BaseTensor) -> bool:
+        """Whether it is in a block that guesses further tokens (MTP). transformers does not load those."""
+        blocks, drafts = (self._count(key) for key in ("block_count", "nextn_predict_layers"))
+        return bool(drafts and tensor.block and tensor.block[1] >= blocks - drafts)
+
+    def _count(self, key: str) -> int:
+        architecture = self.metadata[gguf.Keys.General.ARCHITECTURE].value
+        found = self.metadata.get(f"{os.fsdecode(architecture)}.{key}")
+        return found.value if found and isinstance(found.value, int) else 0
 
 
 class _Reader(gguf.GGUFReader):
@@ -105,7 +139,7 @@ def check_is_gguf(path: Path) -> None:
     except OSError as error:
         raise QuantplanError(f"Cannot read the base {path}: {error.strerror}. Check the path.") from error
     if magic != b"GGUF":
-        raise QuantplanError(f"The base {path} is not a GGUF file. {HOW_TO_MAKE_ONE}.")
+        raise QuantplanError(f"The base {path} is not a GGUF file. Leave out --base, and one is made.")
 
 
 def read_base(path: Path) -> BaseFile:
@@ -114,7 +148,7 @@ def read_base(path: Path) -> BaseFile:
         reader = _Reader(path)
         metadata = {key: _value(field) for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        raise QuantplanError(f"The base {path} is damaged or cut short ({brief(error)}). {HOW_TO_MAKE_ONE}.") from error
+        raise UnfitBase(f"is damaged or cut short ({brief(error)})") from error
     base = BaseFile(path, metadata, _tensors(path, reader), int(reader.alignment))
     _check(base)
     return base
@@ -145,17 +179,12 @@ def _value(field: gguf.ReaderField) -> GGUFValue:
 def _check(base: BaseFile) -> None:
     parts = base.metadata.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
     if parts and parts.value not in (0, 1):
-        raise QuantplanError(f"The base {base.path} is one part of several. Join them with `llama-gguf-split --merge`.")
-    if packed := [tensor for tensor in base.tensors if tensor.type not in _PLAIN_TYPES]:
-        raise QuantplanError(
-            f"The base {base.path} is already quantized: {packed[0].name} is {packed[0].type.name}. "
-            f"It must be in F32, F16 or BF16. {HOW_TO_MAKE_ONE}."
-        )
-    if gguf.Keys.General.ARCHITECTURE not in base.metadata or not any(each.is_matrix for each in base.tensors):
-        raise QuantplanError(f"The base {base.path} holds no model. {HOW_TO_MAKE_ONE}.")
+        raise UnfitBase("is one part of several, which `llama-gguf-split --merge` joins")
+    if packed := [each for each in base.tensors if each.type not in (*_PLAIN_TYPES, Type.MXFP4)]:
+        raise UnfitBase(f"is already quantized: {packed[0].name} is {packed[0].type.name}, not F32, F16 or BF16")
+    architecture = base.metadata.get(gguf.Keys.General.ARCHITECTURE)
+    if not (architecture and isinstance(architecture.value, bytes) and any(each.has_values for each in base.tensors)):
+        raise UnfitBase("holds no model")
     for tensor in base.tensors:
-        if tensor.type in FLOAT_TYPES and tensor.nbytes and not all(band.isfinite().all() for band in tensor.bands()):
-            raise QuantplanError(
-                f"The base {base.path} is damaged: {tensor.name} holds NaN or infinity. "
-                f"{HOW_TO_MAKE_ONE}, or with bf16 if the weights are too large for f16."
-            )
+        if tensor.has_values and not all(band.isfinite().all() for band in tensor.bands()):
+            raise UnfitBase(f"is damaged, or its weights are too large for F16: {tensor.name} holds NaN or infinity")

@@ -15,7 +15,7 @@ from .runtime import CannotRun, can_judge, installed_version, on_llama_cpp
 
 _BASE_AT_FAULT = (
     "The file's tensors are sound, so more bits will not help: llama.cpp runs the base as another model than yours. "
-    "Make the base anew, from this model's folder and with a current converter."
+    "Leave out any --base, or give a current checkout of llama.cpp with --converter."
 )
 _INPUTS_AT_FAULT = (
     "The file's tensors are sound, but llama.cpp rounds each quantized layer's input to 8 bits, which this model "
@@ -42,7 +42,7 @@ def check_file(
             cause = "llama.cpp could not run it"
             doubts.append(
                 f"llama-cpp-python {version} cannot run the file ({error}). "
-                "Upgrade it if the model is newer, or else make the base anew."
+                "Upgrade it if the model is newer, or else give the --converter of its version."
             )
     evaluation, unseen = decoded()
     if unseen:

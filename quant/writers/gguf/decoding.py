@@ -1,7 +1,7 @@
 """Reads a GGUF file's tensors back into the model's, by the way that matching found between them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +20,13 @@ class FileTensors:
 
     def __init__(
         self,
-        path: Path,
+        parts: Iterable[Path],
         matrices: Mapping[str, list[Piece]],
         vectors: Mapping[str, list[VectorPiece]],
         model: FloatModel,
     ) -> None:
-        tensors, self._model = tensors_in_file(path), model
+        tensors = {name: tensor for path in parts for name, tensor in tensors_in_file(path).items()}
+        self._model = model
         self._state = model.module.state_dict(keep_vars=True)
         self._matrices: dict[Tensor, list[tuple[BaseTensor, Piece]]] = defaultdict(list)
         self._vectors: dict[Tensor, list[tuple[BaseTensor, VectorPiece]]] = defaultdict(list)
@@ -72,6 +73,7 @@ def _filled(rows: Tensor, tensor: BaseTensor, piece: Piece) -> Tensor:
     start = 0
     for band in tensor.bands():
         is_here = (start <= piece.places) & (piece.places < start + len(band))
-        rows[piece.rows[is_here]] = band[piece.places[is_here] - start].float()
+        factors = torch.from_numpy(piece.factors[is_here, None])
+        rows[piece.rows[is_here]] = band[piece.places[is_here] - start].float() / factors
         start += len(band)
     return rows

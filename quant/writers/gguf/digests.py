@@ -1,4 +1,4 @@
-"""What is kept of a matrix to recognise it later: one number for each row, and a count of its negative weights."""
+"""What is kept of a matrix to recognise its rows later, though they were scaled or rounded another way."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -10,26 +10,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Keys = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
-_FACTOR_BITS = 18  # a row's sum of products is then exact in float64, in whatever order it is added up
+_FACTOR_BITS = 26  # a row's sum of them is exact in float64, in whatever order it is added up
 _MIXER = 0x2545F4914F6CDD1D
+_PROJECTIONS = 3
+# Shares of a row's length: by which sums of the same numbers differ, and by which two roundings to 16 bits do.
+_EXACT, _ROUNDED = 1e-5, 0.01
+_LEAST_HALF = 2.0**-24
+_MOST_FACTORS = 8
 
 
 class Digest(NamedTuple):
-    keys: Keys  # equal for rows that are equal
-    negatives: int  # no reordering or positive scale changes it, and almost any training does
+    keys: Keys  # of each row's signs, which no positive scale and no rounding changes
+    marks: Floats  # each row's length, and then a few random projections of it
+    negatives: int  # no reordering changes it either, and almost any training does
 
 
 def digest(bands: Iterable[Tensor], precision: torch.dtype) -> Digest:
     """Of rows as they are after rounding to `precision`."""
-    keys, negatives = [], 0
+    keys, marks, negatives = [], [], 0
     for band in bands:
-        rounded = band.to("cpu", precision).contiguous()
-        halves = rounded.view(torch.int16)
-        first, second = (halves.double() @ _factors(halves.shape[1])).long().T
-        keys.append(first * _MIXER + second + halves.shape[1])
-        negatives += int(rounded.signbit().count_nonzero())
-    return Digest(torch.cat(keys).numpy(), negatives)
+        rows = band.to("cpu", precision).double()
+        signs, (factors, directions) = rows.signbit(), _constants(rows.shape[1])
+        first, second = (signs.double() @ factors).long().T
+        keys.append(first * _MIXER + second + rows.shape[1])
+        marks.append(torch.cat([rows.norm(dim=1, keepdim=True), rows @ directions], 1).float())
+        negatives += int(signs.count_nonzero())
+    return Digest(torch.cat(keys).numpy(), torch.cat(marks).numpy(), negatives)
 
 
 def pair(wanted: Keys, offered: Keys) -> NDArray[np.intp]:
@@ -45,6 +53,33 @@ def pair(wanted: Keys, offered: Keys) -> NDArray[np.intp]:
     return np.where((places < len(order)) & (offered[found] == wanted), found, -1)
 
 
+def factors_between(own: Floats, found: Floats, width: int) -> Floats:
+    """From pairs of marks: what each row was multiplied by, or NaN if it is another row.
+
+    A converter has a few factors for a matrix, each for many rows. Where most rows are equal to the bit, all must be.
+    """
+    factors = np.where((own[:, 0] == 0) & (found[:, 0] == 0), 1, np.nan).astype(np.float32)
+    is_untried = own[:, 0] > 0
+    ratios = found[:, 0] / np.where(is_untried, own[:, 0], 1)
+    for _ in range(_MOST_FACTORS):
+        if not is_untried.any():
+            break
+        middle = np.quantile(ratios[is_untried], 0.5, method="lower")
+        is_near = is_untried & (abs(ratios - middle) <= _ROUNDED * middle)
+        factor = float(np.median(ratios[is_near]))
+        factor = 1.0 if abs(factor - 1) < _ROUNDED / 5 else factor
+        underflow = 2 * _LEAST_HALF * width**0.5 * max(factor, 1)
+        gaps = np.linalg.norm(found - factor * own, axis=1) / own.shape[1] ** 0.5
+        is_exact = factor == 1 and np.median(gaps[is_near] - _EXACT * found[is_near, 0]) <= 0
+        fits = np.isnan(factors) & (gaps <= (_EXACT if is_exact else _ROUNDED) * found[:, 0] + underflow)
+        if factor == 1 or (factor > 0 and fits.sum() > 1):
+            factors[fits] = factor
+        is_untried &= ~(is_near | fits)
+    return factors
+
+
 @cache
-def _factors(width: int) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(width).integers(1, 2**_FACTOR_BITS, (width, 2))).double()
+def _constants(width: int) -> tuple[Tensor, Tensor]:
+    random = np.random.default_rng(width)
+    factors, directions = random.integers(1, 2**_FACTOR_BITS, (width, 2)), random.normal(size=(width, _PROJECTIONS))
+    return torch.from_numpy(factors).double(), torch.from_numpy(directions)

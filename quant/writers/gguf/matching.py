@@ -1,28 +1,27 @@
 """Finds where each row of the base's matrices lies in the model, by its values.
 
-The converter renames, permutes, transposes, splits and stacks tensors, but an output channel nearly always stays one
-row. ggml quantizes row by row, so each row's blocks can simply be moved to where the base has that row.
+The converter renames, permutes, transposes, splits, stacks and scales tensors, but an output channel nearly always
+stays one row. ggml quantizes row by row, so each row's blocks can simply be moved to where the base has that row.
 """
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from math import inf, prod
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-
-from analyzer import QuantplanError
-from analyzer.errors import listed
+from torch import Tensor
 
 from ...formats.layout import Layout, bands
 from ..writer import FloatModel
-from .base_file import HOW_TO_MAKE_ONE, BaseFile, BaseTensor
-from .digests import Digest, Keys, digest, pair
+from .base_file import BaseFile, BaseTensor
+from .digests import Digest, Floats, Keys, digest, factors_between, pair
 
 Rows = NDArray[np.intp]
 
 _MOST = 0.5  # fewer equal rows than this share are a coincidence, such as rows of zeros
+_ROWS_THAT_TELL_COLUMNS_APART = 512
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,18 @@ class Piece:
     layout: Layout  # how the parameter must be seen for them to be its rows
     rows: Rows  # in the parameter
     places: Rows  # in the base tensor
+    factors: Floats  # by which the converter has multiplied each row
+    is_copy: bool  # an earlier tensor of the base has these rows too
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool((self.factors != 1).any())
+
+
+class Matrices(NamedTuple):
+    pieces: dict[str, list[Piece]]  # of each of the base's matrices; none for one that was not found
+    changed: list[str]  # those that the model has with other values
+    spare: int  # how many of the model's weights are in rows that the base lacks
 
 
 @dataclass(eq=False)
@@ -70,29 +81,33 @@ class _Index:
         return [self.sources[index] for index in np.argsort(-counts, kind="stable") if counts[index]]
 
 
-def match(base: BaseFile, model: FloatModel) -> dict[str, list[Piece]]:
-    """The pieces of each of the base's matrices; none for one that was not found. Refuses another model's base."""
-    matrices = sorted((tensor for tensor in base.tensors if tensor.is_matrix), key=in_block_order)
+def match(base: BaseFile, model: FloatModel) -> Matrices:
+    matrices = [tensor for tensor in base.in_block_order() if tensor.is_weight]
     sources = list(_sources(model, base, {tensor.width for tensor in matrices}))
-    index = _Index(sources)
-    digests = {tensor.name: digest(tensor.bands(), base.precision) for tensor in matrices}
-    pieces = {name: _take(found.keys, index) for name, found in digests.items()}
+    index, pieces, changed = _Index(sources), {}, []
+    digests = {tensor: digest(tensor.bands(), base.precision) for tensor in matrices}
+    for tensor, found in digests.items():
+        pieces[tensor.name] = _take(found, index) or _take_reordered(tensor, found, sources, model, base.precision)
 
-    sizes = {tensor.name: prod(tensor.shape) for tensor in matrices}
-    if sum(size for name, size in sizes.items() if pieces[name]) < _MOST * sum(sizes.values()):
-        raise another_model(base, "most of its weights are not this model's")
-    used = {piece.parameter for found in pieces.values() for piece in found}
-    unused = [source for source in sources if source.parameter not in used]
-    leftovers = {(source.parameter, source.layout) for source in sources if source.is_free.any()}
-    changed = [
-        tensor.name
-        for tensor in matrices
-        if _has_changed_rows(tensor, pieces[tensor.name], leftovers)
-        or (not pieces[tensor.name] and _was_trained(tensor, digests[tensor.name], unused))
-    ]
-    if changed:
-        raise another_model(base, f"the weights differ in {listed(changed, 3)}")
-    return pieces
+    used = {(piece.parameter, piece.layout.summed_axes) for found in pieces.values() for piece in found}
+    placed = {parameter for parameter, _ in used}
+    unused = [source for source in sources if source.parameter not in placed]
+    leftovers = {
+        source.parameter: int(source.is_free.sum()) * source.layout.width
+        for source in sources
+        if source.is_free.any() and (source.parameter, source.layout.summed_axes) in used
+    }
+    for tensor, found in digests.items():
+        if own := pieces[tensor.name]:  # rows that only the base has are padding, unless the model has some left too
+            is_whole = sum(len(piece.rows) for piece in own) == tensor.height
+            is_changed = not is_whole and any(piece.parameter in leftovers for piece in own)
+        else:
+            alike = _alike(tensor, unused)
+            is_changed = bool(alike) and all(each.digest.negatives != found.negatives for each in alike)
+        if is_changed and not base.is_draft(tensor):
+            changed.append(tensor.name)
+    leftovers |= {source.parameter: source.layout.height * source.layout.width for source in unused}
+    return Matrices(pieces, changed, sum(leftovers.values()))
 
 
 def _sources(model: FloatModel, base: BaseFile, widths: set[int]) -> Iterator[_Source]:
@@ -103,52 +118,60 @@ def _sources(model: FloatModel, base: BaseFile, widths: set[int]) -> Iterator[_S
         layouts = [Layout(shape, (axis,)) for axis in (len(shape) - 1, len(shape) - 2) if shape[axis] in widths]
         weight = model.read(name).detach() if layouts else parameter
         for layout in layouts:
-            rows = layout.rows(weight)
-            yield _Source(name, layout, digest((rows[band] for band in bands(rows)), base.precision))
+            yield _Source(name, layout, _digest_of(layout.rows(weight), base.precision))
 
 
-def _take(keys: Keys, index: _Index) -> list[Piece]:
+def _digest_of(rows: Tensor, precision: torch.dtype) -> Digest:
+    return digest((rows[band] for band in bands(rows)), precision)
+
+
+def _take(wanted: Digest, index: _Index) -> list[Piece]:
     """Rows that are still free go first, so that twin layers pair in order. A copy, as of a tied head, takes any."""
-    holders = index.holders(keys)
-    for only_free in (True, False):
-        taken, missing = [], np.arange(len(keys))
+    holders = index.holders(wanted.keys)
+    for is_copy in (False, True):
+        taken, missing = [], np.arange(len(wanted.keys))
         for source in holders:
-            offered = np.flatnonzero(source.is_free | (not only_free))
-            found = pair(keys[missing], source.digest.keys[offered])
-            if (found >= 0).any():
-                taken.append((source, offered[found[found >= 0]], missing[found >= 0]))
-                missing = missing[found < 0]
+            offered = np.flatnonzero(source.is_free | is_copy)
+            found = pair(wanted.keys[missing], source.digest.keys[offered])
+            rows, places = offered[found[found >= 0]], missing[found >= 0]
+            factors = factors_between(source.digest.marks[rows], wanted.marks[places], source.layout.width)
+            if (fits := ~np.isnan(factors)).any():
+                piece = Piece(source.parameter, source.layout, rows[fits], places[fits], factors[fits], is_copy)
+                taken.append((source, piece))
+                missing = np.setdiff1d(missing, piece.places, assume_unique=True)
             if not len(missing):
                 break
-        if len(missing) < _MOST * len(keys):
-            for source, rows, _ in taken:
-                source.is_free[rows] = False
-            return [Piece(source.parameter, source.layout, rows, places) for source, rows, places in taken]
+        if len(missing) < _MOST * len(wanted.keys):
+            for source, piece in taken:
+                source.is_free[piece.rows] = False
+            return [piece for _, piece in taken]
     return []
 
 
-def _has_changed_rows(tensor: BaseTensor, pieces: list[Piece], leftovers: set[tuple[str, Layout]]) -> bool:
-    """Rows that only the base has are padding, unless the model has rows left over too."""
-    is_whole = sum(len(piece.rows) for piece in pieces) == tensor.height
-    return not is_whole and any((piece.parameter, piece.layout) in leftovers for piece in pieces)
+def _take_reordered(
+    tensor: BaseTensor, wanted: Digest, sources: list[_Source], model: FloatModel, precision: torch.dtype
+) -> list[Piece]:
+    """Of a matrix that has the rows of a parameter in their order, but its columns in another."""
+    for source in _alike(tensor, sources):
+        if source.is_free.all() and source.digest.negatives == wanted.negatives:
+            weight, theirs = model.read(source.parameter).detach(), next(tensor.bands())[:_ROWS_THAT_TELL_COLUMNS_APART]
+            ours = source.layout.rows(weight)[: len(theirs)]
+            columns = pair(_digest_of(theirs.T, precision).keys, _digest_of(ours.T, precision).keys)
+            if (columns >= 0).all():
+                layout = replace(source.layout, runs=_in_runs(columns))
+                reordered = _Source(source.parameter, layout, _digest_of(layout.rows(weight), precision))
+                if pieces := _take(wanted, _Index([reordered])):
+                    source.is_free = reordered.is_free
+                    return pieces
+    return []
 
 
-def _was_trained(tensor: BaseTensor, found: Digest, unused: list[_Source]) -> bool:
-    """Whether a matrix that was not found has counterparts of its shape, but is no scaled or reordered copy of one."""
-    if not tensor.is_weight:
-        return False
-    alike = [each for each in unused if (each.layout.height, each.layout.width) == (tensor.height, tensor.width)]
-    return bool(alike) and all(each.digest.negatives != found.negatives for each in alike)
+def _in_runs(columns: Rows) -> tuple[int, ...]:
+    """The same order, told by the longest equal runs of neighbours."""
+    starts = np.flatnonzero(np.diff(columns, prepend=-2) != 1)
+    length = np.gcd.reduce([*starts, *columns[starts], len(columns)])
+    return tuple((columns[::length] // length).tolist()) if length < len(columns) else ()
 
 
-def in_block_order(tensor: BaseTensor) -> list[float]:
-    """What is in no block comes first, apart from the last norm."""
-    numbers = [float(number) for number in re.findall("[0-9]+", tensor.name)]
-    return [inf] if tensor.name.startswith("output_norm") else numbers
-
-
-def another_model(base: BaseFile, cause: str) -> QuantplanError:
-    return QuantplanError(
-        f"The base {base.path} is another model or fine-tune, or is damaged: {cause}. "
-        f"{HOW_TO_MAKE_ONE}, from the very weights that you quantize."
-    )
+def _alike(tensor: BaseTensor, sources: list[_Source]) -> list[_Source]:
+    return [each for each in sources if (each.layout.height, each.layout.width) == (tensor.height, tensor.width)]

@@ -3,25 +3,28 @@
 The converter may store what the model computes from one, such as a norm's `1 + weight`. The graph shows those steps.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from analyzer import Graph, Node, Value
-from analyzer.errors import listed
 from analyzer.ir import ops
 
 from ..writer import FloatModel
 from .base_file import FLOAT_TYPES, BaseFile, BaseTensor
-from .matching import Piece, Rows, another_model, in_block_order
+from .matching import Piece, Rows
 
 Change = Callable[[Tensor], Tensor]
 
 _MAX_ELEMENTS = 2**20
 _LEAST_TOLERANCE = 1e-5
+_BLOCK = re.compile(r"(.*?\.)?[0-9]+\.")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class VectorPiece:
     rows: Rows | slice  # in the parameter
     places: Rows | slice  # in the base tensor
     undo: tuple[Change, ...] = ()  # from the base's values to the parameter's
+
+
+class Vectors(NamedTuple):
+    pieces: dict[str, list[VectorPiece]]  # of each of the base's other tensors that was found
+    changed: list[str]  # the norms and biases that the model has with other values
+    only_in_base: list[BaseTensor]  # those that it has nothing like
+    only_in_model: list[str]  # the parameters of a block that the base has nothing like
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,12 @@ class _Form:
         return values.shape == other.shape and torch.allclose(values, other, rtol=margin, atol=margin**2)
 
 
+def block_of(parameter: str) -> str | None:
+    """Its name up to the first number, such as `model.layers.7.`."""
+    found = _BLOCK.match(parameter)
+    return found[0] if found else None
+
+
 def tensors_read(graph: Graph, model: FloatModel) -> dict[str, Value]:
     """What the model reads of all that a checkpoint holds, in the order in which it does."""
     saved = model.module.state_dict(keep_vars=True)
@@ -55,10 +71,8 @@ def tensors_read(graph: Graph, model: FloatModel) -> dict[str, Value]:
     return {value.name: value for value in values if value.name in saved and value.numel and not value.is_integer}
 
 
-def match_vectors(
-    base: BaseFile, matrices: Mapping[str, list[Piece]], model: FloatModel, graph: Graph
-) -> dict[str, list[VectorPiece]]:
-    """The pieces of each of the base's other tensors that was found. Refuses a base whose norms or biases differ."""
+def match_vectors(base: BaseFile, matrices: Mapping[str, list[Piece]], model: FloatModel, graph: Graph) -> Vectors:
+    """A tensor in a block is sought in the model's block that has the same matrices."""
     placed = {piece.parameter for pieces in matrices.values() for piece in pieces}
     free = {
         name: list(_forms(value, _Form(name, stored.flatten().float(), _tolerance(stored.dtype))))
@@ -66,28 +80,41 @@ def match_vectors(
         if name not in placed and value.numel <= _MAX_ELEMENTS
         for stored in [model.read(name).detach().cpu()]
     }
-    small = [each for each in base.tensors if each.type in FLOAT_TYPES and 0 < prod(each.shape) <= _MAX_ELEMENTS]
-    others = sorted((each for each in small if not matrices.get(each.name)), key=in_block_order)
-    found, differing = {}, []
+    blocks: dict[object, set[str | None]] = defaultdict(set)
+    for tensor in base.tensors:
+        blocks[tensor.block] |= {block_of(piece.parameter) for piece in matrices.get(tensor.name, ()) if tensor.block}
+
+    def near(tensor: BaseTensor) -> list[_Form]:
+        wanted, size = blocks[tensor.block], prod(tensor.shape)
+        names = (name for name, forms in free.items() if len(forms[0].values) == size)
+        return [form for name in names if not wanted or block_of(name) in wanted for form in free[name]]
+
+    small = (
+        each for each in base.in_block_order() if each.type in FLOAT_TYPES and 0 < prod(each.shape) <= _MAX_ELEMENTS
+    )
+    others = [each for each in small if not (matrices.get(each.name) or base.is_draft(each))]
+    found, changed = {}, []
     for tensor in others:  # biases first, so that none is taken for another tensor that is all zeros
         if pieces := _by_its_matrix(tensor, matrices, free):
             found[tensor.name] = pieces
             if not all(_agrees(tensor, piece, free[piece.parameter][0]) for piece in pieces):
-                differing.append(tensor.name)
+                changed.append(tensor.name)
     for piece in (piece for pieces in found.values() for piece in pieces):
         free.pop(piece.parameter, None)
-    for tensor in others:
-        if tensor.name not in found and (form := _first_equal(tensor, free, lambda values: values)):
-            found[tensor.name] = [VectorPiece(form.parameter, slice(None), slice(None), form.undo)]
-            del free[form.parameter]
-    sizes = {len(forms[0].values) for forms in free.values()}
-    for tensor in others:
-        has_counterpart = tensor.name not in found and "norm" in tensor.name and prod(tensor.shape) in sizes
-        if has_counterpart and not _first_equal(tensor, free, lambda values: values.sort().values):  # only reordered
-            differing.append(tensor.name)
-    if differing:
-        raise another_model(base, f"the norms or biases differ in {listed(differing, 3)}")
-    return found
+    for may_be_reordered in (False, True):
+        for tensor in others:
+            if tensor.name not in found and (equal := _first_equal(tensor, near(tensor), may_be_reordered)):
+                found[tensor.name] = [equal]
+                del free[equal.parameter]
+
+    unfound = [each for each in others if each.name not in found]
+    telling = [each for each in unfound if "norm" in each.name or each.name.endswith(".bias")]
+    changed += [each.name for each in telling if "norm" in each.name and near(each)]
+    only_in_base = [each for each in telling if not near(each) and each.flat().unique().numel() > 1]
+    settled = set().union(*blocks.values()).difference({None}, *(blocks[each.block] for each in unfound))
+    parameters = dict(model.module.named_parameters())
+    varied = (name for name, forms in free.items() if name in parameters and forms[0].values.unique().numel() > 1)
+    return Vectors(found, changed, only_in_base, [name for name in varied if block_of(name) in settled])
 
 
 def _by_its_matrix(
@@ -96,9 +123,10 @@ def _by_its_matrix(
     """A bias is cut, joined and reordered as the rows of its matrix are."""
     pieces = []
     for piece in matrices.get(tensor.name.removesuffix("bias") + "weight", []):
-        bias = piece.parameter.removesuffix("weight") + "bias"
+        is_stack = not piece.parameter.endswith("weight")
+        bias = f"{piece.parameter}_bias" if is_stack else piece.parameter.removesuffix("weight") + "bias"
         fits = piece.places.max() < prod(tensor.shape)
-        if fits and bias in free and len(free[bias][0].values) == piece.layout.height:
+        if fits and not piece.is_scaled and bias in free and len(free[bias][0].values) == piece.layout.height:
             pieces.append(VectorPiece(bias, piece.rows, piece.places))
     return pieces
 
@@ -107,10 +135,18 @@ def _agrees(tensor: BaseTensor, piece: VectorPiece, form: _Form) -> bool:
     return form.equals(form.values[piece.rows], tensor.flat()[piece.places], _tolerance(FLOAT_TYPES[tensor.type]))
 
 
-def _first_equal(tensor: BaseTensor, free: Mapping[str, list[_Form]], seen_as: Change) -> _Form | None:
-    values, tolerance = seen_as(tensor.flat()), _tolerance(FLOAT_TYPES[tensor.type])
-    forms = (form for forms in free.values() for form in forms if len(form.values) == len(values))
-    return next((form for form in forms if form.equals(seen_as(form.values), values, tolerance)), None)
+def _first_equal(tensor: BaseTensor, forms: list[_Form], may_be_reordered: bool) -> VectorPiece | None:
+    """The converter may put heads in another order."""
+
+    def order(values: Tensor) -> Rows | slice:
+        return values.argsort(stable=True).numpy() if may_be_reordered else slice(None)
+
+    values, tolerance = tensor.flat(), _tolerance(FLOAT_TYPES[tensor.type])
+    places = order(values)
+    for form in forms:
+        if form.equals(form.values[rows := order(form.values)], values[places], tolerance):
+            return VectorPiece(form.parameter, rows, places, form.undo)
+    return None
 
 
 def _forms(value: Value, form: _Form) -> Iterator[_Form]:

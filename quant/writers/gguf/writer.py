@@ -1,71 +1,108 @@
 """Fills the base's tensors with our blocks, one at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from glob import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
-from torch import Tensor
 
 from analyzer import QuantplanError
 
 from ...evaluation import Evaluation
-from ...files import PathLike
-from ...formats.ggml.types import mxfp4_blocks
-from ...formats.layout import Layout
-from ...formats.tensor import QuantizedTensor, round_to_nearest
+from ...execution.ranks import by_first_rank
+from ...outputs.declarations import parts_pattern, projector_name
+from ...outputs.scratch import scratch_folder
 from ...plans.name_patterns import named
 from ...plans.plan import Plan
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
+from ...sources.models.source import Source
 from ...targets.llama_cpp import LlamaCpp
-from ..writer import FileCheck, FloatModel, Writer
-from .base_file import HOW_TO_MAKE_ONE, BaseTensor, check_is_gguf, read_base
+from ..writer import FileCheck, FloatModel, Usage, Workshop, Writer
+from .base_file import BaseTensor, UnfitBase, check_is_gguf, read_base
 from .check import check_file
-from .container import Container, bytes_of
+from .container import Container
+from .converter.checkout import given_script
+from .converter.conversion import Conversion, Converted, has_towers
 from .decoding import FileTensors
+from .filling import filled
+from .fitting import fitted, parameters_of
+from .kinship import check_matrices, check_structure, is_mostly_found
 from .matching import match
 from .tensor_types import Choice, choose
+from .usage import usage
 from .vectors import match_vectors, tensors_read
 
 _ROUNDED_AGAIN = "These tensors cannot take all of our codes as they are, so plain rounding fills them in"
 _ABSENT = "No tensor of the base matches these layers, so their settings are not used"
-
-
-class _Blocks(NamedTuple):
-    """A layer's weight in ggml's bytes, row by row."""
-
-    format: str
-    layout: Layout
-    rows: Tensor
+_NO_TOWERS = "The result reads only text. For the mmproj file with the rest of the model, leave out --base."
 
 
 class GgufWriter(Writer):
-    def __init__(self, path: Path, original: FloatModel, base: PathLike | None = None) -> None:
+    """A base that the converter made just now is the model's own. One that the user gives must be shown to be."""
+
+    library = "gguf"
+
+    def __init__(self, path: Path, original: FloatModel, base: Path | Converted) -> None:
         super().__init__(path, original)
-        self.check_setup(base=base)
-        assert base
-        self.base = read_base(Path(base))
-        self.pieces = match(self.base, original)
-        self.container = Container(self.base)
+        self._is_given = isinstance(base, Path)
+        if isinstance(base, Path):
+            base = Converted(base, warnings=(_NO_TOWERS,) if has_towers(original.source) else ())
+        self._converted, self._projector_name = base, projector_name(path)
+        with self._explaining():
+            self.base = read_base(base.base)
+            self._projector = Container(read_base(base.projector)) if base.projector else None
+            self._matrices = match(self.base, original)
+            if self._is_given:
+                check_matrices(self.base, self._matrices, original)
+            elif not is_mostly_found(self.base, self._matrices):
+                raise UnfitBase("has most weights in a form that cannot be traced back to the model's")
+        self.pieces, self.container = self._matrices.pieces, Container(self.base)
 
     @classmethod
-    def check_setup(cls, **options: object) -> None:
-        if not (base := options.get("base")):
-            raise QuantplanError(
-                "A GGUF file takes its metadata and tokenizer from a base file. "
-                f"{HOW_TO_MAKE_ONE}, and give it as --base F16.gguf."
-            )
-        check_is_gguf(Path(str(base)))
+    def check_setup(cls, **options: Any) -> None:
+        if options["base"] and options["converter"]:
+            raise QuantplanError("With --base there is nothing to convert. Leave out --base or --converter.")
+        if options["base"]:
+            check_is_gguf(Path(options["base"]))
+        else:
+            given_script(options["converter"])
+
+    @classmethod
+    def foresight(cls, workshop: Workshop, **options: Any) -> Callable[[Source], None] | None:
+        if options["base"]:
+            return None
+        conversion = Conversion(workshop, options["converter"])
+        return lambda source: by_first_rank(lambda: conversion.foresee(source))
+
+    @classmethod
+    @contextmanager
+    def opened(cls, path: Path, original: FloatModel, workshop: Workshop, **options: Any) -> Iterator[Writer]:
+        if options["base"]:
+            yield cls(path, original, Path(options["base"]))
+            return
+        with scratch_folder(workshop.folder) as scratch:  # unlike the workshop's own folder, it goes on Ctrl-C too
+            conversion = Conversion(workshop, options["converter"])
+            yield cls(path, original, by_first_rank(lambda: conversion.run(original, scratch)))
+
+    @property
+    def companions(self) -> Sequence[str]:
+        parts = [parts_pattern(self.path)] if self.container.may_be_split else []
+        return [*parts, escape(self._projector_name)] if self._projector else parts
 
     def check_model(self, model: WorkingCopy) -> None:
-        self._vectors = match_vectors(self.base, self.pieces, self.original, model.facts.graph)
+        vectors = match_vectors(self.base, self.pieces, self.original, model.facts.graph)
+        if self._is_given:
+            with self._explaining():
+                check_structure(self.base, self._matrices, vectors, self.original, model.facts)
+        self._vectors = vectors.pieces
         self._tensors_read = list(tensors_read(model.facts.graph, self.original))
 
     def check(self, plan: Plan) -> None:
@@ -81,6 +118,9 @@ class GgufWriter(Writer):
             if len({plan.layers[name].stored_form for name in names}) > 1:
                 raise QuantplanError(f"A GGUF file keeps {named(names)} in one tensor. Give them one setting.")
 
+    def fitted(self, plan: Plan) -> Plan:
+        return fitted(plan, self.original.module, self.base, self.pieces)
+
     def size(self, plan: Plan) -> int:
         return self.container.size(_types(self._choices(plan)))
 
@@ -88,81 +128,74 @@ class GgufWriter(Writer):
         self.check(model.plan)
         choices, layers = self._choices(model.plan), self._quantized_layers(model.plan)
         notes: dict[str, list[str]] = defaultdict(list)
-        blocks_of = lru_cache(maxsize=1)(partial(_layer_blocks, model))  # one layer may fill several tensors in a row
+        # One layer may fill several tensors in a row.
+        weight_of = lru_cache(maxsize=1)(lambda parameter: model.only_weight(layers[parameter]).to("cpu"))
 
-        def contents() -> Iterator[NDArray[np.uint8]]:
-            for tensor in self.base.tensors:
-                choice = choices[tensor.name]
-                content, was_filled_in = self._filled(tensor, choice, layers, blocks_of)
-                if choice.note or was_filled_in:
-                    notes[choice.note or _ROUNDED_AGAIN].append(tensor.name)
-                yield content
+        def content(tensor: BaseTensor) -> NDArray[np.uint8]:
+            choice, pieces = choices[tensor.name], self.pieces.get(tensor.name, [])
+            rows, was_filled_in = filled(tensor, choice, pieces, weight_of)
+            if choice.note or (was_filled_in and pieces):
+                notes[choice.note or _ROUNDED_AGAIN].append(tensor.name)
+            return rows
 
-        self.container.write(path, _types(choices), contents())
-        found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
-        notes[_ABSENT] = [layer for parameter, layer in layers.items() if parameter not in found]
-        return [f"{note}: {named(names, len(names))}." for note, names in notes.items() if names]
+        self.container.write(path, _types(choices), content)
+        if self._projector:
+            self._projector.copy(path.with_name(self._projector_name))
+        notes[_ABSENT] = self._absent(model.plan)
+        told = (f"{note}: {named(names, len(names))}." for note, names in notes.items() if names)
+        return [*told, *self._converted.warnings]
+
+    def written_files(self, path: Path) -> list[Path]:
+        return [*_parts(path), path.with_name(self._projector_name)] if self._projector else _parts(path)
+
+    def written_size(self, path: Path) -> int:
+        return sum(part.stat().st_size for part in _parts(path))
 
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
         def decoded() -> tuple[Evaluation, list[str]]:
-            file = FileTensors(path, self.pieces, self._vectors, self.original)
+            file = FileTensors(_parts(path), self.pieces, self._vectors, self.original)
             in_float = set(self._tensors_read) - self._quantized_layers(model.plan).keys()
             evaluation = trial.decoding(file.weight, lambda name: file.tensor(name) if name in in_float else None)
             return evaluation, [name for name in self._tensors_read if not file.is_whole(name)]
 
-        return check_file(path, self.base.path, self.original.module, trial, decoded)
+        return check_file(_parts(path)[0], self.base.path, self.original.module, trial, decoded)
+
+    def usage(self, files: Sequence[str]) -> list[Usage]:
+        return usage(files[:-1], files[-1]) if self._projector else usage(files, None)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except UnfitBase as fault:
+            if self._is_given:
+                base, cure = str(self._converted.base), "Leave out --base, and one is made from the very weights."
+            else:
+                base, cure = "from llama.cpp's converter", "Check the model's weights, or give --base one in BF16."
+            raise QuantplanError(f"The base {base} {fault}. {cure}") from fault
 
     def _quantized_layers(self, plan: Plan) -> dict[str, str]:
         """By parameter. A tied one goes by its first name, and its layers have one setting."""
-        first_names: dict[int, str] = {}
-        layers: dict[str, str] = {}
-        for name, parameter in self.original.module.named_parameters(remove_duplicate=False):
-            first = first_names.setdefault(id(parameter), name)
-            for layer in (name, name.removesuffix(".weight")):
-                if layer in plan.layers and plan.layers[layer].quantized:
-                    layers.setdefault(first, layer)
-        return layers
+        parameters = parameters_of(plan, self.original.module)
+        return {parameters[name]: name for name in reversed(parameters) if plan.layers[name].quantized}
+
+    def _absent(self, plan: Plan) -> list[str]:
+        """The projector has the towers."""
+        found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
+        found |= {piece.parameter for pieces in self._vectors.values() for piece in pieces}
+        parameters = parameters_of(plan, self.original.module)
+        absent = (name for name, parameter in parameters.items() if parameter not in found)
+        return [name for name in absent if not (self._projector and plan.layers[name].tower)]
 
     def _choices(self, plan: Plan) -> dict[str, Choice]:
         weights = {parameter: plan.layers[layer].weight for parameter, layer in self._quantized_layers(plan).items()}
-        is_float32, choices = self.base.precision == torch.float32, {}
-        for tensor in self.base.tensors:
-            planned = {weights.get(piece.parameter) for piece in self.pieces.get(tensor.name, ())}
-            choices[tensor.name] = choose(tensor, planned, is_float32)
-        return choices
-
-    def _filled(
-        self, tensor: BaseTensor, choice: Choice, layers: dict[str, str], blocks_of: Callable[[str], _Blocks]
-    ) -> tuple[NDArray[np.uint8], bool]:
-        """The tensor's bytes, and whether any rows had no blocks of ours and were rounded from the base's values."""
-        if (weight := choice.weight) is None:
-            return tensor.raw(), False
-        content = np.empty((tensor.height, bytes_of(tensor, choice.type) // tensor.height), np.uint8)
-        is_missing = np.ones(tensor.height, bool)
-        for piece in self.pieces[tensor.name]:
-            ours = blocks_of(layers[piece.parameter])
-            if (ours.format, ours.layout) == (weight.format, piece.layout):
-                content[piece.places], is_missing[piece.places] = ours.rows.numpy()[piece.rows], False
-        if not is_missing.any():
-            return content, False
-        start = 0
-        for band in tensor.bands():
-            if len(places := np.flatnonzero(is_missing[start : start + len(band)])):
-                rounded = round_to_nearest(band[places], weight, Layout((len(places), tensor.width), (1,)))
-                content[start + places] = _blocks(rounded).rows.numpy()
-            start += len(band)
-        return content, True
+        planned = {name: {weights.get(piece.parameter) for piece in pieces} for name, pieces in self.pieces.items()}
+        return choose(self.base, planned)
 
 
 def _types(choices: dict[str, Choice]) -> dict[str, Type]:
     return {name: choice.type for name, choice in choices.items()}
 
 
-def _layer_blocks(model: QuantizedModel, layer: str) -> _Blocks:
-    return _blocks(model.only_weight(layer).to("cpu"))
-
-
-def _blocks(tensor: QuantizedTensor) -> _Blocks:
-    name = tensor.spec.format
-    rows = mxfp4_blocks(tensor.codes, tensor.scales) if name == "mxfp4" else tensor.pack()["blocks"]
-    return _Blocks(name, tensor.layout, rows)
+def _parts(path: Path) -> list[Path]:
+    return [path] if path.exists() else sorted(path.parent.glob(parts_pattern(path)))

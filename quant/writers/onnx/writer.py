@@ -15,7 +15,7 @@ from ...plans.plan import Plan
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ..side_files import SideFiles
-from ..writer import FileCheck, FloatModel, Writer
+from ..writer import FileCheck, FloatModel, Usage, Writer
 from .export import check_exportable, require_libraries
 
 if TYPE_CHECKING:
@@ -113,6 +113,9 @@ class OnnxWriter(Writer):
         notes = [note.replace("{path}", str(self.path)) for note in notes]
         return notes + self.side_files.copy(path) if self.side_files else notes
 
+    def written_files(self, path: Path) -> list[Path]:
+        return [path, *sorted(path.glob("*model.onnx"))] if self._as_folder else [path]
+
     def written_size(self, path: Path) -> int:
         from .check import size_of
 
@@ -128,6 +131,14 @@ class OnnxWriter(Writer):
             figures["seconds_per_token"] = check.seconds_per_token
         method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
         return FileCheck(check.fidelity, method, check.warnings, check.float_size, figures, check.rows())
+
+    def usage(self, files: Sequence[str]) -> list[Usage]:
+        lines = ["import onnxruntime", ""]
+        for name in files[1:] or files:
+            session = f"{Path(name).stem.removesuffix('model')}session" if self._as_folder else "session"
+            lines.append(f"{session} = onnxruntime.InferenceSession({name!r})")
+        lines.append(f"print([(each.name, each.shape) for each in {session}.get_inputs()])  # for `run(None, inputs)`")
+        return [Usage("ONNX Runtime", "python", "\n".join(lines))]
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
         from .check import Stopwatch, opened

@@ -1,0 +1,135 @@
+"""A model card for the hub. It holds none of the user's data and no local path, and names in it stay text."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from html import escape
+from math import isfinite
+from pathlib import Path
+from urllib.parse import quote
+
+from analyzer import QuantplanError
+from analyzer.draw.text import printable
+
+from ..outputs.declarations import chart_name, is_signed
+from ..outputs.guard import check_writable
+from ..outputs.staging import write_text
+from ..plans.summary import in_bytes
+from ..sources.models.lineage import Lineage, lineage_of
+from ..tuning.costs import stored_bits, weight_count
+from ..writers.writer import Usage, Writer
+from .card_chart import draw_damage
+from .outcome import Outcome
+
+_MARKUP = re.compile(r"[\\`*\[\]|#!~$]|(?<![^\W_])_|_(?![^\W_])")
+_METHOD = ("checked by", "checked on", "judged by")
+
+
+def check_card(path: Path) -> None:
+    """The card itself may be anyone's, since the user has named it. Its chart may not."""
+    if os.path.lexists(path) and not path.is_file():
+        raise QuantplanError(f"Cannot write the card {path}: it is a folder or a device. Name a file, as README.md.")
+    check_writable(chart := path.with_name(chart_name(path.name)))
+    if os.path.lexists(chart) and not is_signed(chart):
+        raise QuantplanError(f"Cannot write {chart} for the card: quantplan did not write that file. Move it away.")
+
+
+class Card:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        return lineage_of(self._writer.original.source)
+
+    def write(self, path: Path, outcomes: Sequence[Outcome], home: Path) -> list[str]:
+        """With its chart beside it. `home` is the folder that it will be in. Returns warnings."""
+        outcomes, chart = sorted(outcomes, key=lambda outcome: outcome.size), path.with_name(chart_name(path.name))
+        measured = [each for each in outcomes if each.evaluation and isfinite(each.evaluation.damage)]
+        if measured:
+            draw_damage(chart, measured)
+        elif is_signed(chart):
+            chart.unlink()
+        sections = [
+            self._front_matter(outcomes[0]),
+            f"# {_text(self.lineage.name)}, quantized",
+            self._introduction(outcomes),
+            _table(outcomes, home),
+            *([f"![Damage against size]({quote(chart.name)})"] if measured else []),
+            "## How it was made and measured",
+            *_method(outcomes),
+            "## Run it",
+            *self._commands(outcomes, home),
+        ]
+        write_text(path, "\n\n".join(section.strip() for section in sections) + "\n")
+        return self.lineage.faults
+
+    def _front_matter(self, outcome: Outcome) -> str:
+        lineage, side_files = self.lineage, self._writer.side_files
+        library = "sentence-transformers" if side_files and "modules.json" in side_files.paths else self._writer.library
+        relation = lineage.base_model and ("quantized" if lineage.is_base_model else "finetune")
+        keys = {"base_model_relation": relation, "library_name": library}
+        tags = list(dict.fromkeys([outcome.format, "quantized", "quantplan"]))
+        return lineage.front_matter(**{key: value for key, value in keys.items() if value}, tags=tags)
+
+    def _introduction(self, outcomes: Sequence[Outcome]) -> str:
+        model, base = _text(self.lineage.name), self.lineage.base_model
+        if base:
+            link = f"[{_text(base)}](https://huggingface.co/{quote(base)})"
+            model = link if self.lineage.is_base_model else f"{model}, a fine-tune of {link}"
+        sizes = f" in {len(outcomes)} sizes" if len(outcomes) > 1 else ""
+        return (
+            f"This is {model}. quantplan has quantized it{sizes}, to the format `{outcomes[0].format}`. "
+            f"In float it takes {in_bytes(outcomes[0].float_size)}."
+        )
+
+    def _commands(self, outcomes: Sequence[Outcome], home: Path) -> Iterator[str]:
+        yield "Download the files, and go to the folder that has this card."
+        usages = [self._writer.usage([_name(file, each.files[0], home) for file in each.files]) for each in outcomes]
+        for ways in zip(*usages, strict=True):
+            yield f"With {ways[0].runtime}:"
+            yield from map(_fenced, ways)
+
+
+def _table(outcomes: Sequence[Outcome], home: Path) -> str:
+    rows = []
+    for outcome in outcomes:
+        name = _name(outcome.files[0], outcome.files[0], home)
+        bits = stored_bits(outcome.plan.layers) / weight_count(outcome.plan)
+        figures = {label: _text(text) for label, text in outcome.rows().items() if label not in (*_METHOD, "size")}
+        file = f"[{_text(name.removeprefix('./'))}]({quote(name)})" if name != "." else "This folder"
+        size = f"{in_bytes(outcome.size)} ({outcome.size:,} bytes)"
+        rows.append({"file": file, "size": size, "bits per weight": f"{bits:.2f}", **figures})
+    labels = list(dict.fromkeys(label for row in rows for label in row))
+    lines = [[label[0].upper() + label[1:] for label in labels], ["---"] * len(labels)]
+    lines += [[row.get(label, "") for label in labels] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    yield f"It was calibrated on {_text(outcomes[0].calibrated_on)}."
+    for rows in {tuple(map(each.rows().get, _METHOD)): each.rows() for each in outcomes if each.evaluation}.values():
+        by, on, metric = (_text(rows[label]) for label in _METHOD)
+        yield f"The figures compare it with the float model. They come from {by}, on {on}. The damage is {metric}."
+    if not any(outcome.evaluation for outcome in outcomes):
+        yield "Its quality was not measured."
+    if any(outcome.has_collapsed for outcome in outcomes):
+        yield "**A file whose verdict is collapsed no longer computes what the float model does. Do not use it.**"
+
+
+def _name(file: Path, first: Path, home: Path) -> str:
+    """From the card's folder. A result that lies elsewhere is taken to be beside the card."""
+    file, first, home = (Path(os.path.abspath(each)) for each in (file, first, home))
+    name = Path(os.path.relpath(file, home if first.is_relative_to(home) else first.parent)).as_posix()
+    name = file.name if name.startswith("../") else name  # it is beside what a link leads to
+    return name if name == "." else f"./{name}"
+
+
+def _text(text: str) -> str:
+    return escape(_MARKUP.sub(r"\\\g<0>", printable(text)), quote=False)
+
+
+def _fenced(usage: Usage) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`*", usage.code))))
+    return f"{fence}{usage.language}\n{usage.code}\n{fence}"

@@ -1,0 +1,79 @@
+"""Where a model comes from, as far as that may be published: never a path on this machine."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from analyzer import QuantplanError
+from analyzer.errors import brief
+
+from ...files import read_text
+from ...outputs.declarations import CARD
+from .repository import ADAPTER_CONFIG, CONFIGS, Repository
+from .source import Source
+
+_MAX_CARD_BYTES = 2**24
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_WORD = re.compile(r"\w[\w .+-]*")
+_LINK = re.compile(r"https?://\S+|\w[\w.-]*")  # or a file beside the card
+_LICENCE = {"license": _WORD, "license_name": _WORD, "license_link": _LINK}
+_USE = {"language": _WORD, "pipeline_tag": _WORD}
+
+
+@dataclass(frozen=True)
+class Lineage:
+    name: str
+    base_model: str | None  # the nearest model on the hub that it comes from
+    is_base_model: bool  # itself, and no fine-tune of it
+    inherited: dict[str, Any]  # of the front matter: the licence, the languages and the task
+    faults: list[str]
+
+    def front_matter(self, **more: object) -> str:
+        keys = ({"base_model": self.base_model} if self.base_model else {}) | self.inherited | more
+        return f"---\n{yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)}---\n"
+
+
+def lineage_of(source: Source) -> Lineage:
+    """An adapter's card wins over its base's."""
+    cards, on_hub, faults = [], [], []
+    for repository in source.repositories:
+        try:
+            if not os.path.isdir(repository.name) and any(map(repository.find, (*CONFIGS, ADAPTER_CONFIG))):
+                on_hub.append(repository.name)
+            cards.append(_front_matter(repository))
+        except (QuantplanError, yaml.YAMLError, RecursionError) as error:
+            faults.append(f"Cannot read the licence of {repository.name} ({brief(error)}). Add it to the card.")
+    named = (_given(card, {"base_model": _HUB_ID}).get("base_model") for card in cards)
+    parents = [name for name in named if isinstance(name, str) and not os.path.exists(name.partition("/")[0])]
+    licence, use = (next(filter(None, (_given(card, keys) for card in cards)), {}) for keys in (_LICENCE, _USE))
+    is_base_model = source.name in on_hub and not source.has_own_weights
+    return Lineage(_name(source), next(iter(on_hub + parents), None), is_base_model, licence | use, faults)
+
+
+def _name(source: Source) -> str:
+    if source.repositories:
+        return Path(os.path.abspath(source.repositories[0].name)).name or type(source.model).__name__
+    library, _, name = source.name.partition(":")
+    return Path(name).name if library in ("timm", "torchvision") else type(source.model).__name__
+
+
+def _front_matter(repository: Repository) -> dict[str, Any]:
+    path = repository.find(CARD)
+    found = _FRONT_MATTER.match(read_text(path, _MAX_CARD_BYTES)) if path else None
+    keys = yaml.safe_load(found[1]) if found else None
+    return keys if isinstance(keys, dict) else {}
+
+
+def _given(card: dict[str, Any], forms: dict[str, re.Pattern[str]]) -> dict[str, Any]:
+    """Those of its keys that have a text of the right form, or a list of such."""
+    given = {}
+    for key, form in forms.items():
+        texts = card[key] if isinstance(card.get(key), list) else [card.get(key)]
+        if texts := [text for text in texts if isinstance(text, str) and form.fullmatch(text)]:
+            given[key] = texts if len(texts) > 1 else texts[0]
+    return given
