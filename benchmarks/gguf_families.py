@@ -2,22 +2,23 @@
 
 LLAMA_CPP=CHECKOUT python -m benchmarks.gguf_families [FAMILY ...]
 
-It needs llama-cpp-python. The converter knows a tokenizer by its behaviour, so every model borrows GPT-2's.
+It needs llama-cpp-python. The converter knows a tokenizer by its behaviour, so the models borrow GPT-2's.
 """
 
 import argparse
 import json
+import os
 import tempfile
 from collections import Counter
 from pathlib import Path
 
+import gguf
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.writers.gguf.base_file import tensors_in_file
 from quant.writers.gguf.runtime import on_llama_cpp
 
 SMALL = {
@@ -87,16 +88,28 @@ FAMILIES = {
 RECIPE = {"extends": "gguf", "rules": [{"role": "last", "weights": {"format": "q5_0"}}]}
 
 
+def tokenizer_for(family: str) -> transformers.PreTrainedTokenizerBase:
+    if family != "qwen3_5_moe_text":
+        return transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    # transformers reads any tokenizer of this family as Qwen's. llama.cpp's checkout has that vocabulary.
+    fields = gguf.GGUFReader(Path(os.environ["LLAMA_CPP"], "models", "ggml-vocab-qwen35.gguf")).fields
+    tokens, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "merges"))
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    return transformers.Qwen3_5Tokenizer(vocab=vocabulary, merges=[tuple(each.split(" ")) for each in merges])
+
+
 def save(family: str, folder: Path) -> None:
     """As the family is published. The Qwen3.5 with experts is as transformers saves it, without its draft block."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family])
+    tokenizer = tokenizer_for(family)
+    sizes = SMALL | {"vocab_size": max(SMALL["vocab_size"], len(tokenizer))}
+    config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES[family])
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # no two norms are alike after training
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     tensors, settings = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     if family == "qwen3_5_text":
         block = {f"layers.0.{name}": each.shape for name, each in model.model.layers[-1].state_dict().items()}
@@ -133,7 +146,7 @@ def main() -> None:
     for family in parser.parse_args().families:
         with tempfile.TemporaryDirectory() as folder:
             share, outcome = judge(family, Path(folder))
-            types = Counter(each.type.name for each in tensors_in_file(outcome.path).values() if each.is_weight)
+            types = Counter(tensor.tensor_type.name for tensor in gguf.GGUFReader(outcome.path).tensors)
             print("\n  ".join([f"{family:18}{share:.3f}  {dict(types)}", *outcome.warnings]), flush=True)
 
 

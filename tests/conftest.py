@@ -10,6 +10,8 @@ from quant.cli.app import run
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
 
+os.environ["GIT_ALLOW_PROTOCOL"] = "file"  # no test may fetch llama.cpp itself
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

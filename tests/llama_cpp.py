@@ -1,7 +1,10 @@
 """Small language models as GGUF bases, laid out as llama.cpp's converter does it, and llama.cpp's logits for a file."""
 
+import os
 import shutil
 import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,8 @@ from tests import zoo
 gguf = pytest.importorskip("gguf")
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp is not on the PATH")
+needs_binding = pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama-cpp-python is not installed")
+needs_converter = pytest.mark.skipif(not os.environ.get("LLAMA_CPP"), reason="$LLAMA_CPP names no checkout")
 
 HEADS = 4
 SIZES = {"vocab_size": 264, "hidden_size": 64, "intermediate_size": 256, "num_attention_heads": HEADS}
@@ -66,9 +71,9 @@ def _converted(name, weight, architecture):
     return [(name, weight)]
 
 
-def write_base(path, model, family, dtype=torch.float16, tensors=None):
+def write_base(path, model, family, dtype=torch.float16, tensors=None, drafts=0):
     writer = gguf.GGUFWriter(path, FAMILIES[family][1])
-    _describe(writer, model.config)
+    _describe(writer, model.config, drafts)
     for name, tensor in (tensors or tensors_of(model, family)).items():
         if tensor.dim() == 1 or "gate_inp" in name or "position_embd" in name or dtype == torch.float32:
             writer.add_tensor(name, tensor.numpy())
@@ -82,10 +87,12 @@ def write_base(path, model, family, dtype=torch.float16, tensors=None):
     return path
 
 
-def _describe(writer, config):
+def _describe(writer, config, drafts):
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    writer.add_block_count(config.num_hidden_layers)
+    writer.add_block_count(config.num_hidden_layers + drafts)
+    if drafts:
+        writer.add_nextn_predict_layers(drafts)
     writer.add_context_length(512)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -107,6 +114,22 @@ def _describe(writer, config):
     writer.add_token_merges(pairs)
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
+
+
+def stand_in_checkout(folder, model, code=""):
+    """Its converter writes a base of this Llama at once, whatever it is given, after it has run the code."""
+    folder = Path(folder).absolute()
+    folder.mkdir()
+    write_base(folder / "base.gguf", model, "llama")
+    script = (
+        "import pathlib, shutil, sys\n"
+        "model, output = pathlib.Path(sys.argv[1]), sys.argv[sys.argv.index('--outfile') + 1]\n"
+        f"print(*sys.argv[6:] or ['all'], file=open({str(folder.with_suffix('.log'))!r}, 'a'))\n"
+        f"{code}\n"
+        "shutil.copyfile(pathlib.Path(__file__).with_name('base.gguf'), output)\n"
+    )
+    (folder / "convert_hf_to_gguf.py").write_text(script)
+    return folder
 
 
 def read(path):

@@ -16,7 +16,7 @@ from ..outputs.declarations import chart_name, is_signed
 from ..outputs.guard import check_writable
 from ..outputs.staging import write_text
 from ..plans.summary import in_bytes
-from ..sources.models.lineage import Lineage, lineage_of
+from ..sources.models.lineage import HUB, Lineage, lineage_of
 from ..tuning.costs import stored_bits, weight_count
 from ..writers.writer import Usage, Writer
 from .card_chart import draw_damage
@@ -76,7 +76,7 @@ class Card:
     def _introduction(self, outcomes: Sequence[Outcome]) -> str:
         model, base = _text(self.lineage.name), self.lineage.base_model
         if base:
-            link = f"[{_text(base)}](https://huggingface.co/{quote(base)})"
+            link = f"[{_text(base)}]({HUB}/{quote(base)})"
             model = link if self.lineage.is_base_model else f"{model}, a fine-tune of {link}"
         sizes = f" in {len(outcomes)} sizes" if len(outcomes) > 1 else ""
         return (

@@ -19,7 +19,7 @@ from .whole_runs import WholeRuns
 Choice = tuple[int, ...]  # an option for each unit
 
 _PRICE = 0.1  # an extra must save this share of a unit's average damage; going to float, this share of all damage
-TIME_PRICE = 1.0  # a plan that takes 1% longer on its target must have so many percent less damage
+TIME_PRICE = 2.0  # a plan that takes 1% longer on its target must have so many percent less damage
 _LEAST_PRICE = 1e-20
 _TRIES = 6  # to meet a ceiling on the damage, or on a file's size
 _CLOSE_ENOUGH = 0.8  # of the ceiling

@@ -1,7 +1,6 @@
 """The figures and the verdict come from the file. Each test harms it between the writing and the check."""
 
 import math
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -12,9 +11,9 @@ from safetensors.torch import load_file, save_file
 import quant
 from quant.writers import FILE_FORMATS
 from tests import llama_cpp
+from tests.llama_cpp import needs_binding
 from tests.pipeline.formats import data_for, language_model, model_for, windows, written_as
 
-needs_binding = pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama-cpp-python is not installed")
 RECIPES = {"compressed-tensors": "vllm-w8a16"}
 
 
@@ -119,19 +118,6 @@ def test_a_gguf_file_s_kl_is_what_llama_cpp_s_own_program_finds(tmp_path, monkey
     assert not [warning for warning in outcome.warnings if "could not find" in warning]
 
 
-@pytest.mark.parametrize("missing", ["output.weight", "blk.1."])
-@pytest.mark.parametrize("way", ["decoded", pytest.param("run", marks=needs_binding)])
-def test_a_base_that_lacks_some_of_the_model_is_never_kept(tmp_path, monkeypatch, missing, way):
-    if way == "decoded":
-        monkeypatch.setattr("quant.writers.gguf.check.installed_version", lambda: None)
-    model = language_model()
-    tensors = {
-        name: each for name, each in llama_cpp.tensors_of(model, "llama").items() if not name.startswith(missing)
-    }
-    base = llama_cpp.write_base(tmp_path / "base.gguf", model, "llama", tensors=tensors)
-    assert quant.quantize(model, windows(), tmp_path / "out.gguf", base=base).evaluation.verdict != "kept"
-
-
 @pytest.mark.parametrize(("family", "name"), [("llama", "blk.1.ffn_norm.weight"), ("gpt2", "blk.0.attn_qkv.bias")])
 def test_a_base_with_another_norm_or_bias_is_refused(tmp_path, family, name):
     model, _ = llama_cpp.build(family)
@@ -154,7 +140,7 @@ def test_a_base_with_other_settings_collapses_and_is_blamed(tmp_path):
     other.config.rms_norm_eps = 1.0
     base = llama_cpp.write_base(tmp_path / "base.gguf", other, "llama", tensors=llama_cpp.tensors_of(model, "llama"))
     outcome = quant.quantize(model, windows(), tmp_path / "out.gguf", base=base)
-    assert outcome.has_collapsed and "Make the base anew" in str(outcome)
+    assert outcome.has_collapsed and "Leave out any --base" in str(outcome)
 
 
 @needs_binding

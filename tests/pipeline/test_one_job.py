@@ -10,7 +10,9 @@ import quant
 from analyzer.capture.run import Run
 from quant.execution.copies import copy_model
 from quant.execution.digests import HashingReader
+from quant.execution.driver import Driver
 from quant.rounding.calibrator import Calibrator
+from quant.runtime.runners import _CHOSEN, Float
 from quant.sources.models.shards import Shards
 from quant.transforms.pipeline import replay_on
 from tests import zoo
@@ -39,13 +41,13 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def rounded_plans(monkeypatch):
-    settings, start = [], Calibrator.__init__
+    settings, add_plan = [], Calibrator.add_plan
 
-    def started(self, quantization, *others):
-        settings.append(settings_in(quantization.plan))
-        start(self, quantization, *others)
+    def added(self, rounded):
+        settings.append(settings_in(self._quantization.plan))
+        add_plan(self, rounded)
 
-    monkeypatch.setattr(Calibrator, "__init__", started)
+    monkeypatch.setattr(Calibrator, "add_plan", added)
     return settings
 
 
@@ -73,6 +75,23 @@ def test_gguf_from_disk(counted, calls, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "model")
     counted(str(tmp_path / "model"), windows(18), **options_for("gguf", model, tmp_path), size=90_000)
     assert max(Counter(name for _, name in reads).values()) <= 7
+
+
+def test_a_second_size_adds_no_float_run_of_a_block(tmp_path, monkeypatch):
+    monkeypatch.setattr("quant.tuning.search.CHEAP_MACS", 0)
+    monkeypatch.setattr("quant.tuning.allocator._CLEAR_LEAD", 0)  # or a uniform plan may be worth a run
+    model, batches, visit, float_runs = language_model(), windows(18), Driver.visit, []
+    options = options_for("gguf", model, tmp_path) | {"output": tmp_path / "{size}.gguf"}
+
+    def visited(self, block, *others, **keywords):
+        float_runs[-1] += block is not self.blocks[-1] and isinstance(_CHOSEN.get(), Float)
+        return visit(self, block, *others, **keywords)
+
+    monkeypatch.setattr(Driver, "visit", visited)
+    for sizes in ([105_000], [105_000, 120_000]):
+        float_runs.append(0)
+        quant.quantize(model, batches, size=sizes, **options)
+    assert float_runs[0] == float_runs[1] > 0
 
 
 def test_onnx_with_a_transform(counted, calls, tmp_path):

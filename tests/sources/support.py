@@ -1,8 +1,10 @@
 import json
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from quant.sources.models.loading import load_model
+from tests import zoo
 
 WORDS = ["[UNK]", "the", "cat", "sat", "down", "dog", "ran", "off", ",", '"', "café", "<s>", "user", "assistant"]
 
@@ -29,3 +31,19 @@ def rewrite(folder, change, **settings):
     path, config = folder / "model.safetensors", folder / "config.json"
     save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+
+
+def save_gpt_oss(folder):
+    """With its experts in MXFP4, as it is published. Returns the checkpoint's tensors."""
+    settings = {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
+    with_tokenizer(folder, lambda: zoo.language("GptOssForCausalLM", **settings))
+
+    def as_mxfp4(state):
+        for name in [name for name in state if name.endswith("_proj")]:
+            experts, inputs, outputs = state.pop(name).shape
+            state[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16)).byte()
+            state[f"{name}_scales"] = torch.randint(120, 123, (experts, outputs, inputs // 32)).byte()
+        return state
+
+    rewrite(folder, as_mxfp4, quantization_config={"quant_method": "mxfp4"})
+    return load_file(folder / "model.safetensors")

@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import save_file
 
 from quant import QuantplanError
+from quant.execution.weight_store import reader_of
 from quant.sources.data.reading import read_batches
 from quant.sources.models.loading import load_model
 from tests import zoo
-from tests.sources.support import rewrite
+from tests.sources.support import rewrite, save_gpt_oss
 
 UP = "model.layers.0.mlp.up_proj"  # 64 by 32
 
@@ -65,20 +66,15 @@ def test_other_codes_are_refused_though_the_config_is_silent(tensors, lazy, tmp_
         load_model(str(tmp_path), lazy=lazy)
 
 
-def test_a_format_that_transformers_can_decode_is_decoded(tmp_path):
-    settings = {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
-    zoo.language("GptOssForCausalLM", **settings)[0].save_pretrained(tmp_path)
+@pytest.mark.parametrize("lazy", [False, True])
+def test_experts_in_mxfp4_are_decoded_as_transformers_does_it(lazy, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    def as_mxfp4(state):
-        for name in [name for name in state if name.endswith("_proj")]:
-            experts, inputs, outputs = state.pop(name).shape
-            state[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0x33).byte()  # 1.5, twice
-            state[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 128).byte()  # times 2
-        return state
-
-    rewrite(tmp_path, as_mxfp4, quantization_config={"quant_method": "mxfp4"})
-    source = load_model(str(tmp_path), lazy=True)
-    assert source.model.model.layers[0].mlp.experts.down_proj.unique().tolist() == [3.0]
+    stored = save_gpt_oss(tmp_path)
+    source, name = load_model(str(tmp_path), lazy=lazy), "model.layers.1.mlp.experts.gate_up_proj"
+    assert source.model.get_parameter(name).is_meta == lazy
+    expected = convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"])
+    assert reader_of(source.model, source.read)(name).equal(expected.float())
 
 
 @pytest.mark.parametrize("lazy", [False, True])

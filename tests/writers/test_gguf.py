@@ -6,11 +6,15 @@ import torch
 
 import quant
 from quant import QuantplanError
+from quant.rounding.rounded import QuantizedModel
 from quant.sources.models.loading import source_of
+from quant.targets.llama_cpp import LlamaCpp
+from quant.tuning import allocator
 from quant.writers.gguf import GgufWriter
 from quant.writers.writer import FloatModel
 from tests import llama_cpp
 from tests.llama_cpp import FAMILIES, gguf, needs_llama_cpp, read, tensors_of, write_base
+from tests.pipeline.formats import language_model, windows, written_as
 
 # Every type: K-quants go to the layers that are 256 wide.
 MIXED = [
@@ -106,29 +110,124 @@ def test_twin_layers_and_rows_of_zeros_keep_their_own_types(tmp_path):
 def test_tensors_that_the_converter_changed_are_named_and_safe(llama):
     model, example, base = llama
     tensors = tensors_of(model, "llama")
-    tensors["blk.0.ffn_up.weight"] = tensors["blk.0.ffn_up.weight"] * 3
+    tensors["blk.0.ffn_up.weight"] = tensors["blk.0.ffn_up.weight"] * torch.linspace(1, 2, 64)
     tensors["blk.1.ffn_down.weight"] = tensors["blk.1.ffn_down.weight"].T.contiguous()
     tensors["token_embd.weight"] = torch.cat([tensors["token_embd.weight"], torch.zeros(8, 64)])
     tensors["output.weight"] = tensors["token_embd.weight"]
-    tensors["blk.0.ssm_a"] = -torch.rand(8, 32)
     outcome = written(model, example, write_base(base, model, "llama", tensors=tensors))
     found, told = read(outcome.path), "\n".join(outcome.warnings)
-    for name in ("blk.0.ffn_up.weight", "blk.1.ffn_down.weight", "token_embd.weight", "output.weight", "blk.0.ssm_a"):
-        assert found[name][0] == ("F16" if name.endswith("ssm_a") else "Q8_0")
+    for name in ("blk.0.ffn_up.weight", "blk.1.ffn_down.weight", "token_embd.weight", "output.weight"):
+        assert found[name][0] == "Q8_0" and name in told
         torch.testing.assert_close(found[name][1], tensors[name], atol=0.01, rtol=0)
-        assert name in told
     assert "settings are not used: model.layers.0.mlp.up_proj." in told
     assert outcome.size == writer_for(model, base).size(outcome.plan)
 
 
-def test_layers_that_the_base_fuses_get_the_most_precise_type(llama):
+@pytest.mark.parametrize("run", [1, 16, 128])
+@pytest.mark.parametrize("type_name", ["q4_k", "q5_1", "iq4_xs"])
+def test_scaled_rows_and_reordered_columns_get_the_prepared_model_s_codes(tmp_path, monkeypatch, type_name, run):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("quant.writers.gguf.check.installed_version", lambda: None)
+    model, example = llama_cpp.build("llama", intermediate_size=512)
+    columns = (torch.randperm(512 // run)[:, None] * run + torch.arange(run)).flatten()
+    factors = torch.tensor([0.39, 0.5, 5.66, 1]).repeat_interleave(16)[:, None]
+    tensors, name = tensors_of(model, "llama"), "blk.0.ffn_down.weight"
+    base = write_base(
+        tmp_path / "base.gguf", model, "llama", tensors=tensors | {name: tensors[name][:, columns] * factors}
+    )
+    batches, recipe = (
+        [{"input_ids": torch.randint(256, (4, 64))}],
+        {"extends": "gguf", "weights": {"format": type_name}},
+    )
+    outcome = quant.quantize(model, batches, "model.gguf", recipe, base=base, cache=False)
+    kind, values = read(outcome.path)[name]
+    assert (kind, outcome.warnings) == (type_name.upper(), [])
+
+    prepared = simulated(model, quant.load_plan("model.plan.yaml"), example, batches)
+    ours = QuantizedModel.of(prepared).only_weight("model.layers.0.mlp.down_proj").dequantize()
+    assert (values / factors - ours[:, columns]).norm() < 0.05 * (ours - tensors[name]).norm() < 0.006 * ours.norm()
+    assert outcome.evaluation.damage == pytest.approx(quant.evaluate(prepared, model, batches).damage, rel=0.02)
+
+
+def test_rows_that_are_scaled_too_far_down_for_their_scales_are_rounded_anew(llama):
+    model, example, base = llama
+    tensors, name = tensors_of(model, "llama"), "blk.0.ffn_down.weight"
+    write_base(base, model, "llama", tensors=tensors | {name: tensors[name] * 0.004})
+    outcome = written(model, example, base, NEAREST | {"weights": {"format": "q6_k"}}, [example])
+    assert (read(outcome.path)[name][1] / 0.004 - tensors[name]).norm() < 0.04 * tensors[name].norm()
+    assert outcome.warnings == [
+        f"These tensors cannot take all of our codes as they are, so plain rounding fills them in: {name}."
+    ]
+
+
+def test_a_base_from_weights_that_the_model_rounds_as_it_loads_is_its_own(llama):
+    model, example, base = llama
+    outcome = written(model.bfloat16(), example, base)
+    assert not outcome.warnings and read(outcome.path)["blk.0.ffn_down.weight"][0] == "Q4_K"
+
+
+@pytest.mark.parametrize(("planned", "expected"), [("q5_0", ("Q5_0", "Q5_K")), ("q8_0", ("Q8_0", "Q8_0"))])
+def test_a_draft_block_is_kept_at_a_type_like_the_others(llama, planned, expected):
+    model, example, base = llama
+    tensors = tensors_of(model, "llama")
+    draft = {
+        name.replace(".1.", ".2."): 0.08 * torch.randn_like(each) for name, each in tensors.items() if ".1." in name
+    }
+    write_base(base, model, "llama", tensors=tensors | draft, drafts=1)
+    outcome = written(model, example, base, NEAREST | {"weights": {"format": planned}}, [example])
+    found = read(outcome.path)
+    assert (found["blk.2.attn_q.weight"][0], found["blk.2.ffn_down.weight"][0]) == expected
+    assert all((found[name][1] - each).norm() < 0.05 * each.norm() for name, each in draft.items())
+    assert not outcome.warnings and outcome.size == writer_for(model, base).size(outcome.plan)
+
+
+def test_what_llama_cpp_never_quantizes_stays_so_and_the_plan_says_why(llama):
+    model, example, base = llama
+    tensors = {name.replace("0.ffn_up", "0.laurel_l"): each for name, each in tensors_of(model, "llama").items()}
+    write_base(base, model, "llama", tensors=tensors)
+    plan = quant.make_plan(model, example, NEAREST | {"rules": []})
+    for options in ({"size": 110_000}, {"plan": plan}):
+        outcome = quant.quantize(
+            model, windows(6), base.with_name("model.gguf"), base=base, check=False, cache=False, **options
+        )
+        assert read(outcome.path)["blk.0.laurel_l.weight"][0] == "F16"
+        assert (
+            outcome.plan.layers["model.layers.0.mlp.up_proj"].why == "llama.cpp never quantizes blk.0.laurel_l.weight"
+        )
+    assert "cannot hold these layers as planned: model.layers.0.mlp.up_proj" in outcome.warnings[0]
+
+
+def test_layers_that_the_base_fuses_get_one_type(llama):
     model, example, base = llama
     tensors = tensors_of(model, "llama")
     tensors["blk.0.attn_qkv.weight"] = fused = torch.cat([tensors.pop(f"blk.0.attn_{each}.weight") for each in "qkv"])
     recipe = NEAREST | {"rules": [{"match": "*.0.*v_proj", "weights": {"format": "q8_0"}}]}
-    outcome = written(model, example, write_base(base, model, "llama", tensors=tensors), recipe)
+    outcome = written(model, example, write_base(base, model, "llama", tensors=tensors), recipe, [example])
     torch.testing.assert_close(read(outcome.path)["blk.0.attn_qkv.weight"][1], fused, atol=0.002, rtol=0)
-    assert outcome.warnings[0].endswith("most precise of them: blk.0.attn_qkv.weight.")
+    assert outcome.plan.layers["model.layers.0.self_attn.q_proj"].weight.format == "q8_0" and not outcome.warnings
+
+    tuned = quant.quantize(model, windows(6), outcome.path, base=base, size=95_000, check=False, cache=False)
+    assert len({tuned.plan.layers[f"model.layers.0.self_attn.{each}_proj"].weight for each in "qkv"}) == 1
+    assert 94_000 < tuned.size <= 95_000 and not tuned.warnings
+
+
+@needs_llama_cpp
+def test_a_file_over_the_limit_is_split_as_llama_cpp_reads_and_merges_it(llama, monkeypatch):
+    model, example, base = llama
+    whole = written(model, example, base, batches=[example])
+    logits, tensors = llama_cpp.logits_of(whole.path)[1], read(whole.path)
+    with monkeypatch.context() as patch:
+        patch.setattr("quant.writers.gguf.container.MAX_FILE_BYTES", 40_000)
+        split = quant.quantize(model, [example], whole.path, NEAREST, base=base)
+        assert split.size <= writer_for(model, base).size(split.plan) < split.size + 1000
+    assert [each.name for each in split.files] == [f"model-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+    assert max(each.stat().st_size for each in split.files) <= 40_000 and not whole.path.exists()
+    assert split.evaluation.verdict == "kept" and llama_cpp.logits_of(split.path)[1].equal(logits)
+    llama_cpp.run("llama-gguf-split", "--merge", split.path, merged := base.with_name("merged.gguf"))
+    assert all(values.equal(tensors[name][1]) for name, (_, values) in read(merged).items())
+
+    written(model, example, base, batches=[example])
+    assert not list(base.parent.glob("model-*.gguf"))
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
@@ -155,6 +254,55 @@ def test_the_base_of_another_model_or_fine_tune_is_refused(llama, changed):
         weight.detach().add_(torch.randn_like(weight), alpha=0.002)
     with pytest.raises(QuantplanError, match="another model or fine-tune"):
         writer_for(model, base)
+
+
+def renumbered(order):
+    def change(tensors):
+        blocks = {
+            f"blk.{new}.{name[6:]}": each
+            for new, old in enumerate(order)
+            for name, each in tensors.items()
+            if name.startswith(f"blk.{old}.")
+        }
+        return {name: each for name, each in tensors.items() if "blk" not in name} | blocks
+
+    return change
+
+
+def without(ending):
+    return lambda tensors: {name: each for name, each in tensors.items() if name != ending}
+
+
+def swapped(one, other):
+    return lambda tensors: tensors | {one: tensors[other], other: tensors[one]}
+
+
+def with_a_new_block(tensors):
+    return tensors | {
+        name.replace(".1.", ".2."): torch.randn_like(each) for name, each in tensors.items() if ".1." in name
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (renumbered([0]), "lacks the model's layers model.layers.1."),
+        (renumbered([1, 0]), "another order"),
+        (renumbered([0, 1, 1]), "another order"),
+        (with_a_new_block, "layers that the model lacks, blk.2."),
+        (without("output.weight"), "lacks the model's layers lm_head"),
+        (without("blk.0.ffn_norm.weight"), "norms or biases differ in model.layers.0.post_attention_layernorm"),
+        (swapped("blk.0.ffn_norm.weight", "blk.1.ffn_norm.weight"), "norms or biases differ in blk.0.ffn_norm"),
+        (lambda tensors: tensors | {"blk.0.attn_q_norm.weight": torch.rand(16)}, "differ in blk.0.attn_q_norm"),
+        (lambda tensors: tensors | {"blk.0.attn_gate.weight": torch.randn(64, 64)}, "lacks, blk.0.attn_gate"),
+        (lambda tensors: tensors | {"output_norm.weight": tensors["output_norm.weight"].flip(0)}, "in output_norm"),
+    ],
+)
+def test_a_base_with_other_layers_or_norms_is_refused(tmp_path, change, message):
+    model = language_model()
+    base = write_base(tmp_path / "base.gguf", model, "llama", tensors=change(tensors_of(model, "llama")))
+    with pytest.raises(QuantplanError, match=f"another model.*{message}"):
+        quant.quantize(model, windows(2), tmp_path / "out.gguf", base=base)
 
 
 def test_a_quantized_base_is_refused(llama):
@@ -187,7 +335,7 @@ def test_what_cannot_be_written_is_refused_and_nothing_is_lost(llama):
     untied = quant.make_plan(model, example, "gguf", "eager")
     untied.layers["lm_head"].action = "skip"
     for settings, message in (
-        ({"base": None}, "convert_hf_to_gguf.py"),
+        ({"converter": base.parent}, "nothing to convert"),
         ({"base": base.with_name("absent.gguf")}, "Cannot read the base"),
         ({"output": base}, "the base itself"),
         ({"recipe": "w4a16"}, "no type for int"),
@@ -207,3 +355,23 @@ def test_a_size_is_met_to_the_byte_and_the_head_is_tuned_too(llama):
     outcome = quant.quantize(model, batches, base.with_name("model.gguf"), base=base, size=goal, cache=False)
     assert goal - 1000 < outcome.path.stat().st_size <= goal
     assert read(outcome.path)["token_embd.weight"][0] != "Q8_0"
+
+
+def test_tuning_gives_up_a_little_damage_for_faster_types(llama, monkeypatch):
+    model, _, base = llama
+    batches, points = windows(12, 64), {}
+    for price in (0, allocator.TIME_PRICE):
+        monkeypatch.setattr(allocator, "TIME_PRICE", price)
+        plan = quant.tune(model, batches, "gguf", size=100_000, base=base, cache=base.parent)
+        points[price] = sum(map(LlamaCpp().time, plan.layers.values())), plan.measured.tuned.predicted
+    (slow, least_damage), (fast, damage) = points.values()
+    assert fast < 0.9 * slow and least_damage < damage < least_damage * (slow / fast) ** allocator.TIME_PRICE
+
+
+@llama_cpp.needs_binding
+def test_tuning_keeps_a_head_in_float_whose_input_llama_cpp_would_ruin(tmp_path):
+    model = language_model()
+    model.model.norm.weight.data[::32] *= 1000
+    model.lm_head.weight.data[:, ::32] = 0
+    outcome = written_as("gguf", model, windows(), tmp_path, size=135_000)
+    assert not outcome.plan.layers["lm_head"].quantized and outcome.evaluation.verdict == "kept"

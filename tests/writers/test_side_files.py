@@ -19,7 +19,6 @@ pytestmark = [needs_current_loader, pytest.mark.filterwarnings("ignore")]
 
 KEPT = [
     "LICENSE",
-    "README.md",
     "modeling_mine.py",
     "mine/__init__.py",
     "additional_chat_templates/rag.jinja",
@@ -57,7 +56,7 @@ def test_all_is_copied_but_weights_and_private_data(source, tmp_path):
     own = files_under(source)
     put(source, [*KEPT, *LEFT, "letters/mine.txt"])
     outcome = quantize(source, tmp_path / "out", source / "letters")
-    assert set(files_under(tmp_path / "out")) == {*own, *KEPT, "plan.yaml", ".quantplan.json"}
+    assert set(files_under(tmp_path / "out")) == {*own, *KEPT, "plan.yaml", "README.md", ".quantplan.json"}
     assert any("not copied" in each and "eval, hf_token.txt" in each for each in outcome.warnings)
 
 

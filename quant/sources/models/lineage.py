@@ -16,11 +16,14 @@ from ...outputs.declarations import CARD
 from .repository import ADAPTER_CONFIG, CONFIGS, Repository
 from .source import Source
 
+HUB = "https://huggingface.co"
+
 _MAX_CARD_BYTES = 2**24
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _WORD = re.compile(r"\w[\w .+-]*")
-_LINK = re.compile(r"https?://\S+|\w[\w.-]*")  # or a file beside the card
+_FILE = re.compile(r"\w[\w.-]*")
+_LINK = re.compile(rf"https?://\S+|{_FILE.pattern}")
 _LICENCE = {"license": _WORD, "license_name": _WORD, "license_link": _LINK}
 _USE = {"language": _WORD, "pipeline_tag": _WORD}
 
@@ -66,7 +69,11 @@ def _front_matter(repository: Repository) -> dict[str, Any]:
     path = repository.find(CARD)
     found = _FRONT_MATTER.match(read_text(path, _MAX_CARD_BYTES)) if path else None
     keys = yaml.safe_load(found[1]) if found else None
-    return keys if isinstance(keys, dict) else {}
+    if not isinstance(keys, dict):
+        return {}
+    if _FILE.fullmatch(link := str(keys.get("license_link", ""))) and not os.path.isdir(repository.name):
+        keys["license_link"] = f"{HUB}/{repository.name}/blob/main/{link}"  # a single file has nothing beside it
+    return keys
 
 
 def _given(card: dict[str, Any], forms: dict[str, re.Pattern[str]]) -> dict[str, Any]:

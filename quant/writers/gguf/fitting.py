@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from gguf import GGMLQuantizationType as Type
 from torch import nn
 
-from ...plans.plan import InBase, Plan
+from ...plans.plan import InBase, LayerPlan, Plan
 from ...targets.llama_cpp import LlamaCpp, in_float
-from .base_file import BaseFile, BaseTensor
+from .base_file import FLOAT_TYPES, BaseFile, BaseTensor
 from .matching import Piece
 from .tensor_types import stays_in_float
 
@@ -38,7 +38,8 @@ def fitted(plan: Plan, model: nn.Module, base: BaseFile, pieces: Mapping[str, li
             is_scaled=any(piece.is_scaled for _, piece in found),
             is_mxfp4=any(tensor.type == Type.MXFP4 for tensor, _ in found),
         )
-        layer = layer.model_copy(update={"in_base": in_base})
+        size = layer.size.model_copy(update={"bytes": _bytes_in_float(layer, found)})
+        layer = layer.model_copy(update={"in_base": in_base, "size": size})
         kept = [tensor.name for tensor, _ in found if stays_in_float(tensor, base)]
         if layer.quantized and (kept or not found):
             layer = in_float(
@@ -48,3 +49,9 @@ def fitted(plan: Plan, model: nn.Module, base: BaseFile, pieces: Mapping[str, li
     plan = plan.model_copy(update={"layers": layers})
     target.unite(plan)
     return plan
+
+
+def _bytes_in_float(layer: LayerPlan, found: list[tuple[BaseTensor, Piece]]) -> int:
+    """A layer that stays in float has the base's type, and not the model's."""
+    dtype = FLOAT_TYPES.get(found[0][0].type) if found else None
+    return layer.size.params * dtype.itemsize if dtype else layer.size.bytes

@@ -24,6 +24,7 @@ Change = Callable[[Tensor], Tensor]
 
 _MAX_ELEMENTS = 2**20
 _LEAST_TOLERANCE = 1e-5
+_NORM_OF_HEADS = re.compile(r"(_[qkv]|ssm)_norm")  # the others are of the residual stream, which is never reordered
 _BLOCK = re.compile(r"(.*?\.)?[0-9]+\.")
 
 
@@ -101,8 +102,9 @@ def match_vectors(base: BaseFile, matrices: Mapping[str, list[Piece]], model: Fl
                 changed.append(tensor.name)
     for piece in (piece for pieces in found.values() for piece in pieces):
         free.pop(piece.parameter, None)
-    for may_be_reordered in (False, True):
-        for tensor in others:
+    of_heads = [each for each in others if "norm" not in each.name or _NORM_OF_HEADS.search(each.name)]
+    for tensors, may_be_reordered in ((others, False), (of_heads, True)):
+        for tensor in tensors:
             if tensor.name not in found and (equal := _first_equal(tensor, near(tensor), may_be_reordered)):
                 found[tensor.name] = [equal]
                 del free[equal.parameter]
