@@ -2,7 +2,7 @@
 
 python -m benchmarks.gguf_files --data DIR --work DIR [ROW ...] [--chart FILE]
 
-llama.cpp's programs must be on the PATH, and WORK must hold MODEL/F16.gguf for each model below.
+llama.cpp's programs must be on the PATH, built for this CPU, and WORK must hold MODEL/F16.gguf for each model below.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from huggingface_hub.constants import HF_HOME
 
-from .llama_cpp import CALIBRATION_WINDOWS, Bench, run
+from .llama_cpp import CALIBRATION_WINDOWS, Bench, run, times
 
 MODELS = {
     "smol135": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -42,12 +42,7 @@ ROWS = {
     "smol360": Row("smol360", "IQ4_NL"),
 }
 
-# Bytes and KL on WikiText, measured with the same commands. The chart uses them where WORK has no result of its own.
-KEPT_PRESETS = {
-    "smol135": {"Q4_0": (91_892_992, 0.1288), "Q4_K_M": (105_454_336, 0.0300), "Q5_K_M": (112_103_680, 0.0099)},
-    "gpt2": {"Q4_K_M": (91_230_880, 0.0717)},
-}
-AUTOROUND = {"smol135": {"Q4_0": (91_726_848, 0.1035)}}  # version 0.16.1, with iters=0 and half of the tokens
+OTHER_PRESETS = {"smol135": ("Q4_0", "Q4_K_M", "Q5_K_M")}  # for the chart
 
 
 def quantize(row: Row, bench: Bench) -> float:
@@ -62,15 +57,20 @@ def quantize(row: Row, bench: Bench) -> float:
 
 
 def compare(row: Row, bench: Bench) -> None:
-    times = {row.preset: bench.preset(row.preset)}
-    times[row.name] = bench.once(f"{row.name}.seconds", lambda: quantize(row, bench))
-    for name, seconds in times.items():
+    seconds = {row.preset: bench.preset(row.preset)}
+    seconds[row.name] = bench.once(f"{row.name}.seconds", lambda: quantize(row, bench))
+    speeds = dict(zip(seconds, times(list(map(bench.file, seconds))), strict=True))
+    for name in seconds:
         figures = [
             f"{text} {bench.kl(name, text):.4f} ({bench.kl(name, text) / bench.kl(row.preset, text):.2f})"
             for text in bench.texts
         ]
-        size = bench.file(name).stat().st_size
-        print(f"{row.model:8} {name:20} {size:12,} bytes {seconds:5.0f} s  KL:", *figures, flush=True)
+        prompt, generation = (ours / theirs for ours, theirs in zip(speeds[name], speeds[row.preset], strict=True))
+        print(f"{row.model:8} {name:20} {bench.file(name).stat().st_size:12,} bytes {seconds[name]:5.0f} s", end="  ")
+        print("KL:", *figures, f" time: prompt {prompt:.2f}, generation {generation:.2f}", flush=True)
+    for preset in OTHER_PRESETS.get(row.model, ()):
+        bench.preset(preset)
+        bench.kl(preset, "wikitext")
 
 
 def draw(work: Path, path: Path) -> None:
@@ -84,8 +84,7 @@ def draw(work: Path, path: Path) -> None:
         found = _results(work / model)
         ours = {name: found.pop(name) for name in list(found) if name.startswith("ours-")}
         series = (
-            ("llama.cpp's presets", KEPT_PRESETS.get(model, {}) | found, "o", "#6b7280"),
-            ("AutoRound", AUTOROUND.get(model, {}), "s", "#d97706"),
+            ("llama.cpp's presets", found, "o", "#6b7280"),
             ("quantplan", {name: ours[name] for name in ours if "no-data" not in name}, "D-", "#2563eb"),
             ("quantplan, without data", {name: ours[name] for name in ours if "no-data" in name}, "^", "#059669"),
         )

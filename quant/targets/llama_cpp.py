@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import isclose
+
+import numpy as np
 
 from analyzer import QuantplanError
 
@@ -18,24 +20,25 @@ TYPES = (*GGML_FORMATS, "mxfp4")  # of two with one size, the better comes first
 # The time for each weight, as a multiple of Q4_0's: to read a prompt, and to generate. `benchmarks.gguf_kernels` has
 # measured them on a CPU with AVX2.
 KERNEL_TIMES = {
-    "q2_k": (0.79, 0.81),
-    "q3_k": (0.87, 1.11),
-    "iq4_xs": (0.86, 1.22),
-    "q4_k": (0.90, 1.00),
-    "iq4_nl": (1.00, 0.99),
+    "q2_k": (0.78, 0.81),
+    "q3_k": (0.87, 1.12),
+    "iq4_xs": (0.85, 1.22),
+    "q4_k": (0.90, 0.98),
+    "iq4_nl": (1.00, 0.98),
     "q4_0": (1.00, 1.00),
-    "q4_1": (2.08, 1.35),
-    "q5_k": (0.75, 1.35),
-    "q5_0": (1.66, 1.61),
-    "q5_1": (2.63, 1.62),
-    "q6_k": (0.86, 1.32),
-    "q8_0": (1.18, 1.56),
+    "q4_1": (2.08, 1.32),
+    "q5_k": (0.75, 1.32),
+    "q5_0": (1.67, 1.63),
+    "q5_1": (2.62, 1.63),
+    "q6_k": (0.86, 1.31),
+    "q8_0": (1.18, 1.55),
     "mxfp4": (1.02, 1.04),
-    "float": (1.23, 2.55),
+    "float": (1.24, 2.42),
 }
 
 _SMALL_BLOCK, _LARGE_BLOCK = 32, 256
 _KINDS = ("linear", "experts", "embedding")
+_PRESETS = [(name, "q6_k") for name in ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k")] + [("q8_0", "q8_0")]  # with the head
 _AS_IT_IS = WeightSpec(format="mxfp4")
 _PADDING = 0.01  # by which two vocabularies of one model may differ
 
@@ -126,10 +129,30 @@ class LlamaCpp(Target):
         assert layer.weight
         return iter(_fitting(layer.weight, layer))
 
-    def time(self, layer: LayerPlan) -> float:
-        """Prompts and generation count alike. The head runs only on a prompt's last token."""
-        prompt, generation = KERNEL_TIMES[layer.weight.format if layer.quantized and layer.weight else "float"]
-        return layer.size.macs * (generation + (0 if "last" in layer.roles else prompt))
+    def times(self, layers: Collection[LayerPlan]) -> list[float]:
+        """To read a prompt, of which the head sees only the last token, and to generate."""
+        prompt = generation = 0.0
+        for layer in layers:
+            reading, generating = KERNEL_TIMES[layer.weight.format if layer.quantized and layer.weight else "float"]
+            prompt += 0 if "last" in layer.roles else layer.size.macs * reading
+            generation += layer.size.macs * generating
+        return [prompt, generation]
+
+    def usual_times(self, plan: Plan) -> list[float]:
+        """Between those of the two presets that are nearest in size."""
+        heads = {
+            name for head, layer in plan.layers.items() if "last" in layer.roles for name in (head, *layer.tied_to)
+        }
+        sizes, times = [], []
+        for usual, of_the_head in _PRESETS:
+            layers = dict(plan.layers)
+            for name, layer in plan.layers.items():
+                if layer.quantized:
+                    weight = WeightSpec(format=of_the_head if name in heads else usual)
+                    layers[name] = self.settle(layer.model_copy(update={"weight": weight}))
+            sizes.append(plan.model_copy(update={"layers": layers}).totals.bytes_after)
+            times.append(self.times(layers.values()))
+        return [float(np.interp(plan.totals.bytes_after, sizes, each)) for each in zip(*times, strict=True)]
 
     def input_block(self, layer: LayerPlan) -> int | None:
         """On a CPU, the kernel of each type rounds the input in blocks as long as its own."""

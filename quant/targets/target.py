@@ -45,9 +45,13 @@ class Target:
         """The quantized layers that make the model slower on it, apart from those that are pinned."""
         return []
 
-    def time(self, layer: LayerPlan) -> float:
-        """What its kernel takes for a layer, in any one unit. 0 where that is not known."""
-        return 0.0
+    def times(self, layers: Collection[LayerPlan]) -> list[float]:
+        """What its kernels take for these layers, for each kind of work that they were measured on, in any one unit."""
+        return []
+
+    def usual_times(self, plan: Plan) -> list[float]:
+        """The same for a plan of this size, as the runtime's own quantizer would make it."""
+        return []
 
     def input_block(self, layer: LayerPlan) -> int | None:
         """If its kernel rounds the layer's input to 8 bits unasked: how many numbers share a scale."""

@@ -13,13 +13,13 @@ from .costs import weight_count
 from .goals import Goal
 from .menus import Option
 from .solver import Table, along_hull, solve
+from .speed import Speed
 from .units import FLOAT, Unit, plan_with
 from .whole_runs import WholeRuns
 
 Choice = tuple[int, ...]  # an option for each unit
 
 _PRICE = 0.1  # an extra must save this share of a unit's average damage; going to float, this share of all damage
-TIME_PRICE = 2.0  # a plan that takes 1% longer on its target must have so many percent less damage
 _LEAST_PRICE = 1e-20
 _TRIES = 6  # to meet a ceiling on the damage, or on a file's size
 _CLOSE_ENOUGH = 0.8  # of the ceiling
@@ -49,7 +49,6 @@ class Allocator:
         self.base, self.options, self.goal, self._runs = base, options, goal, runs
         self._costs = [[goal.cost(unit, each.setting) for each in menu] for unit, menu in options.items()]
         self._damages = [[each.damage for each in menu] for menu in options.values()]
-        self._times = [[unit.time(each.setting) for each in menu] for unit, menu in options.items()]
 
     def chosen(self, choice: Choice) -> dict[Unit, Option]:
         return {unit: menu[index] for (unit, menu), index in zip(self.options.items(), choice, strict=True)}
@@ -61,7 +60,7 @@ class Allocator:
         return _total(self._damages, choice)
 
     def choose(self) -> tuple[Trial, Trial | None]:
-        """The best plan, and the best uniform one within the budget. The first is the worse only if it is faster."""
+        """The best plan, and the best uniform one within the same budget. The first is never the worse."""
         return self._under_ceiling() if self.goal.kind == "max_kl" else self._within_budget()
 
     def curve(self) -> list[Choice]:
@@ -74,28 +73,24 @@ class Allocator:
 
     def _within_budget(self) -> tuple[Trial, Trial | None]:
         best = self._least_damage_that_fits()
+        speed = self._speed(best)
         rivals: list[Choice] = []
         for family in self._uniform_families():
-            fitting = [choice for choice in family if self._fits(choice)]
+            fitting = [choice for choice in family if self._fits(choice) and not speed.is_too_slow(choice, best)]
             rivals += fitting[-1:] if self.goal.frees_widths else fitting
         rivals = sorted(set(rivals), key=lambda choice: (self.predicted(choice), choice))
         if self._runs.are_cheap:
             solved, others = self._run(best), [self._run(choice) for choice in rivals]
         else:
-            is_close = bool(rivals) and self._with_time(rivals[0]) < _CLEAR_LEAD * self._with_time(best)
+            is_close = bool(rivals) and self.predicted(rivals[0]) < _CLEAR_LEAD * self.predicted(best)
             can_wait = self._check_follows and not (is_close and rivals[0] != best)
             solved = self._run(best, only_if_known=self._runs.scores_were_kept or can_wait)
             is_due = is_close and solved.measured is not None
             others = [self._run(choice, only_if_known=not is_due) for choice in rivals[:1]]
         uniform = min(others, key=lambda trial: trial.damage, default=None)
-        if uniform is None or uniform.measured is None or solved.measured is None:
-            return solved, uniform
-        is_better = self._with_time(uniform.choice, uniform.damage) < self._with_time(best, solved.damage)
-        return uniform if is_better and uniform.damage < solved.damage else solved, uniform
-
-    def _with_time(self, choice: Choice, damage: float | None = None) -> float:
-        """What is to be least: the damage, measured or else predicted, raised for the time that the plan takes."""
-        return (self.predicted(choice) if damage is None else damage) * (_total(self._times, choice) or 1) ** TIME_PRICE
+        if uniform and uniform.measured is not None and solved.measured is not None and uniform.damage < solved.damage:
+            return uniform, uniform
+        return solved, uniform
 
     def _least_damage_that_fits(self) -> Choice:
         """A file's header depends on the plan in it, so the budget for the weights is found by turns."""
@@ -147,19 +142,23 @@ class Allocator:
 
     def _least_damage(self, budget: float) -> Choice:
         rough = tuple(along_hull(self._damages, self._costs, budget))
-        return _solved(self._priced(rough), self._costs, budget)
+        speed = self._speed(rough)
+        speed.raise_prices(lambda: along_hull(self._priced(rough, speed), self._costs, budget))
+        return _solved(self._priced(rough, speed), self._costs, budget)
+
+    def _speed(self, choice: Choice) -> Speed:
+        return Speed(self.options, self.plan(choice), choice)
 
     def _least_cost(self, bound: float) -> Choice:
         choice = _solved(self._costs, self._damages, bound)
         return tuple(
             min((index for index, cost in enumerate(costs) if cost <= costs[taken]), key=priced.__getitem__)
-            for priced, costs, taken in zip(self._priced(choice), self._costs, choice, strict=True)
+            for priced, costs, taken in zip(self._priced(choice, self._speed(choice)), self._costs, choice, strict=True)
         )
 
-    def _priced(self, choice: Choice) -> list[list[float]]:
+    def _priced(self, choice: Choice, speed: Speed) -> list[list[float]]:
         """Each option's damage, and a price for what the goal does not count but the user would pay for at run time."""
         total = abs(self.predicted(choice)) + _LEAST_PRICE
-        per_time = TIME_PRICE * total / (_total(self._times, choice) or 1)
 
         def price(unit: Unit, option: Option) -> float:
             if option.setting == FLOAT and not unit.skipped and self.goal.frees_widths:
@@ -167,8 +166,8 @@ class Allocator:
             return _PRICE * total / len(choice) * option.extras
 
         return [
-            [each.damage + price(unit, each) + per_time * time for each, time in zip(menu, times, strict=True)]
-            for (unit, menu), times in zip(self.options.items(), self._times, strict=True)
+            [each.damage + price(unit, each) + total * time for each, time in zip(menu, times, strict=True)]
+            for (unit, menu), times in zip(self.options.items(), speed.prices(), strict=True)
         ]
 
     def _uniform_families(self) -> Iterator[list[Choice]]:

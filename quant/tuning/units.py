@@ -54,8 +54,8 @@ class Unit:
         """Whether the recipe's target can run it."""
         return not any(map(self.target.refusal, self.planned(setting).values()))
 
-    def time(self, setting: Setting) -> float:
-        return sum(map(self.target.time, self.planned(setting).values()))
+    def times(self, setting: Setting) -> list[float]:
+        return self.target.times(self.planned(setting).values())
 
     def weight(self, **changes: object) -> WeightSpec:
         """The recipe's setting, with those of the changes that no rule forbids."""

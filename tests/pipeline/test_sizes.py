@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import quant
-from tests import zoo
 from tests.llama_cpp import stand_in_checkout
 from tests.pipeline.formats import language_model, options_for, windows
 from tests.sources.support import with_tokenizer
@@ -26,9 +26,10 @@ def test_each_is_what_a_run_of_its_own_writes(kind, tmp_path, monkeypatch):
     elif kind == "inputs":
         sizes, options = [170_000, 500_000], {"recipe": {"extends": "w8a8", "activations": {"balance": 0.5}}}
     else:
-        model, batches = zoo.residual()[0], list(torch.randn(9, 4, 3, 8, 8))
+        convolutions = (each for _ in range(4) for each in (nn.Conv2d(32, 32, 3), nn.ReLU()))
+        model, batches = nn.Sequential(*convolutions).eval(), list(torch.randn(9, 4, 32, 12, 12))
         sizes, options = (
-            [26_000, 21_000],
+            [125_000, 60_000],
             {"recipe": {"extends": "int8", "target": "onnxruntime"}, "format": "quantplan"},
         )
 

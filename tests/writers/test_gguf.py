@@ -9,7 +9,6 @@ from quant import QuantplanError
 from quant.rounding.rounded import QuantizedModel
 from quant.sources.models.loading import source_of
 from quant.targets.llama_cpp import LlamaCpp
-from quant.tuning import allocator
 from quant.writers.gguf import GgufWriter
 from quant.writers.writer import FloatModel
 from tests import llama_cpp
@@ -357,15 +356,23 @@ def test_a_size_is_met_to_the_byte_and_the_head_is_tuned_too(llama):
     assert read(outcome.path)["token_embd.weight"][0] != "Q8_0"
 
 
-def test_tuning_gives_up_a_little_damage_for_faster_types(llama, monkeypatch):
-    model, _, base = llama
-    batches, points = windows(12, 64), {}
-    for price in (0, allocator.TIME_PRICE):
-        monkeypatch.setattr(allocator, "TIME_PRICE", price)
-        plan = quant.tune(model, batches, "gguf", size=100_000, base=base, cache=base.parent)
-        points[price] = sum(map(LlamaCpp().time, plan.layers.values())), plan.measured.tuned.predicted
-    (slow, least_damage), (fast, damage) = points.values()
-    assert fast < 0.9 * slow and least_damage < damage < least_damage * (slow / fast) ** allocator.TIME_PRICE
+def test_a_tuned_plan_is_about_as_fast_as_the_preset_of_its_size(llama, monkeypatch):
+    model, example, base = llama
+    batches, preset = windows(12, 32), quant.make_plan(model, example, "gguf", "eager")
+
+    def tuned():
+        plan = quant.tune(
+            model, batches, "gguf", size=writer_for(model, base).size(preset), base=base, cache=base.parent
+        )
+        sized = [layer.model_copy(update={"size": plan.layers[name].size}) for name, layer in preset.layers.items()]
+        ours, theirs = LlamaCpp().times(plan.layers.values()), LlamaCpp().times(sized)
+        return max(one / other for one, other in zip(ours, theirs, strict=True)), plan.measured.tuned.predicted
+
+    time, damage = tuned()
+    monkeypatch.setattr("quant.tuning.speed._LEAST_PRICE", 0)
+    monkeypatch.setattr("quant.tuning.speed.MOST_TIME", 100)
+    time_unpriced, least_damage = tuned()
+    assert time < 1.1 < time_unpriced and least_damage < damage < 1.4 * least_damage
 
 
 @llama_cpp.needs_binding
