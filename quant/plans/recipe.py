@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PrivateAttr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from analyzer import Facts, QuantplanError
 from analyzer.errors import suggest
@@ -107,6 +107,8 @@ class Recipe(Schema):
     skip: Annotated[list[Role], BeforeValidator(lambda value: value or [])] = []
     rules: Annotated[list[Rule], BeforeValidator(lambda value: value or [])] = []
     only_if_faster: bool = False  # what the target would run faster in float stays in float
+    # Of a tuned plan beside the target's own preset of its size. Real files are up to 0.02 slower than kernels tell.
+    max_slowdown: Annotated[float, Field(ge=0)] = 0.07
     _name: str = PrivateAttr("")  # set once it is loaded
 
     @property

@@ -43,9 +43,15 @@ class Allocator:
     """With `check_follows`, the written file will be measured, so a costly plan without a close rival is not run."""
 
     def __init__(
-        self, base: Plan, options: dict[Unit, list[Option]], goal: Goal, runs: WholeRuns, check_follows: bool = False
+        self,
+        base: Plan,
+        options: dict[Unit, list[Option]],
+        goal: Goal,
+        runs: WholeRuns,
+        max_slowdown: float,
+        check_follows: bool = False,
     ) -> None:
-        self._check_follows = check_follows
+        self._max_slowdown, self._check_follows = max_slowdown, check_follows
         self.base, self.options, self.goal, self._runs = base, options, goal, runs
         self._costs = [[goal.cost(unit, each.setting) for each in menu] for unit, menu in options.items()]
         self._damages = [[each.damage for each in menu] for menu in options.values()]
@@ -143,11 +149,12 @@ class Allocator:
     def _least_damage(self, budget: float) -> Choice:
         rough = tuple(along_hull(self._damages, self._costs, budget))
         speed = self._speed(rough)
-        speed.raise_prices(lambda: along_hull(self._priced(rough, speed), self._costs, budget))
-        return _solved(self._priced(rough, speed), self._costs, budget)
+        fast = speed.raise_prices(lambda: along_hull(self._priced(rough, speed), self._costs, budget))
+        best = _solved(self._priced(rough, speed), self._costs, budget)
+        return tuple(fast) if speed.is_too_slow(best, fast) else best
 
     def _speed(self, choice: Choice) -> Speed:
-        return Speed(self.options, self.plan(choice), choice)
+        return Speed(self.options, self.plan(choice), choice, self._max_slowdown)
 
     def _least_cost(self, bound: float) -> Choice:
         choice = _solved(self._costs, self._damages, bound)

@@ -53,6 +53,7 @@ class Tuning:
         if kind == "max_time" and not (writer and writer.can_time):
             raise QuantplanError("--max-time is measured on ONNX Runtime. Use a recipe like onnx-cnn, and write ONNX.")
         self._writer, self._samples_in_example = writer, sample_count(model.example)
+        self._max_slowdown = recipe.max_slowdown
         self._goals = [replace(goal, file_size=writer.size) if writer and kind == "size" else goal for goal in goals]
         self.structural, self.widest = model.plan(recipe), model.plan(opened(recipe))  # the latter skips nothing
         self.widest.warnings = list(model.facts.warnings)  # the others are about settings that will change
@@ -104,7 +105,7 @@ class Tuning:
         runs = WholeRuns(model, samples, metric, scores, are_cheap)
 
         def best_for(goal: Goal, check_follows: bool = False) -> Plan:
-            allocator = Allocator(widest, options, goal, runs, check_follows)
+            allocator = Allocator(widest, options, goal, runs, self._max_slowdown, check_follows)
             return explained(allocator, *allocator.choose(), self.structural, menus, scores)
 
         def tuned_for(goal: Goal) -> Tuned:

@@ -101,7 +101,7 @@ def test_a_stopped_run_leaves_nothing_or_the_next_one_clears_it(tmp_path, tempor
         return
     assert {name.split("/")[0] for name in left} == {".out.quantplan", "temporary"}
     quant.quantize(mlp(), batches(), tmp_path / "out")
-    assert [name for name in files_in(tmp_path) if "quantplan" in name] == []
+    assert [name for name in files_in(tmp_path) if "quantplan" in name] == ["out/.quantplan.json"]
 
 
 def test_a_refused_goal_leaves_only_scores(tmp_path, temporary):

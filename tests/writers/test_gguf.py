@@ -1,5 +1,6 @@
 import copy
 import os
+from math import inf
 
 import pytest
 import torch
@@ -356,22 +357,20 @@ def test_a_size_is_met_to_the_byte_and_the_head_is_tuned_too(llama):
     assert read(outcome.path)["token_embd.weight"][0] != "Q8_0"
 
 
-def test_a_tuned_plan_is_about_as_fast_as_the_preset_of_its_size(llama, monkeypatch):
+def test_a_tuned_plan_is_about_as_fast_as_the_preset_of_its_size(llama):
     model, example, base = llama
     batches, preset = windows(12, 32), quant.make_plan(model, example, "gguf", "eager")
 
-    def tuned():
+    def tuned(recipe):
         plan = quant.tune(
-            model, batches, "gguf", size=writer_for(model, base).size(preset), base=base, cache=base.parent
+            model, batches, recipe, size=writer_for(model, base).size(preset), base=base, cache=base.parent
         )
         sized = [layer.model_copy(update={"size": plan.layers[name].size}) for name, layer in preset.layers.items()]
         ours, theirs = LlamaCpp().times(plan.layers.values()), LlamaCpp().times(sized)
         return max(one / other for one, other in zip(ours, theirs, strict=True)), plan.measured.tuned.predicted
 
-    time, damage = tuned()
-    monkeypatch.setattr("quant.tuning.speed._LEAST_PRICE", 0)
-    monkeypatch.setattr("quant.tuning.speed.MOST_TIME", 100)
-    time_unpriced, least_damage = tuned()
+    time, damage = tuned("gguf")
+    time_unpriced, least_damage = tuned({"extends": "gguf", "max_slowdown": inf})
     assert time < 1.1 < time_unpriced and least_damage < damage < 1.4 * least_damage
 
 

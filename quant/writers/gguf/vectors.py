@@ -84,11 +84,13 @@ def match_vectors(base: BaseFile, matrices: Mapping[str, list[Piece]], model: Fl
     blocks: dict[object, set[str | None]] = defaultdict(set)
     for tensor in base.tensors:
         blocks[tensor.block] |= {block_of(piece.parameter) for piece in matrices.get(tensor.name, ()) if tensor.block}
+    known = set().union(*blocks.values()) - {None}
 
     def near(tensor: BaseTensor) -> list[_Form]:
         wanted, size = blocks[tensor.block], prod(tensor.shape)
-        names = (name for name, forms in free.items() if len(forms[0].values) == size)
-        return [form for name in names if not wanted or block_of(name) in wanted for form in free[name]]
+        names = [name for name, forms in free.items() if len(forms[0].values) == size]
+        names = [name for name in names if (block_of(name) in wanted if wanted else block_of(name) not in known)]
+        return [form for name in names for form in free[name]]
 
     small = (
         each for each in base.in_block_order() if each.type in FLOAT_TYPES and 0 < prod(each.shape) <= _MAX_ELEMENTS
@@ -113,7 +115,7 @@ def match_vectors(base: BaseFile, matrices: Mapping[str, list[Piece]], model: Fl
     telling = [each for each in unfound if "norm" in each.name or each.name.endswith(".bias")]
     changed += [each.name for each in telling if "norm" in each.name and near(each)]
     only_in_base = [each for each in telling if not near(each) and each.flat().unique().numel() > 1]
-    settled = set().union(*blocks.values()).difference({None}, *(blocks[each.block] for each in unfound))
+    settled = known.difference(*(blocks[each.block] for each in unfound))
     parameters = dict(model.module.named_parameters())
     varied = (name for name, forms in free.items() if name in parameters and forms[0].values.unique().numel() > 1)
     return Vectors(found, changed, only_in_base, [name for name in varied if block_of(name) in settled])
