@@ -25,10 +25,17 @@ def chat_model(path):
     with_tokenizer(path, _llama, chat_template="{% for turn in messages %}{{ turn.content }}{% endfor %}")
 
 
-def gguf_base(path):
+def adapter(path):
+    """With a stand-in for llama.cpp's checkout beside it."""
+    import peft
+
     from tests import llama_cpp
 
-    llama_cpp.write_base(path, _llama()[0], "llama")
+    settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=1)
+    model = _llama()[0]
+    model.name_or_path = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    (tuned := peft.get_peft_model(model, settings)).save_pretrained(path)
+    llama_cpp.stand_in_checkout("llama.cpp", tuned.merge_and_unload())
 
 
 def text_classifier(path):
@@ -71,7 +78,7 @@ STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": chat_model,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": text_classifier,
     "facebook/detr-resnet-50": detector,
-    "F16.gguf": gguf_base,
+    "my-adapter/": adapter,
     "images/": images,
     "calib.txt": running_text,
     "reviews.tsv": table_of_text,

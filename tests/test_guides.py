@@ -39,6 +39,7 @@ def expected_status(arguments, shown):
 def test_guide(guide, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("LLAMA_CPP", "llama.cpp")
     text = guide.read_text()
     for name, make in STAND_INS.items():
         if name in text:

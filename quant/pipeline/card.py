@@ -17,7 +17,6 @@ from ..outputs.guard import check_writable
 from ..outputs.staging import write_text
 from ..plans.summary import in_bytes
 from ..sources.models.lineage import HUB, Lineage, lineage_of
-from ..tuning.costs import stored_bits, weight_count
 from ..writers.writer import Usage, Writer
 from .card_chart import draw_damage
 from .outcome import Outcome
@@ -56,6 +55,7 @@ class Card:
             f"# {_text(self.lineage.name)}, quantized",
             self._introduction(outcomes),
             _table(outcomes, home),
+            *_companions(outcomes, home),
             *([f"![Damage against size]({quote(chart.name)})"] if measured else []),
             "## How it was made and measured",
             *_method(outcomes),
@@ -68,10 +68,9 @@ class Card:
     def _front_matter(self, outcome: Outcome) -> str:
         lineage, side_files = self.lineage, self._writer.side_files
         library = "sentence-transformers" if side_files and "modules.json" in side_files.paths else self._writer.library
-        relation = lineage.base_model and ("quantized" if lineage.is_base_model else "finetune")
-        keys = {"base_model_relation": relation, "library_name": library}
-        tags = list(dict.fromkeys([outcome.format, "quantized", "quantplan"]))
-        return lineage.front_matter(**{key: value for key, value in keys.items() if value}, tags=tags)
+        return lineage.front_matter(
+            library_name=library, tags=list(dict.fromkeys([outcome.format, "quantized", "quantplan"]))
+        )
 
     def _introduction(self, outcomes: Sequence[Outcome]) -> str:
         model, base = _text(self.lineage.name), self.lineage.base_model
@@ -96,15 +95,26 @@ def _table(outcomes: Sequence[Outcome], home: Path) -> str:
     rows = []
     for outcome in outcomes:
         name = _name(outcome.files[0], outcome.files[0], home)
-        bits = stored_bits(outcome.plan.layers) / weight_count(outcome.plan)
         figures = {label: _text(text) for label, text in outcome.rows().items() if label not in (*_METHOD, "size")}
-        file = f"[{_text(name.removeprefix('./'))}]({quote(name)})" if name != "." else "This folder"
         size = f"{in_bytes(outcome.size)} ({outcome.size:,} bytes)"
-        rows.append({"file": file, "size": size, "bits per weight": f"{bits:.2f}", **figures})
+        rows.append({"file": _link(name), "size": size, **figures})
     labels = list(dict.fromkeys(label for row in rows for label in row))
     lines = [[label[0].upper() + label[1:] for label in labels], ["---"] * len(labels)]
     lines += [[row.get(label, "") for label in labels] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _companions(outcomes: Sequence[Outcome], home: Path) -> Iterator[str]:
+    """Such as an mmproj file, or the other parts of a split one."""
+    names = {
+        file: _name(file, each.files[0], home)
+        for each in outcomes
+        for file in each.files[1:]
+        if file.parent == each.files[0].parent
+    }
+    if names:
+        files = (f"{_link(name)} ({in_bytes(file.stat().st_size)})" for file, name in names.items())
+        yield f"These files go with it: {', '.join(files)}."
 
 
 def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
@@ -124,6 +134,10 @@ def _name(file: Path, first: Path, home: Path) -> str:
     name = Path(os.path.relpath(file, home if first.is_relative_to(home) else first.parent)).as_posix()
     name = file.name if name.startswith("../") else name  # it is beside what a link leads to
     return name if name == "." else f"./{name}"
+
+
+def _link(name: str) -> str:
+    return "This folder" if name == "." else f"[{_text(name.removeprefix('./'))}]({quote(name)})"
 
 
 def _text(text: str) -> str:

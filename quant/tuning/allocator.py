@@ -66,7 +66,7 @@ class Allocator:
         return _total(self._damages, choice)
 
     def choose(self) -> tuple[Trial, Trial | None]:
-        """The best plan, and the best uniform one within the same budget. The first is never the worse."""
+        """The best plan, and the best uniform one within the budget. The second is better only if it is too slow."""
         return self._under_ceiling() if self.goal.kind == "max_kl" else self._within_budget()
 
     def curve(self) -> list[Choice]:
@@ -79,24 +79,26 @@ class Allocator:
 
     def _within_budget(self) -> tuple[Trial, Trial | None]:
         best = self._least_damage_that_fits()
-        speed = self._speed(best)
         rivals: list[Choice] = []
         for family in self._uniform_families():
-            fitting = [choice for choice in family if self._fits(choice) and not speed.is_too_slow(choice, best)]
+            fitting = [choice for choice in family if self._fits(choice)]
             rivals += fitting[-1:] if self.goal.frees_widths else fitting
         rivals = sorted(set(rivals), key=lambda choice: (self.predicted(choice), choice))
+        speed = self._speed(best)
+        too_slow = {choice for choice in rivals if speed.is_too_slow(choice, best)}
         if self._runs.are_cheap:
             solved, others = self._run(best), [self._run(choice) for choice in rivals]
         else:
             is_close = bool(rivals) and self.predicted(rivals[0]) < _CLEAR_LEAD * self.predicted(best)
+            is_close = is_close and rivals[0] not in too_slow
             can_wait = self._check_follows and not (is_close and rivals[0] != best)
             solved = self._run(best, only_if_known=self._runs.scores_were_kept or can_wait)
             is_due = is_close and solved.measured is not None
             others = [self._run(choice, only_if_known=not is_due) for choice in rivals[:1]]
         uniform = min(others, key=lambda trial: trial.damage, default=None)
-        if uniform and uniform.measured is not None and solved.measured is not None and uniform.damage < solved.damage:
-            return uniform, uniform
-        return solved, uniform
+        if uniform is None or uniform.choice in too_slow or None in (uniform.measured, solved.measured):
+            return solved, uniform
+        return uniform if uniform.damage < solved.damage else solved, uniform
 
     def _least_damage_that_fits(self) -> Choice:
         """A file's header depends on the plan in it, so the budget for the weights is found by turns."""

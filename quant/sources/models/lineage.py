@@ -37,7 +37,11 @@ class Lineage:
     faults: list[str]
 
     def front_matter(self, **more: object) -> str:
-        keys = ({"base_model": self.base_model} if self.base_model else {}) | self.inherited | more
+        relation = "quantized" if self.is_base_model else "finetune"
+        keys: dict[str, Any] = (
+            {"base_model": self.base_model, "base_model_relation": relation} if self.base_model else {}
+        )
+        keys = keys | self.inherited | {key: value for key, value in more.items() if value}
         return f"---\n{yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)}---\n"
 
 

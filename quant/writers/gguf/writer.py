@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from glob import escape
 from pathlib import Path
@@ -158,7 +159,8 @@ class GgufWriter(Writer):
             evaluation = trial.decoding(file.weight, lambda name: file.tensor(name) if name in in_float else None)
             return evaluation, [name for name in self._tensors_read if not file.is_whole(name)]
 
-        return check_file(_parts(path)[0], self.base.path, self.original.module, trial, decoded)
+        found = check_file(_parts(path)[0], self.base.path, self.original.module, trial, decoded)
+        return replace(found, float_size=self.base.path.stat().st_size)
 
     def usage(self, files: Sequence[str]) -> list[Usage]:
         return usage(files[:-1], files[-1]) if self._projector else usage(files, None)
@@ -180,12 +182,13 @@ class GgufWriter(Writer):
         return {parameters[name]: name for name in reversed(parameters) if plan.layers[name].quantized}
 
     def _absent(self, plan: Plan) -> list[str]:
-        """The projector has the towers."""
+        """Of a model with towers, the projector has what the base lacks, or else a warning tells of them."""
+        if has_towers(self.original.source):
+            return []
         found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
         found |= {piece.parameter for pieces in self._vectors.values() for piece in pieces}
         parameters = parameters_of(plan, self.original.module)
-        absent = (name for name, parameter in parameters.items() if parameter not in found)
-        return [name for name in absent if not (self._projector and plan.layers[name].tower)]
+        return [name for name, parameter in parameters.items() if parameter not in found]
 
     def _choices(self, plan: Plan) -> dict[str, Choice]:
         weights = {parameter: plan.layers[layer].weight for parameter, layer in self._quantized_layers(plan).items()}
