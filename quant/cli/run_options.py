@@ -32,13 +32,21 @@ CacheOption = Annotated[Path | None, Option(metavar="FOLDER", help="Keep scores 
 class GoalOptions:
     """Each is a list, or a second one would silently take the place of the first."""
 
-    weight_bits: Annotated[list[float] | None, Option(help="Goal: at most these bits per weight, on average.")] = None
+    weight_bits: Annotated[
+        list[float] | None, Option(metavar="BITS", help="Goal: at most these bits per weight, on average.")
+    ] = None
     size: Annotated[
         list[str] | None, Option(metavar="4.2GB", help="Goal: at most this size. Repeatable, with {size} in -o.")
     ] = None
-    float_macs: Annotated[list[float] | None, Option(help="Goal: at most this share of MACs in float, 0 to 1.")] = None
-    max_time: Annotated[list[float] | None, Option(help="Goal: at most this share of float's time, as ONNX.")] = None
-    max_kl: Annotated[list[float] | None, Option(help="Goal: the smallest model with at most this damage.")] = None
+    float_macs: Annotated[
+        list[float] | None, Option(metavar="SHARE", help="Goal: at most this share of MACs in float, 0 to 1.")
+    ] = None
+    max_time: Annotated[
+        list[float] | None, Option(metavar="SHARE", help="Goal: at most this share of float's time, as ONNX.")
+    ] = None
+    max_kl: Annotated[
+        list[float] | None, Option(metavar="DAMAGE", help="Goal: the smallest model with at most this damage.")
+    ] = None
 
     def others(self) -> dict[str, Any]:
         """Those that are no size, by keyword."""

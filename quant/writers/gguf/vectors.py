@@ -42,7 +42,7 @@ class Vectors(NamedTuple):
     pieces: dict[str, list[VectorPiece]]  # of each of the base's other tensors that was found
     changed: list[str]  # the norms and biases that the model has with other values
     only_in_base: list[BaseTensor]  # those that it has nothing like
-    only_in_model: list[str]  # the parameters of a block that the base has nothing like
+    only_in_model: list[str]  # those of a block that the base has nothing like
 
 
 @dataclass(frozen=True)
@@ -112,13 +112,18 @@ def match_vectors(base: BaseFile, matrices: Mapping[str, list[Piece]], model: Fl
                 del free[equal.parameter]
 
     unfound = [each for each in others if each.name not in found]
-    telling = [each for each in unfound if "norm" in each.name or each.name.endswith(".bias")]
+    telling = [each for each in unfound if _is_telling(each.name)]
     changed += [each.name for each in telling if "norm" in each.name and near(each)]
     only_in_base = [each for each in telling if not near(each) and each.flat().unique().numel() > 1]
-    settled = known.difference(*(blocks[each.block] for each in unfound))
-    parameters = dict(model.module.named_parameters())
-    varied = (name for name, forms in free.items() if name in parameters and forms[0].values.unique().numel() > 1)
+    settled = {block_of(piece.parameter) for pieces in found.values() for piece in pieces}.intersection(known)
+    settled.difference_update(*(blocks[each.block] for each in unfound))
+    varied = (name for name, forms in free.items() if _is_telling(name) and forms[0].values.unique().numel() > 1)
     return Vectors(found, changed, only_in_base, [name for name in varied if block_of(name) in settled])
+
+
+def _is_telling(name: str) -> bool:
+    """Norms and biases. The converter may work other small tensors into a form that the graph does not show."""
+    return "norm" in name or name.endswith(".bias")
 
 
 def _by_its_matrix(
