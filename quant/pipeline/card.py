@@ -68,15 +68,14 @@ class Card:
     def _front_matter(self, outcome: Outcome) -> str:
         lineage, side_files = self.lineage, self._writer.side_files
         library = "sentence-transformers" if side_files and "modules.json" in side_files.paths else self._writer.library
-        return lineage.front_matter(
-            library_name=library, tags=list(dict.fromkeys([outcome.format, "quantized", "quantplan"]))
-        )
+        tags = dict.fromkeys([outcome.format, "quantized", "quantplan"])
+        return lineage.front_matter(library_name=library, tags=list(tags))
 
     def _introduction(self, outcomes: Sequence[Outcome]) -> str:
         model, base = _text(self.lineage.name), self.lineage.base_model
         if base:
             link = f"[{_text(base)}]({HUB}/{quote(base)})"
-            model = link if self.lineage.is_base_model else f"{model}, a fine-tune of {link}"
+            model = link if self.lineage.relation == "quantized" else f"{model}, which comes from {link}"
         sizes = f" in {len(outcomes)} sizes" if len(outcomes) > 1 else ""
         return (
             f"This is {model}. quantplan has quantized it{sizes}, to the format `{outcomes[0].format}`. "

@@ -55,6 +55,8 @@ class Delivery:
             keeps_plan = destination.stage_plan(outcome.plan.to_yaml(), self._is_new_plan)
             if destination.takes_card:
                 outcome.warnings += self._card.write(destination.staged / CARD, [outcome], destination.path)
+            elif is_folder:
+                self._tell(f"{destination.path / CARD} is yours, so it stays as it is. For a new card, remove it.")
         if outcome.has_collapsed and destination.has_earlier_result:
             outcome.files = destination.set_aside(files)
             outcome.warnings.append(

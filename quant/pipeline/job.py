@@ -79,7 +79,7 @@ class Settings:
 
 
 class Job:
-    """Its steps come in this order: `read_data`, `copy_model`, `divide_data` and `stream`."""
+    """Its steps come in this order: `read_data`, `suit_data`, `copy_model`, `divide_data` and `stream`."""
 
     def __init__(
         self, model: Model, example: object, settings: Settings, workspace: Path, lazy: bool, foresee: Foresee = None
@@ -105,29 +105,23 @@ class Job:
     def digest(self) -> str:
         return self._reader.model_digest()
 
-    def read_data(self, writer: Writer | None) -> None:
-        settings = self.settings
-        if path := settings.data_path:
-            count = with_those_aside(settings.samples)
-            read = partial(
-                read_batches,
-                path,
-                samples=count,
-                length=settings.length,
-                columns=settings.columns,
-                normalize=settings.normalize,
-            )
-            self.batches = list(Batches(read(self.source, tell=self.tell)))
+    def read_data(self) -> None:
+        if self.settings.data_path:
+            self.batches = self._read(self.tell)
+        elif self.batches:
+            check_tokens(self.source, self.batches)
+
+    def suit_data(self, writer: Writer | None) -> None:
+        """Makes the data, the example and the file's inputs fit each other."""
+        if writer and self.batches and (path := self.settings.data_path) and not is_ready(path):
             are_alike = len({len(batch.kwargs) for batch in self.batches}) == 1
-            if writer and are_alike and not is_ready(path) and not writer.takes_all(self.batches):
+            if are_alike and not writer.takes_all(self.batches):
                 self.tell(
                     f"The file takes one size, so all images get the first one's ({self.batches[0].describe()}). "
                     "Choose another with --input."
                 )
                 self.source = replace(self.source, example=self.batches[0], example_given=True, example_is_ours=False)
-                self.batches = list(Batches(read(self.source)))
-        elif self.batches:
-            check_tokens(self.source, self.batches)
+                self.batches = self._read(silent)
         if self.batches and self.source.example_is_ours:
             inputs = taken_by(self.source.model, _fullest(self.batches).kwargs)
             if inputs.keys() - self.source.example.keys():
@@ -179,6 +173,12 @@ class Job:
     def __exit__(self, *_: object) -> None:
         if self.cache:
             trim(self.cache)
+
+    def _read(self, tell: Tell) -> list[Arguments]:
+        settings, count = self.settings, with_those_aside(self.settings.samples)
+        assert settings.data_path
+        read = partial(read_batches, length=settings.length, columns=settings.columns, normalize=settings.normalize)
+        return list(Batches(read(settings.data_path, self.source, count, tell=tell)))
 
     def _check_can_write(self, needed_for: list[str]) -> None:
         if not can_write_text(self.source):

@@ -19,6 +19,7 @@ from ..outputs.destination import Destination
 from ..outputs.guard import check_outputs, inputs_named_by
 from ..outputs.scratch import scratch_folder
 from ..outputs.sets import folders_for, outputs_for
+from ..planning.fingerprint import check_made_for
 from ..plans.plan import Plan, load_plan
 from ..plans.recipe import RecipeLike, load_recipe, recipe_files
 from ..progress import Tell, silent
@@ -97,6 +98,9 @@ def quantize(
         workshop = settings.workshop(stack.enter_context(_workspace(destinations)), goals)
         foresee = kind.writer.foresight(workshop, **options)
         job = stack.enter_context(Job(model, example, settings, workshop.folder, kind.writer.streams, foresee))
+        if given:
+            check_made_for(job.original.module, given)
+        job.read_data()  # a mistake in it shows before the writer's preparations, which may be long
         writer = stack.enter_context(kind.writer.opened(Path(output), job.original, workshop, **options))
         _claim(destinations, writer, settings)
 

@@ -1,14 +1,15 @@
 """From an opened job to finished codes: plan, tune, round."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from analyzer import Facts
 from analyzer.capture.inputs import Arguments
 from analyzer.errors import listed
 
 from ..execution.division import Samples, count
-from ..planning.fingerprint import check_made_for
 from ..plans.measured import Point
 from ..plans.name_patterns import named
 from ..plans.plan import Plan
@@ -56,9 +57,8 @@ class Product(NamedTuple):
 def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
     """One for each goal, or else the only one."""
     if request.plan:
-        check_made_for(job.original.module, request.plan)
         writer.check(request.plan)
-    job.read_data(writer)
+    job.suit_data(writer)
     copy = job.copy_model(tunes=bool(request.goals))
     asked = request.plan or _recipe(request, copy.facts, job.tell)
     copy.transform(asked.transforms, request.instruments)
@@ -110,16 +110,21 @@ def _described(job: Job, batches: list[Arguments]) -> str:
     """It names neither a file nor anything that the data holds."""
     if not batches:
         return "no data"
-    inputs = (dict(batch.named_tensors(job.source.model)) for batch in batches)
-    tokens = sum(
-        int(each.get("attention_mask", each["input_ids"] >= 0).sum()) for each in inputs if "input_ids" in each
-    )
+    tokens = sum(_tokens_in(dict(batch.named_tensors(job.source.model))) for batch in batches)
     amount = f"{count(batches):,} samples" + (f" ({tokens:,} tokens)" if tokens else "")
     if job.settings.data is None:
         return f"{amount} of text that the model wrote itself"
     if (path := job.settings.data_path) and is_hub_name(path):
         return f"{amount} of the data set {path}"
     return f"{amount} of the publisher's own data, which is not included"
+
+
+def _tokens_in(inputs: Mapping[str, Tensor]) -> int:
+    """Without padding."""
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None:
+        return 0
+    return int(mask.count_nonzero()) if mask is not None and mask.shape == ids.shape else ids.numel()
 
 
 def _plan_for_the_data(job: Job, writer: Writer, copy: WorkingCopy, asked: Plan | Recipe) -> Plan:

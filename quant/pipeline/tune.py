@@ -68,10 +68,11 @@ def tuned_plan(model: Model, recipe: Recipe, goal: Goal, settings: Settings, **o
         workshop, writer = settings.workshop(stack.enter_context(scratch_folder()), []), None
         foresee = kind.writer.foresight(workshop, **options) if needs_writer else None
         job = stack.enter_context(Job(model, None, settings, workshop.folder, lazy, foresee))
+        job.read_data()
         if needs_writer:
             path = Path(f"model{kind.suffix or ''}")
             writer = stack.enter_context(kind.writer.opened(path, job.original, workshop, **options))
-        job.read_data(writer if goal.kind == "max_time" else None)
+        job.suit_data(writer if goal.kind == "max_time" else None)
         copy = job.copy_model(tunes=True)
         copy.transform(recipe.transforms)
         if writer:

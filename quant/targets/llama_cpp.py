@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from math import isclose
 
-import numpy as np
-
 from analyzer import QuantplanError
 
 from ..formats.catalogue import GGML_FORMATS
@@ -140,6 +138,8 @@ class LlamaCpp(Target):
 
     def usual_times(self, plan: Plan) -> list[float]:
         """Between those of the two presets that are nearest in size."""
+        import numpy as np
+
         heads = {
             name for head, layer in plan.layers.items() if "last" in layer.roles for name in (head, *layer.tied_to)
         }

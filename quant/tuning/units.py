@@ -134,7 +134,8 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
         skipped = not all(structural.layers[name].quantized for name in deciding)
         keys = frozenset(key for name in names for key in fixed[name])
         is_out_of_reach = not all(widest.layers[name].quantized for name in names)  # of the target
-        return Unit(layers, skipped or is_out_of_reach, deciding[0] in pinned or is_out_of_reach, keys, target)
+        is_pinned = deciding[0] in pinned or is_out_of_reach or lead.in_base.is_mxfp4
+        return Unit(layers, skipped or is_out_of_reach, is_pinned, keys, target)
 
     # Weights alone may differ. Layers that share a quantized input cannot, or one would pay for the other's choice.
     quantized_inputs = [group for group in widest.shared_inputs if any(widest.layers[name].input for name in group)]

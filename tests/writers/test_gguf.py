@@ -197,6 +197,13 @@ def test_what_llama_cpp_never_quantizes_stays_so_and_the_plan_says_why(llama):
     assert "cannot hold these layers as planned: model.layers.0.mlp.up_proj" in outcome.warnings[0]
 
 
+def test_the_matrices_around_a_convolution_are_quantized(llama):
+    model, example, base = llama
+    tensors = {name.replace("ffn_up", "shortconv.in_proj"): each for name, each in tensors_of(model, "llama").items()}
+    outcome = written(model, example, write_base(base, model, "llama", tensors=tensors))
+    assert read(outcome.path)["blk.0.shortconv.in_proj.weight"][0] == "IQ4_NL"
+
+
 def test_layers_that_the_base_fuses_get_one_type(llama):
     model, example, base = llama
     tensors = tensors_of(model, "llama")

@@ -32,16 +32,13 @@ _USE = {"language": _WORD, "pipeline_tag": _WORD}
 class Lineage:
     name: str
     base_model: str | None  # the nearest model on the hub that it comes from
-    is_base_model: bool  # itself, and no fine-tune of it
+    relation: str | None  # to that, as the hub calls it. None for a model in memory, which may have been trained.
     inherited: dict[str, Any]  # of the front matter: the licence, the languages and the task
     faults: list[str]
 
     def front_matter(self, **more: object) -> str:
-        relation = "quantized" if self.is_base_model else "finetune"
-        keys: dict[str, Any] = (
-            {"base_model": self.base_model, "base_model_relation": relation} if self.base_model else {}
-        )
-        keys = keys | self.inherited | {key: value for key, value in more.items() if value}
+        keys = {"base_model": self.base_model, "base_model_relation": self.relation, **self.inherited, **more}
+        keys = {key: value for key, value in keys.items() if value}
         return f"---\n{yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)}---\n"
 
 
@@ -58,8 +55,10 @@ def lineage_of(source: Source) -> Lineage:
     named = (_given(card, {"base_model": _HUB_ID}).get("base_model") for card in cards)
     parents = [name for name in named if isinstance(name, str) and not os.path.exists(name.partition("/")[0])]
     licence, use = (next(filter(None, (_given(card, keys) for card in cards)), {}) for keys in (_LICENCE, _USE))
-    is_base_model = source.name in on_hub and not source.has_own_weights
-    return Lineage(_name(source), next(iter(on_hub + parents), None), is_base_model, licence | use, faults)
+    base_model, relation = next(iter(on_hub + parents), None), None
+    if base_model and source.name == source.repositories[0].name:
+        relation = "quantized" if source.name == base_model and not source.has_own_weights else "finetune"
+    return Lineage(_name(source), base_model, relation, licence | use, faults)
 
 
 def _name(source: Source) -> str:

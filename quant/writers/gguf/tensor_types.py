@@ -17,7 +17,8 @@ _ANY_BLOCK = 256  # weights, which make whole blocks of every type
 # The GGUF names that llama.cpp's own quantizer passes over: what is small, steers a choice, or is no plain product.
 _NEVER_QUANTIZED = re.compile(
     r"ffn_gate_inp|ffn_router_|engram_gate|altup|laurel|per_layer_model_proj|position_embd|token_types|attn_rel_b|"
-    r"conv|indexer\.([kq]_)?proj|(^|[._])hc_|mudd_|time_mix_(first|[wvag][0-2]|decay_w[12]|lerp_fused)\."
+    r"conv(1d|2d|_dw|_grp|\.weight)|indexer\.([kq]_)?proj|(^|[._])hc_|mudd_|"
+    r"time_mix_(first|[wvag][0-2]|decay_w[12]|lerp_fused)\."
 )
 
 _UNMATCHED = "These tensors of the base match none of the model's, so they are Q8_0 with plain rounding"
