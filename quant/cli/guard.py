@@ -8,6 +8,7 @@ from pathlib import Path
 from typer import Context
 from typer.core import TyperCommand
 
+from ..outputs.declarations import chart_name
 from ..outputs.guard import check_outputs, inputs_named_by
 from ..outputs.sets import folders_for, outputs_for
 from ..plans.recipe import recipe_files
@@ -33,6 +34,8 @@ class GuardedCommand(TyperCommand):
                 paths = recipe_files(str(value)) if name == "recipe" else inputs_named_by(name, str(value))
                 inputs |= dict.fromkeys(paths, name.partition("_")[0])
         results = [] if pattern is None else outputs_for(pattern, ctx.params.get("size") or ())
-        with folders_for(pattern or "", results, ctx.params.get("card")):
+        if card := ctx.params.get("card"):
+            outputs.append(Path(card).parent / chart_name(Path(card).name))
+        with folders_for(pattern or "", results, card):
             check_outputs([*map(Path, results), *outputs], inputs)
             return super().invoke(ctx)

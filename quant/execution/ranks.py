@@ -3,12 +3,14 @@
 Only whole results are exchanged, never partial sums of floats, so any number of ranks gives the same bits.
 """
 
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
+import torch
 from torch import distributed
 
 from analyzer import QuantplanError
@@ -38,8 +40,10 @@ def gathered(work: Callable[[], Item]) -> list[Item]:
         own = work()
     except QuantplanError as fault:
         own = fault
-    results: list[Any] = [None] * ranks()
-    distributed.all_gather_object(results, own)
+    sent, received = io.BytesIO(), [b""] * ranks()
+    torch.save(own, sent)  # plain pickling loses 8-bit floats
+    distributed.all_gather_object(received, sent.getvalue())
+    results = [torch.load(io.BytesIO(each), weights_only=False) for each in received]  # of our own ranks
     for result in results:
         if isinstance(result, QuantplanError):
             raise result

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from analyzer import QuantplanError
 from analyzer.errors import listed
@@ -18,6 +19,7 @@ from .declarations import (
     CARD,
     MANIFEST,
     PLAN,
+    SIZE,
     declare_all_in,
     declared_in,
     files_under,
@@ -34,6 +36,21 @@ from .declarations import (
 from .guard import check_writable
 from .scratch import Busy, is_free_for_scratch, owned, remove_if_dead, uninterrupted
 from .staging import put_in_place, writing
+
+
+class Family(NamedTuple):
+    """The results that one -o stands for."""
+
+    pattern: Path
+    of_this_run: Sequence[PathLike]
+
+    def others(self) -> list[Path]:
+        """The files of the sizes that earlier runs wrote, and that this one leaves."""
+        own = [Path(each) for each in self.of_this_run]
+        taken = {*own, *(part for each in own for part in each.parent.glob(parts_pattern(each)))}
+        names = "*".join(map(escape, self.pattern.name.split(SIZE)))
+        found = (each for each in own[0].parent.glob(names) if each.name != projector_name(self.pattern))
+        return sorted(each for each in found if each not in taken)
 
 
 class Destination(ABC):
@@ -192,13 +209,14 @@ class FolderDestination(Destination):
 class FileDestination(Destination):
     """The file itself may be anyone's, since the user has named it. Those beside it may not."""
 
-    def __init__(self, path: PathLike, pattern: PathLike | None = None) -> None:
+    def __init__(self, path: PathLike, family: Family | None = None) -> None:
         super().__init__(path)
         if os.fspath(path).endswith(os.sep) or (self._target.exists() and not self._target.is_file()):
             raise QuantplanError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
         self.home, name = self._target.parent, self._target.name
         self._data = self.home / f"{name}.data"
-        self._projector = self.home / projector_name(Path(pattern or path))
+        self._family = family or Family(self.path, [path])
+        self._projector = self.home / projector_name(self._family.pattern)
         self._plans = [self.home / each for each in plan_names(self._target)]
         is_free = not os.path.lexists(self._plans[0]) or is_plan_of(self._plans[0], name)
         self.plan_path = self.final(self._plans[0 if is_free else 1])
@@ -213,6 +231,15 @@ class FileDestination(Destination):
             return self.path
         return (self._target if self.path.is_symlink() else self.path).with_name(staged.name)
 
+    def claim_copies(self, files: Mapping[str, Path]) -> None:
+        new, others = files.get(self._projector.name), self._family.others()
+        if new and others and is_signed(self._projector) and not _are_equal(new, self._projector):
+            raise QuantplanError(
+                f"Cannot write {self.path}: {self._projector.name} is another model's, and {others[0].name} needs it. "
+                "Choose another path, or remove both."
+            )
+        super().claim_copies(files)
+
     def stage_plan(self, text: str, is_new: bool) -> bool:
         """The user has a plan that is not new, so it is written only in place of the earlier result's."""
         if is_kept := is_new or self.plan_path.exists():
@@ -226,7 +253,8 @@ class FileDestination(Destination):
     def _declared(self) -> set[str]:
         plans = [path for path in self._plans if is_plan_of(path, self._target.name)]
         data = [self._data] if is_data_of(self._data, self._target) else []
-        companions = filter(is_signed, (self._projector, *self.home.glob(parts_pattern(self._target))))
+        projector = [] if self._family.others() else [self._projector]
+        companions = filter(is_signed, (*projector, *self.home.glob(parts_pattern(self._target))))
         return {path.name for path in (self._target, *plans, *data, *companions)}
 
 

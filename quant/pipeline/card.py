@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from html import escape
@@ -118,9 +119,15 @@ def _companions(outcomes: Sequence[Outcome], home: Path) -> Iterator[str]:
 
 def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield f"It was calibrated on {_text(outcomes[0].calibrated_on)}."
-    for rows in {tuple(map(each.rows().get, _METHOD)): each.rows() for each in outcomes if each.evaluation}.values():
-        by, on, metric = (_text(rows[label]) for label in _METHOD)
-        yield f"The figures compare it with the float model. They come from {by}, on {on}. The damage is {metric}."
+    methods = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.evaluation:
+            methods[tuple(_text(outcome.rows()[label]) for label in _METHOD)].append(in_bytes(outcome.size))
+    for (by, on, metric), sizes in methods.items():
+        whose = f" for {' and '.join(sizes)}" if len(methods) > 1 else ""
+        yield f"The figures{whose} compare it with the float model, by {by}. They are of {on}. The damage is {metric}."
+    if any(outcome.evaluation and outcome.evaluation.verdict == "unknown" for outcome in outcomes):
+        yield "Where the verdict is unknown, the check could not judge the whole file. It may be worse than it says."
     if not any(outcome.evaluation for outcome in outcomes):
         yield "Its quality was not measured."
     if any(outcome.has_collapsed for outcome in outcomes):

@@ -15,7 +15,7 @@ from ..evaluation import Distance
 from ..execution.ranks import gathered, rank
 from ..files import PathLike
 from ..outputs.declarations import CHART
-from ..outputs.destination import Destination
+from ..outputs.destination import Destination, Family
 from ..outputs.guard import check_outputs, inputs_named_by
 from ..outputs.scratch import scratch_folder
 from ..outputs.sets import folders_for, outputs_for
@@ -93,7 +93,7 @@ def quantize(
     with ExitStack() as stack:
         stack.enter_context(folders_for(output, paths, card))
         _check_paths(kind, paths, card, inputs)
-        destinations = [kind.destination(path, output) for path in paths]
+        destinations = [kind.destination(path, Family(Path(output), paths)) for path in paths]
         kind.writer.check_setup(**options)
         workshop = settings.workshop(stack.enter_context(_workspace(destinations)), goals)
         foresee = kind.writer.foresight(workshop, **options)
@@ -129,15 +129,13 @@ def _check_paths(kind: FileFormat, paths: list[str], card: PathLike | None, inpu
 def _claim(destinations: list[Destination], writer: Writer, settings: Settings) -> None:
     """Refuses, before the long work, a file that is in the way of one which comes with the result."""
     for destination in destinations:
-        destination.claim(writer.at(destination.path).companions)
-        if destination.takes_card:
-            destination.claim([CHART])
-    if side_files := writer.side_files:
-        for destination in destinations:
-            side_files.leave_out(settings.data_path, destination.path)
-        for destination in destinations:
-            destination.claim_copies(side_files.paths)
-        for note in side_files.notes():
+        if writer.side_files:
+            writer.side_files.leave_out(settings.data_path, destination.path)
+    for destination in destinations:
+        destination.claim([*writer.at(destination.path).companions, *([CHART] if destination.takes_card else [])])
+        destination.claim_copies(writer.copies)
+    if writer.side_files:
+        for note in writer.side_files.notes():
             settings.tell(note)
 
 

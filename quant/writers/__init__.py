@@ -11,7 +11,7 @@ from analyzer.errors import suggest
 
 from ..files import PathLike
 from ..outputs.declarations import CHECKPOINT, PLAN
-from ..outputs.destination import Destination, FileDestination, FolderDestination
+from ..outputs.destination import Destination, Family, FileDestination, FolderDestination
 from ..targets import TARGETS
 
 if TYPE_CHECKING:
@@ -35,11 +35,10 @@ class FileFormat(NamedTuple):
         """A format that has both forms goes by the output's suffix."""
         return bool(self.folder_names) and Path(output).suffix.lower() != self.suffix
 
-    def destination(self, output: PathLike, pattern: PathLike | None = None) -> Destination:
-        """`pattern` is what the user wrote for it and for the other sizes."""
+    def destination(self, output: PathLike, family: Family | None = None) -> Destination:
         if self.is_folder(output):
             return FolderDestination(output, (*self.folder_names, PLAN))
-        return FileDestination(output, pattern)
+        return FileDestination(output, family)
 
     def own_options(self, **options: object) -> dict[str, object]:
         """Those that its writer takes. Any other that is given is refused."""

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,6 +104,11 @@ class Writer(ABC):
     def companions(self) -> Sequence[str]:
         """Patterns for the files that it may write beside a single one."""
         return ()
+
+    @property
+    def copies(self) -> Mapping[str, Path]:
+        """The files that come with the result as they are, by their names there."""
+        return self.side_files.paths if self.side_files else {}
 
     def check_model(self, model: WorkingCopy) -> None:  # noqa: B027
         """Refuses what only the model's graph shows."""

@@ -55,7 +55,7 @@ def on_hub(tmp_path, monkeypatch):
     """A model that is served as org/base, and an adapter for it in a folder."""
     monkeypatch.chdir(tmp_path)
     with_tokenizer(home := tmp_path / "hub", lambda: (language_model(),))
-    front = f"license: other\nlicense_name: mine\nlicense_link: LICENSE\nlanguage: [en, de]\nbase_model: {tmp_path}"
+    front = f"license: other\nlicense_name: mine\nlicense_link: LICENSE\nlanguage: [en, no]\nbase_model: {tmp_path}"
     (home / "README.md").write_bytes(f"\ufeff---\n{front}\n---\nThe base's own words".replace("\n", "\r\n").encode())
     fetch = Repository._fetch
     monkeypatch.setattr(
@@ -71,11 +71,21 @@ def on_hub(tmp_path, monkeypatch):
 def test_the_front_matter_has_the_base_and_its_licence(on_hub, name, relation, tmp_path):
     quant.quantize(name, windows(3), "out", check=False)
     front = ModelCard.load("out/README.md").data
-    assert (front.base_model, front.base_model_relation, front.language) == ("org/base", relation, ["en", "de"])
+    assert (front.base_model, front.base_model_relation, front.language) == ("org/base", relation, ["en", "no"])
     assert (front.license, front.license_name) == ("other", "mine")
     assert front.license_link == "https://huggingface.co/org/base/blob/main/LICENSE"
     text = Path("out/README.md").read_text()
     assert str(tmp_path) not in text and "own words" not in text and "was not measured" in text
+
+
+@pytest.mark.parametrize(("parent", "expected"), [("org/base", "org/base"), ("outputs/run-7", None)])
+def test_a_folder_s_own_parent_is_named_only_if_it_is_known_to_be_on_the_hub(parent, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "models--org--base").mkdir()
+    with_tokenizer(tmp_path / "model", lambda: (language_model(),))
+    (tmp_path / "model" / "README.md").write_text(f"---\nbase_model: {parent}\n---\n")
+    quant.quantize(str(tmp_path / "model"), windows(3), tmp_path / "out", check=False)
+    assert ModelCard.load(tmp_path / "out" / "README.md").data.base_model == expected
 
 
 def test_names_stay_text_and_the_data_stays_out(tmp_path, monkeypatch):

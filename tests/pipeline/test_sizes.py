@@ -82,6 +82,7 @@ def test_the_command_converts_once_and_makes_the_folder(command):
         ("--size 1MB --size big -o out/{size}.gguf", "Cannot read the size 'big'"),
         ("--weight-bits 5 --weight-bits 6 -o out.gguf", "--weight-bits is given twice"),
         ("--card out.gguf -o out.gguf", "both name"),
+        ("--card out.md --json out-chart.png -o out.gguf", "both name"),
         ("--card calib.txt -o out.gguf", "it is the data itself"),
         ("--card model -o out.gguf", "model"),
     ],

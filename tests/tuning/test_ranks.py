@@ -13,6 +13,7 @@ from tests.tuning.models import calibrated, chain
 RANK = """
 import sys, torch, quant
 from safetensors.torch import save_file
+from quant.execution.ranks import gathered
 from quant.tuning.damage import WeightDamage
 from tests.tuning.models import calibrated, chain
 
@@ -25,6 +26,8 @@ model, batches = chain()
 plan = quant.tune(model, batches, weight_bits=4.5)
 plan.save(f"{folder}/{rank}.yaml")
 save_file({"output": calibrated(model, plan, batches)(batches[0]).detach()}, f"{folder}/{rank}.safetensors")
+eight_bit = torch.full((2,), rank + 1.0).to(torch.float8_e4m3fn)
+assert [each.float().sum() for each in gathered(lambda: eight_bit)] == [2, 4]
 try:
     calibrated(model, plan, [batches[0], batches[1] * torch.nan])
 except quant.QuantplanError as error:

@@ -109,6 +109,10 @@ def test_ctrl_c_leaves_no_base(model, monkeypatch, tmp_path):
         ("assert len(sys.argv) == 0", r"AssertionError at `assert len\(sys.argv\) == 0`"),
         ("import os; os.kill(os.getpid(), 9)", "signal 9"),
         ("import no_such_package", "no_such_package.*Install"),
+        (
+            "import atexit; atexit.register(print, 'Writing:  5%|# |'); raise OSError('Full')",
+            r"Full\). Check that the disk",
+        ),
         ("sys.exit(0)", "wrote nothing"),
     ],
 )
@@ -127,6 +131,15 @@ def test_an_unknown_model_and_a_small_disk_are_refused_before_the_weights_are_ne
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=base_bytes))
     with pytest.raises(QuantplanError, match=r"This needs about .* free"):
         quantize(converter=converter)
+
+
+def test_an_embedder_whose_dense_module_the_converter_drops_is_refused(model):
+    Path("model/modules.json").write_text(
+        json.dumps([{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}])
+    )
+    with pytest.raises(QuantplanError, match="has left out 2_Dense"):
+        quantize(converter=stand_in_checkout("mine", model))
+    assert "--sentence-transformers-dense-modules" in Path("mine.log").read_text()
 
 
 def test_a_model_without_a_tokenizer_is_refused(model):
@@ -195,14 +208,19 @@ def test_towers_become_one_mmproj_file_for_all_sizes(tmp_path, monkeypatch):
     converter = stand_in_checkout("mine", language_model())
     llama_cpp.write_base(converter / "base.gguf", language_model(), "llama", tensors=names)
 
-    def files():
-        options = {"size": ["1MB", "2MB"], "converter": converter, "card": "out/README.md", "check": False}
+    def files(sizes=("1MB", "2MB"), **options):
+        options = {"size": sizes, "card": "out/README.md", "check": False} | (options or {"converter": converter})
         quant.quantize("model", windows(4), "out/m-{size}.gguf", cache=False, **options)
         return sorted(path.name for path in Path("out").glob("*.gguf"))
 
     assert files() == files() == ["m-1MB.gguf", "m-2MB.gguf", "mmproj-m-F16.gguf"]
     assert Path("mine.log").read_text().split()[:3] == ["--vocab-only", "all", "--mmproj"]
     assert "llama-server -m ./m-2MB.gguf --mmproj ./mmproj-m-F16.gguf" in Path("out/README.md").read_text()
+    assert files(["1MB"], base=converter / "base.gguf") == files(["2MB"]) == files()
+    llama_cpp.write_base(converter / "base.gguf", language_model(), "llama", torch.float32, names)
+    with pytest.raises(QuantplanError, match=r"is another model's, and m-1MB\.gguf needs it"):
+        files(["2MB"])
+    assert len(files()) == 3
     Path("out/mmproj-m-F16.gguf").write_text("my own")
     with pytest.raises(QuantplanError, match=r"holds mmproj-m-F16\.gguf"):
         files()

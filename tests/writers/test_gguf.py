@@ -15,6 +15,7 @@ from quant.writers.writer import FloatModel
 from tests import llama_cpp
 from tests.llama_cpp import FAMILIES, gguf, needs_llama_cpp, read, tensors_of, write_base
 from tests.pipeline.formats import language_model, windows, written_as
+from tests.sources.support import with_tokenizer
 
 # Every type: K-quants go to the layers that are 256 wide.
 MIXED = [
@@ -300,6 +301,12 @@ def with_a_new_block(tensors):
         (without("output.weight"), "lacks the model's layers lm_head"),
         (without("blk.0.ffn_norm.weight"), "norms or biases differ in model.layers.0.post_attention_layernorm"),
         (swapped("blk.0.ffn_norm.weight", "blk.1.ffn_norm.weight"), "norms or biases differ in blk.0.ffn_norm"),
+        (swapped("blk.0.ffn_norm.weight", "blk.0.attn_norm.weight"), "have changed places"),
+        (swapped("blk.1.ffn_up.weight", "blk.1.ffn_gate.weight"), "have changed places"),
+        (
+            without("blk.0.ffn_up.weight"),
+            "left out model.layers.0.mlp.up_proj, which model.layers.0.mlp.down_proj needs",
+        ),
         (lambda tensors: tensors | {"blk.0.attn_q_norm.weight": torch.rand(16)}, "differ in blk.0.attn_q_norm"),
         (lambda tensors: tensors | {"blk.0.attn_gate.weight": torch.randn(64, 64)}, "lacks, blk.0.attn_gate"),
         (lambda tensors: tensors | {"output_norm.weight": tensors["output_norm.weight"].flip(0)}, "in output_norm"),
@@ -308,8 +315,14 @@ def with_a_new_block(tensors):
 def test_a_base_with_other_layers_or_norms_is_refused(tmp_path, change, message):
     model = language_model()
     base = write_base(tmp_path / "base.gguf", model, "llama", tensors=change(tensors_of(model, "llama")))
-    with pytest.raises(QuantplanError, match=f"another model.*{message}"):
+    with pytest.raises(QuantplanError, match=message):
         quant.quantize(model, windows(2), tmp_path / "out.gguf", base=base)
+
+
+def test_a_base_with_another_chat_template_is_told_of(llama):
+    model, _, base = llama
+    with_tokenizer(folder := base.parent / "model", lambda: (model,), chat_template="{{ messages }}")
+    assert "not the model's" in written(str(folder), None, base).warnings[0]
 
 
 def test_a_quantized_base_is_refused(llama):

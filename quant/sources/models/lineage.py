@@ -53,12 +53,19 @@ def lineage_of(source: Source) -> Lineage:
         except (QuantplanError, yaml.YAMLError, RecursionError) as error:
             faults.append(f"Cannot read the licence of {repository.name} ({brief(error)}). Add it to the card.")
     named = (_given(card, {"base_model": _HUB_ID}).get("base_model") for card in cards)
-    parents = [name for name in named if isinstance(name, str) and not os.path.exists(name.partition("/")[0])]
+    parents = [name for name in named if isinstance(name, str) and _was_downloaded(name)]
     licence, use = (next(filter(None, (_given(card, keys) for card in cards)), {}) for keys in (_LICENCE, _USE))
     base_model, relation = next(iter(on_hub + parents), None), None
     if base_model and source.name == source.repositories[0].name:
         relation = "quantized" if source.name == base_model and not source.has_own_weights else "finetune"
     return Lineage(_name(source), base_model, relation, licence | use, faults)
+
+
+def _was_downloaded(name: str) -> bool:
+    """Nothing else tells an id from a path such as outputs/run-7, short of sending that to the hub."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").is_dir()
 
 
 def _name(source: Source) -> str:
@@ -71,7 +78,7 @@ def _name(source: Source) -> str:
 def _front_matter(repository: Repository) -> dict[str, Any]:
     path = repository.find(CARD)
     found = _FRONT_MATTER.match(read_text(path, _MAX_CARD_BYTES)) if path else None
-    keys = yaml.safe_load(found[1]) if found else None
+    keys = yaml.load(found[1], yaml.BaseLoader) if found else None  # only texts, so the language `no` stays one
     if not isinstance(keys, dict):
         return {}
     if _FILE.fullmatch(link := str(keys.get("license_link", ""))) and not os.path.isdir(repository.name):

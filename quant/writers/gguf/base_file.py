@@ -63,6 +63,11 @@ class BaseTensor:
         return is_matrix and self.name.endswith(".weight") and "norm" not in self.name
 
     @property
+    def is_further_step(self) -> bool:
+        """Of a module that sentence-transformers runs after the model."""
+        return self.name.startswith("dense_")
+
+    @property
     def block(self) -> tuple[str, int] | None:
         """The stack that it is in, such as an encoder's, and its number there."""
         found = _BLOCK.fullmatch(self.name)
@@ -108,6 +113,10 @@ class BaseFile:
             return tensor.block[1] if tensor.block else inf if tensor.name.startswith("output") else -1
 
         return sorted(self.tensors, key=lambda tensor: (self.is_draft(tensor), place(tensor)))
+
+    def own_weights(self) -> list[BaseTensor]:
+        """Those that the model itself should have."""
+        return [each for each in self.tensors if each.is_weight and not (self.is_draft(each) or each.is_further_step)]
 
     def is_draft(self, tensor: BaseTensor) -> bool:
         """Whether it is in a block that guesses further tokens (MTP). transformers does not load those."""

@@ -1,21 +1,30 @@
 """Refuses a base that the user made from another model or fine-tune than the one that is being quantized."""
 
 from collections import Counter, defaultdict
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import combinations, pairwise
 from math import prod
+
+import gguf
 
 from analyzer import Facts
 from analyzer.errors import listed
 
+from ...files import read_text
 from ...sources.models.hub import unloaded_tensors
+from ...sources.models.preprocessors import TOKENIZER, home_of
+from ...sources.models.repository import read_json
+from ...sources.models.source import Source
 from ..writer import FloatModel
 from .base_file import BaseFile, BaseTensor, UnfitBase
-from .matching import Matrices
-from .vectors import Vectors, block_of, tensors_read
+from .matching import Matrices, Piece
+from .vectors import VectorPiece, Vectors, block_of, tensors_read
+
+_MAX_TEMPLATE_BYTES = 2**24
 
 
 def is_mostly_found(base: BaseFile, matrices: Matrices) -> bool:
-    sizes = {each.name: prod(each.shape) for each in base.tensors if each.is_weight and not base.is_draft(each)}
+    sizes = {each.name: prod(each.shape) for each in base.own_weights()}
     return 2 * sum(size for name, size in sizes.items() if matrices.pieces[name]) >= sum(sizes.values())
 
 
@@ -24,7 +33,7 @@ def check_matrices(base: BaseFile, matrices: Matrices, model: FloatModel) -> Non
         raise _another("most of its weights are not this model's")
     if matrices.changed:
         raise _another(f"the weights differ in {listed(matrices.changed, 3)}")
-    weights = [each for each in base.tensors if each.is_weight and not base.is_draft(each)]
+    weights = base.own_weights()
     known_blocks = {each.block for each in weights if matrices.pieces[each.name]}
     unfound = [each for each in weights if not matrices.pieces[each.name]]
     extra = [each for each in unfound if each.block and each.block not in known_blocks]
@@ -38,9 +47,37 @@ def check_structure(base: BaseFile, matrices: Matrices, vectors: Vectors, model:
         raise _another(f"it lacks the model's layers {listed(lacking, 3)}")
     if moved := _out_of_order(base, matrices, model, facts):
         raise _another(f"its blocks are in another order than the model's, from {moved} on")
+    if swapped := _swapped(base, matrices, vectors):
+        raise _another(f"{swapped[0]} and {swapped[1]} have changed places in one of its blocks")
     differing = [*vectors.changed, *(each.name for each in _not_in_checkpoint(vectors.only_in_base, model))]
     if differing := differing or vectors.only_in_model:
         raise _another(f"the norms or biases differ in {listed(differing, 3)}")
+
+
+def template_doubts(base: BaseFile, source: Source) -> list[str]:
+    """No refusal, since the converter and people both mend templates."""
+    found = base.metadata.get(gguf.Keys.Tokenizer.CHAT_TEMPLATE)
+    home, own = home_of(source, TOKENIZER), None
+    if home and (path := home.find("chat_template.jinja")):
+        own = read_text(path, _MAX_TEMPLATE_BYTES)
+    elif home and (path := home.find("tokenizer_config.json")):
+        own = read_json(path).get("chat_template")
+    if not isinstance(own, str) or (found and found.value.split() == own.encode().split()):
+        return []
+    return ["The file has the base's chat template, which is not the model's. For the model's, leave out --base."]
+
+
+def _swapped(base: BaseFile, matrices: Matrices, vectors: Vectors) -> tuple[str, str] | None:
+    """Two tensors that are each other's counterparts in one block, by what they are in another."""
+    origins: dict[str, set[str]] = defaultdict(set)  # both without their block
+    for tensor in base.tensors:
+        pieces: Sequence[Piece | VectorPiece] = matrices.pieces.get(tensor.name) or vectors.pieces.get(tensor.name, [])
+        if tensor.block and len(pieces) == 1 and (tensor.is_weight or tensor.flat().unique().numel() > 1):
+            name = pieces[0].parameter
+            origins[tensor.name.partition(f"blk.{tensor.block[1]}.")[2]].add(name.removeprefix(block_of(name) or ""))
+    return next(
+        ((one, other) for one, other in combinations(origins, 2) if len(origins[one] & origins[other]) > 1), None
+    )
 
 
 def _not_in_checkpoint(tensors: list[BaseTensor], model: FloatModel) -> list[BaseTensor]:

@@ -34,7 +34,8 @@ class Choice(NamedTuple):
 
 def stays_in_float(tensor: BaseTensor, base: BaseFile) -> bool:
     """The converter leaves in float32 what llama.cpp needs so."""
-    return bool(_NEVER_QUANTIZED.search(tensor.name)) or (tensor.type == Type.F32 and base.precision != torch.float32)
+    is_spared = tensor.type == Type.F32 and base.precision != torch.float32
+    return is_spared or tensor.is_further_step or bool(_NEVER_QUANTIZED.search(tensor.name))
 
 
 def choose(base: BaseFile, planned: Mapping[str, set[WeightSpec | None]]) -> dict[str, Choice]:

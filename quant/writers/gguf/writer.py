@@ -1,11 +1,11 @@
 """Fills the base's tensors with our blocks, one at a time."""
 
+import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,11 @@ from .converter.conversion import Conversion, Converted, has_towers
 from .decoding import FileTensors
 from .filling import filled
 from .fitting import fitted, parameters_of
-from .kinship import check_matrices, check_structure, is_mostly_found
+from .kinship import check_matrices, check_structure, is_mostly_found, template_doubts
 from .matching import match
+from .omissions import check_layers, check_steps
 from .tensor_types import Choice, choose
-from .usage import usage
+from .usage import Task, usage
 from .vectors import match_vectors, tensors_read
 
 _ROUNDED_AGAIN = "These tensors cannot take all of our codes as they are, so plain rounding fills them in"
@@ -56,15 +57,16 @@ class GgufWriter(Writer):
         self._is_given = isinstance(base, Path)
         if isinstance(base, Path):
             base = Converted(base, warnings=(_NO_TOWERS,) if has_towers(original.source) else ())
-        self._converted, self._projector_name = base, projector_name(path)
+        self._base_path, self._projector, self._warnings = base.base, base.projector, list(base.warnings)
         with self._explaining():
             self.base = read_base(base.base)
-            self._projector = Container(read_base(base.projector)) if base.projector else None
             self._matrices = match(self.base, original)
             if self._is_given:
                 check_matrices(self.base, self._matrices, original)
+                self._warnings += template_doubts(self.base, original.source)
             elif not is_mostly_found(self.base, self._matrices):
                 raise UnfitBase("has most weights in a form that cannot be traced back to the model's")
+        check_steps(self.base, original.source)
         self.pieces, self.container = self._matrices.pieces, Container(self.base)
 
     @classmethod
@@ -91,12 +93,15 @@ class GgufWriter(Writer):
             return
         with scratch_folder(workshop.folder) as scratch:  # unlike the workshop's own folder, it goes on Ctrl-C too
             conversion = Conversion(workshop, options["converter"])
-            yield cls(path, original, by_first_rank(lambda: conversion.run(original, scratch)))
+            yield cls(path, original, by_first_rank(lambda: conversion.run(original, scratch, projector_name(path))))
 
     @property
     def companions(self) -> Sequence[str]:
-        parts = [parts_pattern(self.path)] if self.container.may_be_split else []
-        return [*parts, escape(self._projector_name)] if self._projector else parts
+        return [parts_pattern(self.path)] if self.container.may_be_split else []
+
+    @property
+    def copies(self) -> Mapping[str, Path]:
+        return {self._projector.name: self._projector} if self._projector else {}
 
     def check_model(self, model: WorkingCopy) -> None:
         vectors = match_vectors(self.base, self.pieces, self.original, model.facts.graph)
@@ -104,6 +109,14 @@ class GgufWriter(Writer):
             with self._explaining():
                 check_structure(self.base, self._matrices, vectors, self.original, model.facts)
         self._vectors = vectors.pieces
+        self._found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
+        self._found |= {piece.parameter for pieces in vectors.pieces.values() for piece in pieces}
+        matrices = (each.name for each in self.base.tensors if len(each.shape) > 1 and not self.base.is_draft(each))
+        # A matrix that was not found may be a missing layer in another form.
+        if all(self.pieces.get(name) or name in vectors.pieces for name in matrices) and not has_towers(
+            self.original.source
+        ):
+            check_layers(self._found, model.facts)
         self._tensors_read = list(tensors_read(model.facts.graph, self.original))
 
     def check(self, plan: Plan) -> None:
@@ -141,13 +154,13 @@ class GgufWriter(Writer):
 
         self.container.write(path, _types(choices), content)
         if self._projector:
-            self._projector.copy(path.with_name(self._projector_name))
+            shutil.copyfile(self._projector, path.with_name(self._projector.name))
         notes[_ABSENT] = self._absent(model.plan)
         told = (f"{note}: {named(names, len(names))}." for note, names in notes.items() if names)
-        return [*told, *self._converted.warnings]
+        return [*told, *self._warnings]
 
     def written_files(self, path: Path) -> list[Path]:
-        return [*_parts(path), path.with_name(self._projector_name)] if self._projector else _parts(path)
+        return [*_parts(path), *map(path.with_name, self.copies)]
 
     def written_size(self, path: Path) -> int:
         return sum(part.stat().st_size for part in _parts(path))
@@ -163,7 +176,9 @@ class GgufWriter(Writer):
         return replace(found, float_size=self.base.path.stat().st_size)
 
     def usage(self, files: Sequence[str]) -> list[Usage]:
-        return usage(files[:-1], files[-1]) if self._projector else usage(files, None)
+        task: Task = "rank" if any(tensor.name.startswith("cls") for tensor in self.base.tensors) else "embed"
+        task = "generate" if getattr(self.original.module, "can_generate", bool)() else task
+        return usage(files[:-1], files[-1], task) if self._projector else usage(files, None, task)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -171,7 +186,7 @@ class GgufWriter(Writer):
             yield
         except UnfitBase as fault:
             if self._is_given:
-                base, cure = str(self._converted.base), "Leave out --base, and one is made from the very weights."
+                base, cure = str(self._base_path), "Leave out --base, and one is made from the very weights."
             else:
                 base, cure = "from llama.cpp's converter", "Check the model's weights, or give --base one in BF16."
             raise QuantplanError(f"The base {base} {fault}. {cure}") from fault
@@ -185,10 +200,8 @@ class GgufWriter(Writer):
         """Of a model with towers, the projector has what the base lacks, or else a warning tells of them."""
         if has_towers(self.original.source):
             return []
-        found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
-        found |= {piece.parameter for pieces in self._vectors.values() for piece in pieces}
         parameters = parameters_of(plan, self.original.module)
-        return [name for name, parameter in parameters.items() if parameter not in found]
+        return [name for name, parameter in parameters.items() if parameter not in self._found]
 
     def _choices(self, plan: Plan) -> dict[str, Choice]:
         weights = {parameter: plan.layers[layer].weight for parameter, layer in self._quantized_layers(plan).items()}

@@ -22,12 +22,16 @@ from ....sources.models.hub import unloaded_tensors
 from ....sources.models.saved_layout import is_from_transformers
 from ....sources.models.source import Source
 from ...writer import FloatModel, Workshop
+from ..base_file import UnfitBase, read_base
+from ..container import Container
+from ..omissions import further_steps
 from .checkout import fetched_script, given_script
 from .model_folder import ModelFolder
 
 _BASE_BYTES_PER_WEIGHT, _USUAL_BYTES_PER_WEIGHT, _MXFP4_BYTES_PER_WEIGHT = 2, 0.6, 17 / 32
-_UNKNOWN = re.compile(r"Model \S+ is not supported|NotImplementedError|.*pre-tokenizer was not recognized")
+_UNKNOWN = re.compile(r"Model \S+ is not supported|NotImplementedError")
 _NO_PACKAGE = re.compile(r"ModuleNotFoundError|ImportError")
+_NO_WORDS = re.compile(r"[\s^~]*$|[^:]*: +\d+%\|")  # the marks under a line of code, or a bar of progress
 _LOGGER = re.compile(r"^[A-Z]+:[\w.-]+:")
 
 
@@ -57,7 +61,7 @@ class Conversion:
                 if _UNKNOWN.match(str(failure)) or _NO_PACKAGE.match(str(failure)):
                     raise _explained(source, failure) from failure
 
-    def run(self, model: FloatModel, scratch: Path) -> Converted:
+    def run(self, model: FloatModel, scratch: Path, projector_name: str) -> Converted:
         source, script, base = model.source, self._script(), scratch / "base.gguf"
         self._check_room(source, saves_a_copy=not source.weight_files)
         self._workshop.tell(f"Running llama.cpp's converter, {script}.")
@@ -72,11 +76,13 @@ class Conversion:
             if not has_towers(source):
                 return Converted(base)
             try:
-                _run(script, folder, projector := scratch / "mmproj.gguf", "--mmproj")
-            except _Failed as failure:
+                _run(script, folder, projector := inputs / "mmproj.gguf", "--mmproj")
+                with writing(scratch):
+                    Container(read_base(projector)).copy(scratch / projector_name)
+            except (_Failed, UnfitBase) as failure:
                 lack = f"The result reads only text, as llama.cpp's converter made no mmproj file ({failure})."
                 return Converted(base, warnings=(lack,))
-            return Converted(base, projector)
+            return Converted(base, scratch / projector_name)
 
     def _script(self) -> Path:
         return self._given or fetched_script(self._workshop.cache or self._workshop.folder, self._workshop.tell)
@@ -115,14 +121,15 @@ def _base_bytes(source: Source) -> int:
 
 def _convert_text(script: Path, folder: ModelFolder, base: Path, source: Source) -> None:
     """transformers drops a draft block, so a fine-tune that it saved has none, though its config promises one."""
+    options = ["--sentence-transformers-dense-modules"] if further_steps(source) else []
     may_have_draft = getattr(unwrap(source.model), "_keys_to_ignore_on_load_unexpected", None)
     if may_have_draft and not unloaded_tensors(source).outline:
         try:
-            return _run(script, folder, base, "--no-mtp", expected=_base_bytes(source))
+            return _run(script, folder, base, "--no-mtp", *options, expected=_base_bytes(source))
         except _Failed as failure:
             if not re.search("--no-(mtp|nextn)", str(failure)):  # or else it knows of no draft block in this model
                 raise
-    return _run(script, folder, base, expected=_base_bytes(source))
+    return _run(script, folder, base, *options, expected=_base_bytes(source))
 
 
 def _run(script: Path, folder: ModelFolder, output: Path, *options: str, expected: int | None = None) -> None:
@@ -130,8 +137,8 @@ def _run(script: Path, folder: ModelFolder, output: Path, *options: str, expecte
     last = ["", "", ""]
     with _started(command, output.parent) as process, Progress("Running the converter", expected) as progress:
         assert process.stdout
-        for line in filter(str.strip, process.stdout):
-            if line.strip(" ^~\n"):
+        for line in process.stdout:
+            if not _NO_WORDS.match(line):
                 last = [*last[1:], _LOGGER.sub("", line.strip())]
             progress.reach(output.stat().st_size if output.exists() else 0)
         status = process.wait()
@@ -163,11 +170,14 @@ def _started(command: list[str], scratch: Path) -> Iterator["subprocess.Popen[st
 
 def _explained(source: Source, failure: _Failed) -> QuantplanError:
     if _UNKNOWN.match(str(failure)):
+        what = f"the tokenizer of {source.name}" if "pre-tokenizer" in str(failure) else f"{source.name} ({failure})"
         return QuantplanError(
-            f"llama.cpp's converter does not know {source.name} ({failure}). "
+            f"llama.cpp's converter does not know {what}. "
             "If a newer llama.cpp does, give its checkout with --converter. Otherwise choose another --format."
         )
     cure = "Try another checkout of llama.cpp with --converter, or give --base a float GGUF file of the model."
     if _NO_PACKAGE.match(str(failure)):
         cure = "Install what it lacks, and give --converter a whole checkout of llama.cpp."
+    elif str(failure).startswith("OSError"):
+        cure = "Check that the disk has room."
     return QuantplanError(f"llama.cpp's converter failed on {source.name} ({failure}). {cure}")
