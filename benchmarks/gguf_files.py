@@ -21,21 +21,27 @@ MODELS = {
     "gpt2": "openai-community/gpt2",
     "smol360": "HuggingFaceTB/SmolLM2-360M-Instruct",
 }
+VARIANTS = {  # with their labels and their looks in the chart
+    "": ("quantplan", "D-", "#2563eb"),
+    "-any-speed": ("quantplan, at any speed", "v", "#d97706"),
+    "-no-data": ("quantplan, without data", "^", "#059669"),
+}
 
 
 class Row(NamedTuple):
     model: str
     preset: str  # the rival, whose size is our goal
-    has_data: bool = True
+    variant: str = ""  # one of VARIANTS
 
     @property
     def name(self) -> str:
-        return f"ours-{self.preset}" + ("" if self.has_data else "-no-data")
+        return f"ours-{self.preset}" + self.variant
 
 
 ROWS = {
     "smol135": Row("smol135", "IQ4_NL"),
-    "smol135-no-data": Row("smol135", "IQ4_NL", has_data=False),
+    "smol135-no-data": Row("smol135", "IQ4_NL", "-no-data"),
+    "smol135-any-speed": Row("smol135", "IQ4_NL", "-any-speed"),
     "smol135-5-bits": Row("smol135", "Q4_K_M"),
     "gpt2": Row("gpt2", "IQ4_XS"),
     "gpt2-3-bits": Row("gpt2", "Q3_K_S"),
@@ -50,7 +56,11 @@ def quantize(row: Row, bench: Bench) -> float:
     command = [sys.executable, "-m", "quant", "quantize", MODELS[row.model], "--base", bench.base]
     command += ["--size", bench.file(row.preset).stat().st_size, "-o", bench.file(row.name)]
     command += ["--samples", CALIBRATION_WINDOWS, "--length", 512]
-    command += ["--data", bench.calibration] if row.has_data else []
+    if row.variant != "-no-data":
+        command += ["--data", bench.calibration]
+    if row.variant == "-any-speed":
+        (recipe := bench.folder / "any-speed.yaml").write_text("extends: gguf\nmax_slowdown: .inf\n")
+        command += ["-r", recipe]
     output, seconds = run(*command, statuses=(0, 1))  # a collapsed file is written too, and its log says so
     bench.file(row.name).with_suffix(".log").write_text(output)
     return seconds
@@ -82,17 +92,16 @@ def draw(work: Path, path: Path) -> None:
     figure = Figure(figsize=(4.4 * len(models), 3.6), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
         found = _results(work / model)
-        ours = {name: found.pop(name) for name in list(found) if name.startswith("ours-")}
-        series = (
-            ("llama.cpp's presets", found, "o", "#6b7280"),
-            ("quantplan", {name: ours[name] for name in ours if "no-data" not in name}, "D-", "#2563eb"),
-            ("quantplan, without data", {name: ours[name] for name in ours if "no-data" in name}, "^", "#059669"),
-        )
-        for label, points, style, colour in series:
+        presets = {name: point for name, point in found.items() if not name.startswith("ours-")}
+        series = [(presets, "llama.cpp's presets", "o", "#6b7280")]
+        for variant, look in VARIANTS.items():
+            names = {row.name for row in ROWS.values() if row.variant == variant}
+            series.append(({name: found[name] for name in names & found.keys()}, *look))
+        for points, label, style, colour in series:
             if points:
                 sizes, damages = zip(*sorted(points.values()), strict=True)
                 axes.plot([size / 1e6 for size in sizes], damages, style, color=colour, label=label)
-        for name, (size, damage) in series[0][1].items():
+        for name, (size, damage) in presets.items():
             axes.annotate(
                 name, (size / 1e6, damage), xytext=(6, 0), textcoords="offset points", fontsize=8, va="center"
             )
