@@ -75,9 +75,7 @@ class OutputOptions:
     format: Annotated[
         str | None, Option(metavar="|".join(FILE_FORMATS), help="By default OUT or the plan's target tells.")
     ] = None
-    card: Annotated[Path | None, Option(metavar="FILE", help="Write a model card for the hub, such as README.md.")] = (
-        None
-    )
+    card: Annotated[Path | None, Option(metavar="README.md", help="Write a model card for the hub.")] = None
     converter: ConverterOption = None
     base: BaseOption = None
     dynamic_axes: Annotated[

@@ -186,6 +186,10 @@ def test_under_an_adapter_mxfp4_experts_and_a_draft_block_stay_as_they_are(tmp_p
     assert found.keys() == load_file(tmp_path / "qwen" / "model.safetensors").keys()
     assert all(found[name].equal(each) for name, each in draft.items())
 
+    text_model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "qwen")
+    peft.get_peft_model(text_model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "three")
+    assert draft.keys() <= load_file(laid_out(tmp_path / "three", tmp_path / "c") / "model.safetensors").keys()
+
 
 def test_the_converter_gets_no_old_masks_and_no_code_that_is_not_trusted(tmp_path):
     with_tokenizer(source := tmp_path / "gpt2", zoo.gpt2)

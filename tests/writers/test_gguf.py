@@ -298,7 +298,7 @@ def with_a_new_block(tensors):
         (renumbered([1, 0]), "another order"),
         (renumbered([0, 1, 1]), "another order"),
         (with_a_new_block, "layers that the model lacks, blk.2."),
-        (without("output.weight"), "lacks the model's layers lm_head"),
+        (without("output.weight"), "left out lm_head.weight, which is not tied"),
         (without("blk.0.ffn_norm.weight"), "norms or biases differ in model.layers.0.post_attention_layernorm"),
         (swapped("blk.0.ffn_norm.weight", "blk.1.ffn_norm.weight"), "norms or biases differ in blk.0.ffn_norm"),
         (swapped("blk.0.ffn_norm.weight", "blk.0.attn_norm.weight"), "have changed places"),

@@ -131,7 +131,8 @@ def _choose_class(config: "PreTrainedConfig", name: str | None) -> None:
     cls = getattr(transformers, name, None) if name else None
     if hasattr(cls, "_model_mapping"):
         cls = cls._model_mapping.get(type(config), None)  # type: ignore[union-attr]
-    if isinstance(cls, type):
+    # The class of a language model alone does not take the config of a whole that has one, so the whole is loaded.
+    if isinstance(cls, type) and issubclass(type(config), getattr(cls, "config_class", None) or object):
         config.architectures = [cls.__name__]
 
 

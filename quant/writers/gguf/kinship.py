@@ -43,7 +43,7 @@ def check_matrices(base: BaseFile, matrices: Matrices, model: FloatModel) -> Non
 
 
 def check_structure(base: BaseFile, matrices: Matrices, vectors: Vectors, model: FloatModel, facts: Facts) -> None:
-    if lacking := _lacking(base, matrices, model, facts):
+    if lacking := _in_lacking_blocks(matrices, facts):
         raise _another(f"it lacks the model's layers {listed(lacking, 3)}")
     if moved := _out_of_order(base, matrices, model, facts):
         raise _another(f"its blocks are in another order than the model's, from {moved} on")
@@ -86,19 +86,13 @@ def _not_in_checkpoint(tensors: list[BaseTensor], model: FloatModel) -> list[Bas
     return [each for each in tensors if prod(each.shape) not in sizes]
 
 
-def _lacking(base: BaseFile, matrices: Matrices, model: FloatModel, facts: Facts) -> list[str]:
-    """Whole blocks, and a language model's head. The converter may well leave out a tower, a pooler or the like."""
-    placed = {piece.parameter for pieces in matrices.pieces.values() for piece in pieces}
-    known_blocks = set(map(block_of, placed))
-    has_head = any(tensor.name == "output.weight" for tensor in base.tensors)
-    needs_head = getattr(model.module, "can_generate", bool)() and not has_head
-    lacking = []
-    for name, layer in facts.layers.items():
-        if name not in facts.towers and placed.isdisjoint(each.name for each in layer.weights.values()):
-            block = block_of(f"{name}.")
-            if block not in known_blocks if block else needs_head and "last" in facts.roles[name]:
-                lacking.append(name)
-    return lacking
+def _in_lacking_blocks(matrices: Matrices, facts: Facts) -> list[str]:
+    """The converter puts the blocks of a tower in another file."""
+    known = {None} | {block_of(piece.parameter) for pieces in matrices.pieces.values() for piece in pieces}
+    layers = (name for name in facts.layers if name not in facts.towers)
+    return [
+        name for name in layers if known.isdisjoint(block_of(each.name) for each in facts.layers[name].weights.values())
+    ]
 
 
 def _out_of_order(base: BaseFile, matrices: Matrices, model: FloatModel, facts: Facts) -> str | None:

@@ -1,5 +1,7 @@
 """Refuses a model of which the base lacks a part that its result depends on. The file would run, and be wrong."""
 
+from torch import nn
+
 from analyzer import Facts, QuantplanError
 from analyzer.errors import listed
 
@@ -21,6 +23,15 @@ def check_steps(base: BaseFile, source: Source) -> None:
     steps = further_steps(source)
     if len(steps) > sum(tensor.is_further_step and tensor.name.endswith(".weight") for tensor in base.tensors):
         raise QuantplanError(f"llama.cpp's converter has left out {listed(steps)} of {source.name}. {_CURE}")
+
+
+def check_head(base: BaseFile, found: set[str], model: nn.Module) -> None:
+    """Without a head of its own, llama.cpp uses the embedding, from which a fine-tune may have untied it."""
+    head = getattr(model, "can_generate", bool)() and model.get_output_embeddings()  # type: ignore[operator]
+    if not head or any(tensor.name == "output.weight" for tensor in base.tensors):
+        return
+    if lacking := [name for name, each in model.named_parameters() if each is head.weight and name not in found]:
+        raise QuantplanError(f"llama.cpp's converter has left out {lacking[0]}, which is not tied. {_CURE}")
 
 
 def check_layers(found: set[str], facts: Facts) -> None:

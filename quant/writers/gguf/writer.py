@@ -37,7 +37,7 @@ from .filling import filled
 from .fitting import fitted, parameters_of
 from .kinship import check_matrices, check_structure, is_mostly_found, template_doubts
 from .matching import match
-from .omissions import check_layers, check_steps
+from .omissions import check_head, check_layers, check_steps
 from .tensor_types import Choice, choose
 from .usage import Task, usage
 from .vectors import match_vectors, tensors_read
@@ -111,6 +111,7 @@ class GgufWriter(Writer):
         self._vectors = vectors.pieces
         self._found = {piece.parameter for pieces in self.pieces.values() for piece in pieces}
         self._found |= {piece.parameter for pieces in vectors.pieces.values() for piece in pieces}
+        check_head(self.base, self._found, self.original.module)
         matrices = (each.name for each in self.base.tensors if len(each.shape) > 1 and not self.base.is_draft(each))
         # A matrix that was not found may be a missing layer in another form.
         if all(self.pieces.get(name) or name in vectors.pieces for name in matrices) and not has_towers(

@@ -134,18 +134,18 @@ def _convert_text(script: Path, folder: ModelFolder, base: Path, source: Source)
 
 def _run(script: Path, folder: ModelFolder, output: Path, *options: str, expected: int | None = None) -> None:
     command = [sys.executable, str(script), str(folder.path), "--outtype", "f16", "--outfile", str(output), *options]
-    last = ["", "", ""]
+    before = last = ""
     with _started(command, output.parent) as process, Progress("Running the converter", expected) as progress:
         assert process.stdout
         for line in process.stdout:
             if not _NO_WORDS.match(line):
-                last = [*last[1:], _LOGGER.sub("", line.strip())]
+                before, last = last, _LOGGER.sub("", line.strip())
             progress.reach(output.stat().st_size if output.exists() else 0)
         status = process.wait()
     if status < 0:
         raise _Failed(f"it was ended by signal {-status}, perhaps for a lack of memory")
     if status or not output.exists():
-        cause = f"{last[-1]} at `{last[-2]}`" if last[-1].endswith("Error") else last[-1]  # a bare assert
+        cause = f"{last} at `{before}`" if last.endswith("Error") else last  # a bare assert
         raise _Failed(cause.replace(str(folder.path), folder.path.name)[:300].rstrip(".") or "it wrote nothing")
 
 
