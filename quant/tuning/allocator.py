@@ -12,8 +12,8 @@ from ..targets.target import WIDTHS
 from .costs import weight_count
 from .goals import Goal
 from .menus import Option
-from .solver import Table, along_hull, solve
-from .speed import Speed
+from .solver import Table, along_hull, solve, solve_with_limits
+from .speed import PRICE_OF_EXCESS, Speed
 from .units import FLOAT, Unit, plan_with
 from .whole_runs import WholeRuns
 
@@ -151,12 +151,14 @@ class Allocator:
     def _least_damage(self, budget: float) -> Choice:
         rough = tuple(along_hull(self._damages, self._costs, budget))
         speed = self._speed(rough)
-        fast = speed.raise_prices(lambda: along_hull(self._priced(rough, speed), self._costs, budget))
-        best = _solved(self._priced(rough, speed), self._costs, budget)
-        return tuple(fast) if speed.is_too_slow(best, fast) else best
+        priced = self._priced(rough, speed)
+        best = _solved(priced, self._costs, budget)
+        if not speed.is_too_slow(best):
+            return best
+        return tuple(solve_with_limits(priced, self._costs, budget, speed.loads(), best, PRICE_OF_EXCESS))
 
     def _speed(self, choice: Choice) -> Speed:
-        return Speed(self.options, self.plan(choice), choice, self._max_slowdown)
+        return Speed(self.options, self.plan(choice), self._max_slowdown)
 
     def _least_cost(self, bound: float) -> Choice:
         choice = _solved(self._costs, self._damages, bound)

@@ -13,7 +13,8 @@ from scipy.sparse import csr_array
 
 Table = Sequence[Sequence[float]]  # by unit, then by option
 
-_GAP = 1e-3
+_GAP, _GAP_WITH_LIMITS = 1e-3, 5e-3
+_TOLERANCE = 1e-6  # the solver's, as a share of a budget
 _MAX_NODES = 2000  # a limit on time would make the plan depend on the machine
 _SCALE = 1e4  # the solver's tolerances are absolute
 _HIGHS_PRINTS = np.lib.NumpyVersion(scipy.__version__) >= "1.17.0"
@@ -56,6 +57,31 @@ def solve(values: Table, costs: Table, budget: float) -> list[int] | None:
         if value[best].sum() > known / _SCALE:
             break
     return [option for (_, option), taken in zip(entries, best, strict=True) if taken]
+
+
+def solve_with_limits(
+    values: Table, costs: Table, budget: float, loads: Sequence[Table], start: Sequence[int], price: float
+) -> list[int]:
+    """The same, where each table of `loads` should add up to at most 1, and what is over has a price.
+
+    That price is in multiples of the total value of `start`, which fits the budget.
+    """
+    entries = [(unit, option) for unit, row in enumerate(values) for option in range(len(row))]
+    value, cost, *load = (np.array([each[u][o] for u, o in entries], float) for each in (values, costs, *loads))
+    owner, excesses = np.array([unit for unit, _ in entries]), len(load)
+    one_each = csr_array((np.ones(len(owner)), (owner, np.arange(len(owner)))), (len(values), len(owner) + excesses))
+    rows = np.block([[cost / budget, np.zeros(excesses)], [np.array(load), -np.eye(excesses)]]) * _SCALE
+    known = sum(row[option] for row, option in zip(values, start, strict=True))
+    result = _quiet_milp(
+        np.append(np.minimum(value / known, _SCALE), [price] * excesses) * _SCALE,
+        integrality=np.append(np.ones(len(owner)), np.zeros(excesses)),
+        bounds=Bounds(0, np.append(np.ones(len(owner)), [inf] * excesses)),
+        constraints=[LinearConstraint(one_each, 1, 1), LinearConstraint(rows, ub=_SCALE * (1 - _TOLERANCE))],
+        options={"mip_rel_gap": _GAP_WITH_LIMITS, "node_limit": _MAX_NODES},
+    )
+    if result.x is None or cost[found := result.x[: len(owner)] > 0.5].sum() > budget:  # nothing else fits
+        return list(start)
+    return [option for (_, option), taken in zip(entries, found, strict=True) if taken]
 
 
 def along_hull(values: Table, costs: Table, budget: float) -> list[int]:

@@ -3,10 +3,12 @@ import subprocess
 import sys
 from itertools import product
 
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quant.tuning.solver import solve
+from quant.tuning.solver import solve, solve_with_limits
 
 OPTION = st.tuples(st.floats(-9, 3).map(lambda power: 10**power), st.integers(0, 10**9))
 # scipy 1.17.1 prints on four in a hundred such problems, and with these three seeds.
@@ -48,3 +50,21 @@ def test_the_solver_prints_nothing_and_gives_standard_output_back():
     """In a process of its own, since C keeps what it prints to a pipe until the process ends."""
     buffered = os.environ | {"PYTHONUNBUFFERED": ""}
     assert subprocess.check_output([sys.executable, "-c", NOISY_PROBLEMS], env=buffered, text=True) == "after\n"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_with_limits_it_finds_what_trying_every_choice_finds(seed):
+    random = np.random.default_rng(seed)
+    values, costs, *loads = random.uniform(0.05, 0.4, (4, 5, 3)) * np.array([1, 100, 1.2, 1.2])[:, None, None]
+    budget = costs.mean(1).sum()
+    start = solve(values, costs, budget)
+
+    def total(table, choice):
+        return table[range(5), list(choice)].sum()
+
+    def merit(choice):
+        return total(values, choice) / total(values, start) + 3 * sum(max(total(each, choice) - 1, 0) for each in loads)
+
+    found = solve_with_limits(values, costs, budget, loads, start, 3)
+    best = min(merit(each) for each in product(range(3), repeat=5) if total(costs, each) <= budget)
+    assert total(costs, found) <= budget and merit(found) == pytest.approx(best, rel=0.005)
