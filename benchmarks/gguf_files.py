@@ -88,8 +88,8 @@ def draw(work: Path, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-    models = [model for model in MODELS if any((work / model).glob("ours-*.wikitext.json"))]
-    figure = Figure(figsize=(4.4 * len(models), 3.6), layout="constrained")
+    models = [model for model in OTHER_PRESETS if any((work / model).glob("ours-*.wikitext.json"))]
+    figure = Figure(figsize=(5.6 * len(models), 3.6), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
         found = _results(work / model)
         presets = {name: point for name, point in found.items() if not name.startswith("ours-")}

@@ -107,8 +107,8 @@ class Recipe(Schema):
     skip: Annotated[list[Role], BeforeValidator(lambda value: value or [])] = []
     rules: Annotated[list[Rule], BeforeValidator(lambda value: value or [])] = []
     only_if_faster: bool = False  # what the target would run faster in float stays in float
-    # Of a tuned plan beside the target's own preset of its size. Real files are about 0.01 slower than kernels tell.
-    max_slowdown: Annotated[float, Field(ge=0)] = 0.08
+    # Of a tuned plan beside the target's own preset of its size. Real files are up to 0.04 slower than kernels tell.
+    max_slowdown: Annotated[float, Field(ge=0)] = 0.06
     _name: str = PrivateAttr("")  # set once it is loaded
 
     @property
