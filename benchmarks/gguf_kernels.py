@@ -10,16 +10,28 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import torch
 
+from quant.formats.ggml.types import mxfp4_blocks
+from quant.formats.layout import Layout
+from quant.formats.tensor import round_to_nearest
+from quant.plans.specs import WeightSpec
 from quant.targets.llama_cpp import TYPES
 
-from .llama_cpp import run, times
+from .llama_cpp import times
 
 BLOCKS, WIDTH, INNER, HEADS, VOCABULARY = 3, 2048, 5632, 16, 256
-REFERENCE = "q4_0"
+ROWS, REFERENCE = 64, "q4_0"
 
 
-def write_model(path: Path) -> None:
+def random_blocks(kind: str, height: int, width: int) -> np.ndarray:
+    """The rows repeat, which makes no kernel faster."""
+    rows = round_to_nearest(0.02 * torch.randn(ROWS, width), WeightSpec(format=kind), Layout((ROWS, width), (1,)))
+    blocks = mxfp4_blocks(rows.codes, rows.scales) if kind == "mxfp4" else rows.pack()["blocks"]
+    return blocks.repeat(height // ROWS, 1).numpy()
+
+
+def write_model(path: Path, kind: str) -> None:
     writer, random = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
     writer.add_block_count(BLOCKS)
     writer.add_context_length(512)
@@ -35,8 +47,14 @@ def write_model(path: Path) -> None:
     shapes = {"token_embd": (VOCABULARY, WIDTH), "output_norm": (WIDTH,)}
     shapes |= {f"blk.{number}.{name}": shape for number in range(BLOCKS) for name, shape in block.items()}
     for name, shape in shapes.items():
-        values = random.normal(0, 0.02, shape).astype(np.float16) if len(shape) > 1 else np.ones(shape, np.float32)
-        writer.add_tensor(f"{name}.weight", values)
+        if len(shape) == 1:
+            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+        elif kind == "float" or not name.startswith("blk"):
+            writer.add_tensor(f"{name}.weight", random.normal(0, 0.02, shape).astype(np.float16))
+        else:
+            writer.add_tensor(
+                f"{name}.weight", random_blocks(kind, *shape), raw_dtype=gguf.GGMLQuantizationType[kind.upper()]
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -46,9 +64,8 @@ def write_model(path: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = {name: Path(folder, f"{name}.gguf") for name in (*TYPES, "float")}
-        write_model(files["float"])
-        for name in TYPES:
-            run("llama-quantize", "--tensor-type", f"blk={name}", files["float"], files[name], "Q8_0")
+        for name, path in files.items():
+            write_model(path, name)
         found = dict(zip(files, times(list(files.values()), prompt=128, generated=32), strict=True))
     print(f"{'':8}{'prompt':>8}{'generation':>12}")
     for name, (prompt, generation) in found.items():

@@ -54,12 +54,12 @@ class Bench:
     def file(self, name: str) -> Path:
         return self.folder / f"{name}.gguf"
 
-    def preset(self, name: str) -> float:
+    def preset(self, name: str, *options: str, kind: str = "") -> float:
         """Makes one of llama.cpp's presets, with an importance matrix. Returns the CPU seconds of both steps."""
         imatrix = self.file("imatrix")
         gather = ("llama-imatrix", "-m", self.base, "-f", self.calibration, "-o", imatrix, "--no-ppl", *WINDOW)
         seconds = self.once("imatrix.seconds", lambda: run(*gather, "--chunks", CALIBRATION_WINDOWS)[1])
-        quantize = ("llama-quantize", "--imatrix", imatrix, self.base, self.file(name), name, 1)
+        quantize = ("llama-quantize", "--imatrix", imatrix, *options, self.base, self.file(name), kind or name, 1)
         return seconds + self.once(f"{name}.seconds", lambda: run(*quantize)[1])
 
     def kl(self, name: str, text: str) -> float:

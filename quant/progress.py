@@ -67,8 +67,8 @@ class Progress:
         spent = time.monotonic() - self._start
         share = self._done / self._total if self._total else 0
         if share < 0.01:
-            return f"{_duration(spent)} so far"
-        return f"{share:.0%}, about {_duration(spent * (1 - share) / share)} left"
+            return f"{duration(spent)} so far"
+        return f"{share:.0%}, about {duration(spent * (1 - share) / share)} left"
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
@@ -78,7 +78,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
             progress.advance()
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -6,13 +6,12 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 from tests import zoo
-
-gguf = pytest.importorskip("gguf")
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp is not on the PATH")
 needs_binding = pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama-cpp-python is not installed")

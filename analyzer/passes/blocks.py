@@ -25,6 +25,7 @@ class Block:
     macs: int  # on the example, with those of the glue before it
     parameters: frozenset[Value]  # all that its own ops read
     needed_until: tuple[int, ...]  # for each tensor that it returns, the last block that needs it
+    result_size: int = 0  # the elements of those tensors, on the example
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def find_blocks(graph: Graph, flow: Flow) -> Cuts:
             parameters=_parameters(tree.nodes[call]),
             # What the graph does not know may be a number that the glue reads, so it stays.
             needed_until=tuple(needed[value] if value else len(calls) - 1 for value in graph.calls[call].returned),
+            result_size=sum(value.numel for value in graph.calls[call].returned if value),
         )
         for index, call in enumerate(calls)
     ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..ir import ops
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Node
 from ..ir.search import upstream
 from .blind_spots import find_blind_spots
 from .boundary import boundary_roles
@@ -18,6 +18,7 @@ from .proposals import find_proposal_heads
 from .pyramid import find_pyramid
 from .ranges.interval import UNIT, Interval, hull
 from .ranges.propagate import Ranges, find_ranges
+from .residual import find_choosing_layers, find_stream_writers
 from .routers import find_mixtures, with_all_experts
 from .shortcuts import find_shortcuts
 from .siblings import find_shared_inputs
@@ -42,6 +43,8 @@ class Facts:
     ties: dict[str, list[str]]  # layer -> the others that share its weight
     towers: dict[str, str]  # layer -> the one input that reaches it
     inferred: dict[str, str]  # expert layer that never ran -> the sibling that stands in for it
+    stream_writers: set[Node]  # calls of layers whose result is added to a residual stream
+    choosing_layers: set[Node]  # those that read rows which the model has picked
     unseen: Unseen
     warnings: list[str]
 
@@ -136,6 +139,8 @@ def analyze(graph: Graph) -> Facts:
         ties=ties,
         towers=towers,
         inferred=inferred,
+        stream_writers=find_stream_writers(graph, flow),
+        choosing_layers=find_choosing_layers(graph, flow),
         unseen=unseen,
         warnings=find_blind_spots(graph, flow, layers, ranges),
     )

@@ -58,7 +58,14 @@ class GoalOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    samples: Annotated[int, Option(min=1, help="How many to calibrate on. Half as many more check the result.")] = 64
+    samples: Annotated[
+        int | None, Option(min=1, help="How many to calibrate on: 64, or 32 with --quick. Others check the result.")
+    ] = None
+    quick: Annotated[bool, Option("--quick", help="Take the least time, at some cost in quality.")] = False
+    own_text: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="How much of the samples a language model writes itself. Usually a third."),
+    ] = None
     metric: Annotated[str, Option(metavar="auto|kl|error|cosine|boxes", help="What judges the damage.")] = "auto"
     device: Annotated[str | None, Option(help="Where each block runs, such as cuda or mps.")] = None
     cache: CacheOption = None
@@ -130,6 +137,8 @@ def run_quantize(
             dynamic_axes=out.axes_by_input(),
             outputs=out.outputs or None,
             samples=run.samples,
+            own_text=run.own_text,
+            quick=run.quick,
             length=data.length,
             columns=data.columns or (),
             normalize=data.normalize,

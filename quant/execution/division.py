@@ -24,6 +24,7 @@ class Samples(NamedTuple):
     fit: list[Arguments]
     aside: list[Arguments]
     distinct: int  # how many different samples there are
+    own_text: int = 0  # how many of those to fit on a language model has written itself
 
 
 def divide(batches: Sequence[Arguments], model: nn.Module, takes: Takes, least_batches: int = 2) -> Samples:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -62,9 +62,10 @@ class Driver:
         shelf: Shelf,
     ) -> None:
         self.model, self.blocks, self.store, self._carry = model, cuts.blocks, store, carry
-        self._shelf, self._inputs = shelf, cuts.inputs
-        # A loader may give another order each time, and a lane goes by position.
-        self.batches = [batch.map(self._shelf.keep) for batch in batches] if len(self.blocks) > 1 else batches
+        self.shelf, self._inputs = shelf, cuts.inputs
+        self.batches, self._holds_batches = batches, False
+        if len(self.blocks) > 1:
+            self.hold_batches()
         self._modules = [model.get_submodule(block.module) for block in self.blocks]
         self._own = [_parameter_names(block, module) for block, module in zip(self.blocks, self._modules, strict=True)]
         outside = dict(model.named_parameters(remove_duplicate=False)).keys() - set().union(*self._own)
@@ -91,6 +92,11 @@ class Driver:
     @property
     def is_proved(self) -> bool:
         return not self._expected
+
+    def hold_batches(self) -> None:
+        """A loader may give another order each time, and a lane goes by position."""
+        if not self._holds_batches:
+            self.batches, self._holds_batches = [batch.map(self.shelf.keep) for batch in self.batches], True
 
     def hold_to_plain_model(self, every_batch: bool) -> None:
         """Runs the model from end to end on all batches, or on the first that has each set of inputs.
@@ -169,10 +175,10 @@ class Driver:
     def loaded(self, block: Block) -> AbstractContextManager[None]:
         return self.store.loaded(self._own[block.index])
 
-    def each_batch(self, block: Block) -> Iterator[tuple[int, Arguments]]:
+    def each_batch(self, block: Block, start: int = 0, step: int = 1) -> Iterator[tuple[int, Arguments]]:
         """A model may cache what it made from its weights, so each pass over the data starts from the same state."""
         caches = Caches(self._modules[block.index])
-        for position, batch in enumerate(self.batches):
+        for position, batch in islice(enumerate(self.batches), start, None, step):
             yield position, batch
             self._tick()
         caches.restore()
@@ -227,7 +233,7 @@ class Driver:
             raise KeepsState(f"{name} keeps state outside its arguments.")
 
     def stop(self) -> None:
-        """Ends the run of the last block early and without a result, unless the proof needs that."""
+        """Ends the run early and without a result, unless the proof needs that."""
         if self._visit and self._visit.expected is None:
             raise _Done
 
@@ -301,7 +307,7 @@ class Driver:
         kept = {given: old for old, given in visit.given.items() if given._version == 0}
         for tensor in tensors_in(visit.result):
             if tensor not in kept:
-                kept[tensor] = self._shelf.keep(tensor)
+                kept[tensor] = self.shelf.keep(tensor)
                 self._carry(tensor, kept[tensor])
         visit.known[visit.block.index] = map_tensors(visit.result, kept.__getitem__)
         for block in () if lane.keeps_all else self.blocks[: visit.block.index + 1]:

@@ -69,11 +69,11 @@ class WeightStore:
 class HollowStore(WeightStore):
     """Empties a model that is ours to change. Its parameters keep their shapes, take no memory, and read as NaN.
 
-    With `widen`, the model computes in float32 even if its weights are stored in half precision.
+    A CPU is slow in half precision, so there the model computes in float32.
     """
 
-    def __init__(self, model: nn.Module, read: Read, device: torch.device, widen: bool) -> None:
-        self.read, self._device, self._widen = read, device, widen
+    def __init__(self, model: nn.Module, read: Read, device: torch.device) -> None:
+        self.read, self._device, self._widen = read, device, device.type == "cpu"
         _replace(model, self._emptied)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._present: set[Tensor] = set()
@@ -86,7 +86,7 @@ class HollowStore(WeightStore):
         absent = {self._parameters[name]: name for name in own if self._parameters[name] not in self._present}
         try:
             for parameter, name in absent.items():
-                parameter.data = self._placed(self.read(name))
+                parameter.data = self.placed(name)
                 self._present.add(parameter)
             yield
         finally:
@@ -99,10 +99,14 @@ class HollowStore(WeightStore):
         parameter = self._parameters[name]
         return parameter.detach() if parameter in self._present else self.read(name)
 
+    def placed(self, name: str) -> Tensor:
+        """Read anew, in the type and the place in which the model computes."""
+        return self._placed(self.read(name))
+
     def _emptied(self, name: str, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
             return stand_in(tensor.shape, self._working_type(tensor), self._device)
-        return self._placed(self.read(name)).clone()
+        return self.placed(name).clone()
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._working_type(tensor))

@@ -18,9 +18,20 @@ class Format(NamedTuple):
     blocks: Blocks | None = None  # None if the plan chooses the groups and the type of their scales
 
 
-def _ggml(name: str, bits: int, group_size: int, size: int, block_bytes: int) -> Format:
-    return Format(f"ggml.types.{name}", bits, Blocks(group_size, size, block_bytes))
+def _ggml(name: str, bits: int, group_size: int, size: int, block_bytes: int, module: str = "types") -> Format:
+    return Format(f"ggml.{module}.{name}", bits, Blocks(group_size, size, block_bytes))
 
+
+# They round several weights together, which is only good with error feedback.
+LATTICE_FORMATS = {
+    "iq1_s": _ggml("IQ1_S", 1, 32, 256, 50, "lattices"),
+    "iq1_m": _ggml("IQ1_M", 1, 16, 256, 56, "lattices"),
+    "iq2_xxs": _ggml("IQ2_XXS", 2, 32, 256, 66, "lattices"),
+    "iq2_xs": _ggml("IQ2_XS", 2, 16, 256, 74, "lattices"),
+    "iq2_s": _ggml("IQ2_S", 2, 16, 256, 82, "lattices"),
+    "iq3_xxs": _ggml("IQ3_XXS", 3, 32, 256, 98, "lattices"),
+    "iq3_s": _ggml("IQ3_S", 3, 32, 256, 110, "lattices"),
+}
 
 GGML_FORMATS = {
     "q2_k": _ggml("Q2_K", 2, 16, 256, 84),
@@ -35,6 +46,7 @@ GGML_FORMATS = {
     "q5_1": _ggml("Q5_1", 5, 32, 32, 24),
     "q6_k": _ggml("Q6_K", 6, 16, 256, 210),
     "q8_0": _ggml("Q8_0", 8, 32, 32, 34),
+    **LATTICE_FORMATS,
 }
 
 FORMATS = {

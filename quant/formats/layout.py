@@ -7,6 +7,7 @@ from math import prod
 from torch import Tensor
 
 _ELEMENTS_AT_ONCE = 2**22
+_ELEMENTS_PER_LAUNCH = 2**24
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,12 @@ def _taken(rows: Tensor, runs: Sequence[int]) -> Tensor:
     return rows.unflatten(1, (len(runs), -1))[:, list(runs)].flatten(1) if runs else rows
 
 
+def piece_size(tensor: Tensor, on_a_cpu: int) -> int:
+    """How many elements to work on at once. A CPU wants them in its cache, and an accelerator pays for each launch."""
+    return on_a_cpu if tensor.is_cpu else max(on_a_cpu, _ELEMENTS_PER_LAUNCH)
+
+
 def bands(rows: Tensor, elements: int = _ELEMENTS_AT_ONCE) -> Iterator[slice]:
     """Runs of rows that are small enough for their temporary copies not to matter."""
-    step = max(1, elements // max(rows.shape[1], 1))
+    step = max(1, piece_size(rows, elements) // max(rows.shape[1], 1))
     return (slice(start, start + step) for start in range(0, max(len(rows), 1), step))

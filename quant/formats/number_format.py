@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import import_module
+from math import inf
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,6 +29,7 @@ class NumberFormat(ABC):
     """A code is the number that a weight rounds to, before scaling: -8 to 7 for int4, or 0, ±0.5 ... ±6 for FP4."""
 
     code_type = torch.int8  # holds every code exactly
+    together = 1  # how many neighbours in a row are rounded as one
     error_power = 2.0  # a search brings down the weighted sum of this power of the errors
     has_free_scale = False  # whether `scales["scale"]` may be any float, so that training can move it
 
@@ -37,6 +39,14 @@ class NumberFormat(ABC):
     @abstractmethod
     def nearest(self, steps: Tensor) -> Tensor:
         """The code nearest to each number, as a float. `steps` may be overwritten."""
+
+    def nearest_by(self, steps: Tensor, importance: Tensor) -> Tensor:
+        """Where weights are rounded together, the more important ones get the smaller errors."""
+        return self.nearest(steps)
+
+    def ends(self) -> list[float]:
+        """The least and the greatest code."""
+        return self.nearest(torch.tensor([-inf, inf])).tolist()
 
     @abstractmethod
     def fit_groups(self, groups: Tensor, importance: Tensor | None, peak: Tensor) -> Scales:
@@ -87,7 +97,7 @@ class NumberFormat(ABC):
 
     def _error(self, scales: Scales, groups: Tensor, importance: Tensor) -> Tensor:
         grid = self.grid(scales).map(lambda each: each[..., None])
-        gap = grid.values(self.nearest(grid.steps(groups))).sub_(groups)
+        gap = grid.values(self.nearest_by(grid.steps(groups), importance)).sub_(groups)
         return _POWERS[self.error_power](gap).mul_(importance).sum(2)
 
     def _grouped(self, rows: Tensor) -> Tensor:

@@ -14,13 +14,13 @@ from torch import nn
 from analyzer import Opaque, QuantplanError
 from analyzer.capture.inputs import Arguments, read_example, sample_count
 from analyzer.capture.isolation import unwrap
-from analyzer.errors import listed
+from analyzer.errors import OutOfMemory, brief, listed
 
 from ..evaluation import Distance, MetricChoice
 from ..evaluation.tasks import check_metric
 from ..execution.batches import Batches, calls_in
 from ..execution.digests import HashingReader
-from ..execution.division import Samples, divide, with_those_aside
+from ..execution.division import Samples, count, divide, with_those_aside
 from ..execution.weight_store import reader_of, usable_device
 from ..files import PathLike
 from ..outputs.cache import cache_folder, trim
@@ -30,9 +30,10 @@ from ..plans.summary import in_bytes
 from ..progress import Tell, silent
 from ..rounding.streamed import StreamedModel
 from ..rounding.working_copy import WorkingCopy
+from ..sources.data.mixing import USUAL_SHARE, can_mix, check_share, mixed
 from ..sources.data.own_text import batch_like_own_text, can_write_text, write_batches
 from ..sources.data.reading import check_data, is_ready, read_batches
-from ..sources.data.samples import check_count, example_tensors, is_causal
+from ..sources.data.samples import check_count, example_tensors, is_causal, spread
 from ..sources.data.tokens import check_tokens
 from ..sources.models.examples import taken_by
 from ..sources.models.loading import NamedModel, load_model, source_of
@@ -44,13 +45,18 @@ Model = nn.Module | str | NamedModel | Source
 Foresee = Callable[[Source], None] | None
 Data = PathLike | Iterable[Any] | None
 
+USUAL_SAMPLES, QUICK_SAMPLES = 64, 32
+MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
+
+_QUICK_BATCHES_ASIDE = 8
+
 
 @dataclass(frozen=True)
 class Settings:
     """How a job reads its data and runs. Mistakes in them are refused before any model is loaded."""
 
     data: Data
-    samples: int = 64
+    samples: int = USUAL_SAMPLES
     length: int | None = None
     columns: Sequence[str] = ()
     to_inputs: Callable[[Any], Any] | None = None
@@ -60,14 +66,21 @@ class Settings:
     opaque: Sequence[Opaque] = ()
     tell: Tell = silent
     normalize: str | None = None
+    quick: bool = False
+    own_text: float | None = None  # the share of the calibration data that a language model writes itself
 
     def __post_init__(self) -> None:
         check_metric(self.metric)
         check_count(self.samples)
+        check_share(self.own_text)
         if self.data_path:
             check_data(self.data_path, self.length, self.columns, self.normalize)
         if self.device is not None:
             usable_device(self.device)
+
+    @staticmethod
+    def samples_for(asked: int | None, quick: bool) -> int:
+        return (QUICK_SAMPLES if quick else USUAL_SAMPLES) if asked is None else asked
 
     def workshop(self, folder: Path, goals: Sequence[Goal]) -> Workshop:
         sizes = [goal.value for goal in goals if goal.kind == "size"]
@@ -152,15 +165,19 @@ class Job:
         """Without data, a language model writes its own if any is needed."""
         if self.batches is None and needed_for:
             self._check_can_write(needed_for)
-            settings, count = self.settings, with_those_aside(self.settings.samples)
-            write = partial(write_batches, length=settings.length, device=self._device, tell=self.tell)
-            self.batches = list(Batches(write(self.source, count, cache=self.cache, model_digest=self.digest)))
+            self.tell("There is no --data, so the model's own text takes its place.")
+            self.batches = list(Batches(self._write(with_those_aside(self.settings.samples), self.settings.length)))
         if not self.batches and needed_for:
             raise QuantplanError(f"There are no batches, and {listed(needed_for, 3)} needs some. Give at least two.")
-        return divide(self.batches or [], copy.model, copy.takes, least_batches)
+        samples = divide(self.batches or [], copy.model, copy.takes, least_batches)
+        if self.settings.quick:
+            samples = samples._replace(aside=spread(samples.aside, _QUICK_BATCHES_ASIDE))
+        return self._with_own_text(samples) if needed_for and self.settings.data is not None else samples
 
     def stream(self, copy: WorkingCopy, plan: Plan, batches: Sequence[Arguments]) -> tuple[StreamedModel, MetricChoice]:
-        model = StreamedModel(copy, plan, batches, self._workspace, self.digest, self._device, self.tell)
+        model = StreamedModel(
+            copy, plan, batches, self._workspace, self.digest, self._device, self.tell, aims=not self.settings.quick
+        )
         if self.source.read:
             pieces = f"in {model.block_count} blocks" if model.block_count > 1 else "whole, as it cannot be cut"
             self.tell(f"The model runs {pieces}. Its weights take up to {in_bytes(model.bytes_at_once)} of memory.")
@@ -175,10 +192,36 @@ class Job:
             trim(self.cache)
 
     def _read(self, tell: Tell) -> list[Arguments]:
-        settings, count = self.settings, with_those_aside(self.settings.samples)
+        settings, wanted = self.settings, with_those_aside(self.settings.samples)
         assert settings.data_path
         read = partial(read_batches, length=settings.length, columns=settings.columns, normalize=settings.normalize)
-        return list(Batches(read(settings.data_path, self.source, count, tell=tell)))
+        return list(Batches(read(settings.data_path, self.source, wanted, tell=tell)))
+
+    def _with_own_text(self, samples: Samples) -> Samples:
+        """Unless it is asked for, only beside a file of text, and not at the cost of the run."""
+        settings, is_asked = self.settings, bool(self.settings.own_text)
+        is_usual = settings.own_text is None and not settings.quick and samples.distinct > MIN_SAMPLES_TO_SET_SOME_ASIDE
+        if not (is_asked or (is_usual and settings.data_path and not is_ready(settings.data_path))):
+            return samples
+        if not can_mix(self.source, samples.fit):
+            if is_asked:
+                raise QuantplanError("--own-text needs a model that continues text, and data of text alone. Drop it.")
+            return samples
+        try:
+            share, most = settings.own_text or USUAL_SHARE, max(settings.samples, count(samples.fit))
+            fit, own = mixed(self.source, samples.fit, share, most, self._write)
+        except QuantplanError as error:
+            if is_asked or isinstance(error, OutOfMemory):
+                raise
+            self.tell(f"Calibrating on your data alone, as the model cannot write ({brief(error.__cause__ or error)}).")
+            return samples
+        if own:
+            self.tell(f"{own} of the {count(fit)} samples are the model's own text. For yours alone, add --own-text 0.")
+        return samples._replace(fit=fit, own_text=own)
+
+    def _write(self, samples: int, length: int | None) -> list[Any]:
+        write = partial(write_batches, device=self._device, cache=self.cache, model_digest=self.digest, tell=self.tell)
+        return write(self.source, samples, length=length)
 
     def _check_can_write(self, needed_for: list[str]) -> None:
         if not can_write_text(self.source):
@@ -193,11 +236,11 @@ def _fullest(batches: Sequence[Arguments]) -> Arguments:
 def _given_batches(settings: Settings) -> list[Arguments]:
     """A list is in memory already, and is taken whole. Of a loader, only as much is read as the samples need."""
     data: Any = settings.data
-    batches, count = [], 0
+    batches, taken = [], 0
     for batch in calls_in(data, settings.to_inputs):
         batches.append(batch)
-        count += sample_count(batch)
-        if count >= with_those_aside(settings.samples) and not isinstance(data, Sequence):
+        taken += sample_count(batch)
+        if taken >= with_those_aside(settings.samples) and not isinstance(data, Sequence):
             break
     return batches
 

@@ -55,7 +55,9 @@ def quantize(
     max_time: float | None = None,
     dynamic_axes: Mapping[str, Iterable[int]] | None = None,
     outputs: Sequence[str] | None = None,
-    samples: int = 64,
+    samples: int | None = None,
+    own_text: float | None = None,
+    quick: bool = False,
     length: int | None = None,
     columns: Sequence[str] = (),
     normalize: str | None = None,
@@ -87,7 +89,10 @@ def quantize(
     if format is None and kind.is_folder(paths[0]) and (suffix := FILE_FORMATS[TARGETS[target].file_format].suffix):
         tell(f"Only quant.load reads this folder. For a file that {target} runs, end -o with {suffix}.")
     options = kind.own_options(base=base, converter=converter, dynamic_axes=dynamic_axes, outputs=outputs)
-    settings = Settings(data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell, normalize)
+    samples = Settings.samples_for(samples, quick)
+    settings = Settings(
+        data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell, normalize, quick, own_text
+    )
     inputs = _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe)
 
     with ExitStack() as stack:

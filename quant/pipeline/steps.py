@@ -1,6 +1,7 @@
 """From an opened job to finished codes: plan, tune, round."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,9 +28,8 @@ from ..tuning.search import LEAST_BATCHES, Tuned, Tuning
 from ..writers import FileFormat
 from ..writers.writer import Writer
 from .default_recipe import default_recipe
-from .job import Job
-
-_MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
+from .forecast import Forecast
+from .job import MIN_SAMPLES_TO_SET_SOME_ASIDE, Job
 
 
 class Request(NamedTuple):
@@ -70,7 +70,17 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         fit, aside, trial_data = _final_division(job, samples, copy.example)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
-        results = tuning.run(streamed, samples, metric, job.cache, job.tell, check_follows=fit is samples.fit)
+        foretell = partial(Forecast(streamed, tuning.widest, copy.example, request.goals, fit, aside).tell, job.tell)
+        results = tuning.run(
+            streamed,
+            samples,
+            metric,
+            job.cache,
+            job.tell,
+            foretell,
+            job.settings.quick,
+            check_follows=fit is samples.fit,
+        )
         for tuned in results:
             writer.check(tuned.plan)
     else:
@@ -78,6 +88,7 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
         samples = job.divide_data(copy, plan.in_need_of_data())
         fit, aside, trial_data = _final_division(job, samples, copy.example)
         streamed, metric = job.stream(copy, plan, fit)
+        Forecast(streamed, plan, copy.example, (), fit if plan.in_need_of_data() else [], aside).tell(job.tell)
         results = [Tuned(plan, None, 0)]
 
     is_unseen = fit is samples.fit
@@ -88,7 +99,9 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
         chosen = f", though tuning chose among {compared} plans by it" if is_unseen and compared > 1 else ""
         point = plan.measured.tuned if request.goals and plan.measured else None
         unmeasured = point if point and is_unseen and not point.ran else None
-        calibration = _described(job, fit if request.goals or plan.in_need_of_data() else [])
+        calibration = _described(
+            job, fit if request.goals or plan.in_need_of_data() else [], samples.own_text if is_unseen else 0
+        )
         products.append(
             Product(plan, rounded or next(fresh), streamed, trial, calibration, trial_data + chosen, unmeasured)
         )
@@ -106,7 +119,7 @@ def _fitted(job: Job, writer: Writer, plan: Plan, facts: Facts, is_given: bool) 
     return fitted
 
 
-def _described(job: Job, batches: list[Arguments]) -> str:
+def _described(job: Job, batches: list[Arguments], own_text: int) -> str:
     """It names neither a file nor anything that the data holds."""
     if not batches:
         return "no data"
@@ -114,6 +127,8 @@ def _described(job: Job, batches: list[Arguments]) -> str:
     amount = f"{count(batches):,} samples" + (f" ({tokens:,} tokens)" if tokens else "")
     if job.settings.data is None:
         return f"{amount} of text that the model wrote itself"
+    if own_text:
+        amount += f": {own_text:,} of text that the model wrote itself, and the rest"
     if (path := job.settings.data_path) and is_hub_name(path):
         return f"{amount} of the data set {path}"
     return f"{amount} of the publisher's own data, which is not included"
@@ -162,6 +177,6 @@ def _final_division(job: Job, samples: Samples, example: Arguments) -> tuple[lis
     """What the result is calibrated on, what it is checked on, and the latter in words."""
     if not job.batches:
         return [], [example], "the example alone; add --data for figures that mean more"
-    if not samples.aside or samples.distinct <= min(job.settings.samples, _MIN_SAMPLES_TO_SET_SOME_ASIDE):
+    if not samples.aside or samples.distinct <= min(job.settings.samples, MIN_SAMPLES_TO_SET_SOME_ASIDE):
         return job.batches, job.batches, "the calibration data, as there is too little to set some aside"
     return samples.fit, samples.aside, "data that calibration did not see"

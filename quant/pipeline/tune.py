@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..targets import TARGETS
 from ..tuning.goals import Goal, read_goal
 from ..tuning.search import LEAST_BATCHES, Tuning
 from ..writers import FILE_FORMATS
+from .forecast import Forecast
 from .job import Job, Model, Settings
 
 
@@ -41,6 +43,7 @@ def tune(
     device: str | torch.device | None = None,
     to_inputs: Callable[[Any], Any] | None = None,
     opaque: Sequence[Opaque] = (),
+    quick: bool = False,
 ) -> Plan:
     """The best plan that measurement finds for one goal. The model is left as it was.
 
@@ -51,7 +54,7 @@ def tune(
     wanted, calls = load_recipe(recipe), list(calls_in(batches, to_inputs))
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
-    settings = Settings(calls, metric=metric, device=device, cache=cache, opaque=opaque)
+    settings = Settings(calls, metric=metric, device=device, cache=cache, opaque=opaque, quick=quick)
     return tuned_plan(model, wanted, goal, settings, base=base, converter=converter)
 
 
@@ -80,7 +83,10 @@ def tuned_plan(model: Model, recipe: Recipe, goal: Goal, settings: Settings, **o
         tuning = Tuning(copy, recipe, [goal], writer)
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
-        plan = tuning.run(streamed, samples, metric, job.cache, job.tell)[0].plan
+        forecast = Forecast(streamed, tuning.widest, copy.example, [goal], samples.fit, samples.aside)
+        plan = tuning.run(
+            streamed, samples, metric, job.cache, job.tell, partial(forecast.tell, job.tell), settings.quick
+        )[0].plan
     if plan.measured and not plan.measured.tuned.ran:
         job.tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
     return plan

@@ -38,9 +38,10 @@ class Spec(Schema):
 
     @model_validator(mode="after")
     def _bits_are_possible(self) -> "Spec":
-        if not 2 <= self.bits <= 8:
+        own = FORMATS[self.format].bits
+        if not 2 <= self.bits <= 8 and self.bits != own:
             raise ValueError(f"bits must be from 2 to 8, not {self.bits}. To keep a layer in float, skip it")
-        if (own := FORMATS[self.format].bits) not in (None, self.bits):
+        if own not in (None, self.bits):
             raise ValueError(f"{self.format} has {own} bits, not {self.bits}. For other widths, set `format: int`")
         return self
 

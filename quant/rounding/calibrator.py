@@ -2,12 +2,12 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from analyzer.errors import listed
 from analyzer.passes.blocks import Block, uncut
@@ -17,18 +17,24 @@ from ..execution.batches import Batches
 from ..execution.driver import Driver
 from ..execution.ranks import by_first_rank, gathered, rank, ranks, share
 from ..execution.weight_store import WeightStore
-from ..formats.tensor import QuantizedTensor, round_to_nearest
+from ..formats.tensor import QuantizedTensor
 from ..progress import track
 from ..runtime.nearest import Nearest
 from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
 from ..runtime.quantizers import WeightQuantizer
+from .aiming import Aim
 from .blockwise import Blockwise, smooth
+from .feedback import Correlations
 from .gathering import Gathering
-from .gptq import Feedback, by_row, round_compensating
+from .quantized_lane import QuantizedLane, Targets, is_own
+from .sightings import Sighting, Stage, Watch, stages_by_block
 from .spool import Spool
-from .statistics import source_of, width_of
+from .statistics import Moments, source_of, width_of
+from .weights import Unrounded, round_weights, wants_statistics
 
 Filling = Spool | dict[str, QuantizedTensor]  # gets the rounded weights, by the names that they have in a checkpoint
+
+_PASSES_IN_A_LANE = 5  # for the time that is left: those of a transformer's block
 
 
 class Findings(NamedTuple):
@@ -69,7 +75,7 @@ def calibrate(
     smooth(quantization, data)
     stored = quantization.stored_weights()
     # Without statistics to hold, one plain pass over the data needs the least memory.
-    cuts = None if any(map(_wants_statistics, stored)) else uncut()
+    cuts = None if any(map(wants_statistics, stored)) else uncut()
     blockwise = Blockwise(quantization, WeightStore(quantization.model), cuts)
 
     def work(driver: Driver) -> Findings:
@@ -102,51 +108,89 @@ class _Task(NamedTuple):
     parameter: str
     quantizer: WeightQuantizer
     layer: PreparedLayer  # whose input tells how to round it
+    readers: list[tuple[str, str]]  # each layer that has it, and that layer's name for it
     balancing: Balancing | None
+
+
+@dataclass(eq=False)
+class _Group:
+    """One plan's weights that read one source. They are rounded as one, so that a resumed run gives the same bits."""
+
+    source: str
+    tasks: list[_Task]
     nearest: Nearest
     rounded: Filling
     is_missing: bool  # there, for the first rank
+
+    @property
+    def wants_statistics(self) -> bool:
+        return any(wants_statistics(task.quantizer) for task in self.tasks)
+
+    def keep(self, tensors: Sequence[QuantizedTensor]) -> None:
+        for task, tensor in zip(self.tasks, tensors, strict=True):
+            self.rounded[task.name] = tensor.to("cpu")
+
+    def kept(self) -> list[QuantizedTensor]:
+        return [self.rounded[task.name] for task in self.tasks]
 
 
 class Calibrator:
     """One pass over the data serves any number of plans. Add each while the model is set to it, and finish it so.
 
     A weight that is already there is not rounded again, so an interrupted run goes on where it stopped.
-    Every block sees what the float blocks before it give. Feeding it the quantized ones measured no better.
+    With `aims`, each plan also has a lane of its own, in which its layers are aimed at the float model.
     """
 
-    def __init__(self, quantization: Quantization, driver: Driver) -> None:
-        self._quantization, self._driver, self._read = quantization, driver, driver.store.current
-        self._tasks: dict[Block, list[_Task]] = defaultdict(list)
+    def __init__(self, quantization: Quantization, driver: Driver, aims: bool = True) -> None:
+        self._quantization, self._driver, self._read, self._aims = quantization, driver, driver.store.current, aims
+        self._plans: list[dict[Block, list[_Group]]] = []
+        self._stages: dict[Block, list[Stage]] = defaultdict(list)
         self._wanted: set[str] = set()
         self._gathering = Gathering(quantization, driver, self._wanted)
         self._observing = self._gathering.observing
 
     def add_plan(self, rounded: Filling) -> None:
-        quantization, stored = self._quantization, self._quantization.stored_weights()
-        nearest = Nearest(quantization, self._read)
-        missing = by_first_rank(lambda: [each.name not in rounded for each in stored.values()])
-        for (quantizer, weight), is_missing in zip(stored.items(), missing, strict=True):
+        quantization, nearest = self._quantization, Nearest(self._quantization, self._read)
+        tasks: dict[tuple[Block, str], list[_Task]] = defaultdict(list)
+        for quantizer, weight in quantization.stored_weights().items():
             # A tied weight goes by its product, and waits for the last block that reads it.
             layer = max(weight.layers, key=width_of)
-            names = [name for each in weight.layers for name, own in each.weights.items() if own is quantizer]
-            balancing = balancing_of(quantization, layer.balancer)
-            task = _Task(weight.name, weight.parameter, quantizer, layer, balancing, nearest, rounded, is_missing)
-            self._tasks[self._driver.last_reader(names)].append(task)
+            readers = [
+                (each.name, name) for each in weight.layers for name, own in each.weights.items() if own is quantizer
+            ]
+            task = _Task(
+                weight.name, weight.parameter, quantizer, layer, readers, balancing_of(quantization, layer.balancer)
+            )
+            tasks[self._driver.last_reader(name for _, name in readers), source_of(layer)].append(task)
+        missing = by_first_rank(lambda: [any(task.name not in rounded for task in each) for each in tasks.values()])
+        self._plans.append(defaultdict(list))
+        for ((block, source), own), is_missing in zip(tasks.items(), missing, strict=True):
+            self._plans[-1][block].append(_Group(source, own, nearest, rounded, is_missing))
         self._observing.heed_plan()
 
     def run(self) -> None:
-        """Each rank sees all the data, but gathers statistics only for its own layers."""
-        tasks = [task for each in self._tasks.values() for task in each]
-        own = set(share(dict.fromkeys(source_of(task.layer) for task in tasks)))
-        due = (task for task in tasks if task.is_missing and _wants_statistics(task.quantizer))
-        self._wanted.update(own.intersection(source_of(task.layer) for task in due))
-        with self._driver.through("Calibrating", passes=2) as blocks:
+        """Each rank takes all the data through the float model, but gathers statistics only for its own layers."""
+        if self._aims:
+            self._stages |= stages_by_block(self._quantization.layers.values(), self._driver)
+        due = [(block, group) for plan in self._plans for block, groups in plan.items() for group in groups]
+        plain = [group for block, group in due if not self._is_aimed(block, group)]
+        own = set(share(dict.fromkeys(group.source for group in plain)))
+        self._wanted.update(
+            own.intersection(each.source for each in plain if each.is_missing and each.wants_statistics)
+        )
+        lanes = [
+            (plan, QuantizedLane(self._quantization, self._driver), last)
+            for plan in self._plans
+            if (last := self._last_aimed(plan))
+        ]
+        if lanes:
+            self._driver.hold_batches()
+        with self._driver.through("Calibrating", passes=2 + _PASSES_IN_A_LANE * len(lanes)) as blocks:
             for block in blocks:
-                for tensors in gathered(partial(self._calibrate, block, own)):
-                    for index, tensor in tensors.items():
-                        if (task := self._tasks[block][index]).name not in task.rounded:
-                            task.rounded[task.name] = tensor
+                targets = self._in_float(block, own)
+                for plan, lane, last in lanes:
+                    if block.index <= last.index:
+                        self._in_lane(block, plan[block], lane, targets, goes_on=block is not last)
 
     def finish_plan(self) -> Findings:
         """Sets the input quantizers."""
@@ -154,44 +198,97 @@ class Calibrator:
         seen.set_quantizers(self._read)
         return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
-    def _calibrate(self, block: Block, own_sources: set[str]) -> dict[int, QuantizedTensor]:
-        """Rounds this rank's share of the block. Returns what the other ranks lack, by its place among the tasks."""
-        by_source = defaultdict(list)
-        for task in self._tasks[block]:
-            if task.is_missing and source_of(task.layer) in own_sources:
-                by_source[source_of(task.layer)].append(task)
-        for source, inputs in self._gathering.run(block, {source: each[0].layer for source, each in by_source.items()}):
-            alike = defaultdict(list)
-            for task in by_source[source]:
-                alike[task.parameter, task.quantizer.spec, task.quantizer.layout, task.balancing].append(task)
-            for tasks in alike.values():
-                tensor = self._round(tasks[0], inputs).to("cpu")
-                for task in tasks:
-                    task.rounded[task.name] = tensor
-                del tensor
-            del inputs  # before the next is made
-        if ranks() == 1:
-            return {}
-        return {
-            index: task.rounded[task.name]
-            for index, task in enumerate(self._tasks[block])
-            if (source_of(task.layer) in own_sources if task.is_missing else rank() == 0)
-        }
+    def _is_aimed(self, block: Block, group: _Group) -> bool:
+        return group.wants_statistics and any(group.source in stage for stage in self._stages[block])
 
-    def _round(self, task: _Task, inputs: Feedback | None) -> QuantizedTensor:
-        quantizer, spec, layout = task.quantizer, task.quantizer.spec, task.quantizer.layout
-        weight = self._read(task.parameter).to(self._driver.device)
-        balance = self._observing.balance(task.balancing, self._read)
-        balance = None if balance is None else balance.to(weight.device)
-        if not _wants_statistics(quantizer):
-            return task.nearest.round(quantizer, weight, balance)
-        if inputs is None:
-            scales = task.nearest.fit(quantizer, weight, balance, torch.ones(1, 1, device=weight.device))
-            return round_to_nearest(weight, spec, layout, scales, balance)
-        inputs = inputs.for_layout(layout)
-        scales = task.nearest.fit(quantizer, weight, balance, by_row(inputs.energy, layout.height))
-        return round_compensating(weight, spec, layout, scales, balance, inputs)
+    def _last_aimed(self, plan: dict[Block, list[_Group]]) -> Block | None:
+        blocks = (
+            block
+            for block, groups in plan.items()
+            for each in groups
+            if each.is_missing and self._is_aimed(block, each)
+        )
+        return max(blocks, key=lambda block: block.index, default=None)
+
+    def _in_float(self, block: Block, own_sources: set[str]) -> Targets:
+        """Rounds what is not aimed, and returns what the rest is to be aimed at."""
+        groups = [group for plan in self._plans for group in plan[block]]
+        aimed = {group.source for group in groups if group.is_missing and self._is_aimed(block, group)}
+        points = {source: point for stage in self._stages[block] for source, point in stage.items() if source in aimed}
+        own = [
+            each
+            for each in groups
+            if each.is_missing and each.source in own_sources and not self._is_aimed(block, each)
+        ]
+        targets: dict[int, dict[str, Tensor]] = defaultdict(dict)
+
+        def watch(position: int) -> Watch | None:
+            def keep(seen: Sighting) -> None:
+                targets[position][seen.source] = self._driver.shelf.keep(seen.compared)
+
+            return Watch(points, keep) if points and is_own(position) else None
+
+        def work() -> list[_Group]:
+            for source, inputs in self._gathering.run(block, {each.source: each.tasks[0].layer for each in own}, watch):
+                for group in own:
+                    if group.source == source:
+                        self._round(group, inputs)
+                del inputs  # before the next is made
+            return own + [group for group in groups if not group.is_missing and rank() == 0]
+
+        _exchange(groups, work)
+        return targets
+
+    def _in_lane(
+        self, block: Block, groups: list[_Group], lane: QuantizedLane, targets: Targets, goes_on: bool
+    ) -> None:
+        """Rounds the aimed weights stage by stage, each on what the earlier ones give."""
+        values = self._values(group for group in groups if not self._is_aimed(block, group))
+        for stage in self._stages[block]:
+            aimed = [group for group in groups if group.source in stage and self._is_aimed(block, group)]
+            if due := [group for group in aimed if group.is_missing]:
+                readers = {group.source: (group.tasks[0].layer, stage[group.source]) for group in due}
+                _exchange(due, partial(self._round_aimed, due, stage, lane.measure(block, values, readers, targets)))
+            if goes_on or stage is not self._stages[block][-1]:
+                values |= self._values(aimed)
+        if goes_on:
+            lane.advance(block, values)
+
+    def _round_aimed(self, due: list[_Group], stage: Stage, found: dict[str, Moments]) -> list[_Group]:
+        own = list(share(due))
+        for group in own:
+            moments = found.pop(group.source)
+            inputs, misses = moments.correlations(), moments.misses()
+            aim = Aim(inputs, misses, stage[group.source] != "input") if inputs and misses is not None else None
+            self._round(group, inputs, aim)
+        return own
+
+    def _round(self, group: _Group, inputs: Correlations | None, aim: Aim | None = None) -> None:
+        weights = []
+        for task in group.tasks:
+            weight = self._read(task.parameter).to(self._driver.device)
+            if aim and wants_statistics(task.quantizer):
+                weight = aim.corrected(weight, task.quantizer.layout)
+            balance = self._observing.balance(task.balancing, self._read)
+            weights.append(Unrounded(task.quantizer, weight, None if balance is None else balance.to(weight.device)))
+        group.keep(round_weights(weights, group.nearest, inputs))
+
+    def _values(self, groups: Iterable[_Group]) -> dict[tuple[str, str], Tensor]:
+        values: dict[tuple[str, str], Tensor] = {}
+        for task, tensor in (pair for group in groups for pair in zip(group.tasks, group.kept(), strict=True)):
+            dtype = self._quantization.parameter_of(task.parameter).dtype
+            values |= dict.fromkeys(task.readers, tensor.to(self._driver.device).dequantize(dtype))
+        return values
 
 
-def _wants_statistics(quantizer: WeightQuantizer) -> bool:
-    return quantizer.spec.rounding == "gptq"
+def _exchange(groups: list[_Group], work: Callable[[], list[_Group]]) -> None:
+    """`work` returns those of the groups whose weights this rank has for the others."""
+
+    def to_send() -> dict[int, list[QuantizedTensor]]:
+        done = work()
+        return {groups.index(group): group.kept() for group in done} if ranks() > 1 else {}
+
+    for sender, sent in enumerate(gathered(to_send)):
+        for index, tensors in sent.items():
+            if sender != rank():
+                groups[index].keep(tensors)

@@ -41,21 +41,23 @@ class StreamedModel:
         model_digest: str,
         device: torch.device | None = None,
         tell: Tell = silent,
+        aims: bool = True,
     ) -> None:
-        """`batches` are for the `smooth` transform. Rounded weights wait in `workspace`."""
+        """`batches` are for the `smooth` transform. Rounded weights wait in `workspace`. `aims` is `Calibrator`'s."""
         model, facts = copy.model, copy.facts
-        self._workspace, self._tell, self._has_rounded = workspace, tell, False
+        self._workspace, self._tell, self._has_rounded, self.aims = workspace, tell, False, aims
         self.holds_all_weights = not lacks_weights(model)
         if copy.records:
             smooth(Quantization(model, plan, facts), batches)
         first = next(model.parameters(), torch.empty(0))
         self.device = device or (torch.device("cpu") if first.is_meta else first.device)
         read = reader_of(model, copy.read)
-        # A CPU is slow in half precision.
-        self.store = HollowStore(model, read, self.device, widen=self.device.type == "cpu")
+        self.store = HollowStore(model, read, self.device)
         self.weight_bytes = sum(each.nbytes for each in model.parameters())
         smoothed_on = data_digest(batches) if copy.records else ""
-        self.digest = digest([model_digest, repr(copy.records), smoothed_on, str(facts.graph), self.device.type])
+        self.digest = digest(
+            [model_digest, repr(copy.records), smoothed_on, str(facts.graph), self.device.type, f"aims: {aims}"]
+        )
         self.quantization = Quantization(model, plan, facts, copy.opaque)
         install(self.quantization)
         self.blockwise = Blockwise(self.quantization, self.store, cuts := find_blocks(facts.graph, facts.flow))
@@ -106,7 +108,7 @@ class StreamedModel:
 
     def _calibrate(self, plans: list[tuple[Plan, Spool]], driver: Driver) -> None:
         self.quantization.configure(plans[0][0])
-        calibrator = Calibrator(self.quantization, driver)
+        calibrator = Calibrator(self.quantization, driver, self.aims)
         for plan, spool in plans:
             self.quantization.configure(plan)
             calibrator.add_plan(spool)

@@ -119,6 +119,8 @@ class Interception(Interceptor):
             return self._with_weights(list(dict.fromkeys(layers)), op.name, call)
         if frame.has_sites and site in self.quantization.sites:
             return self._product(self.quantization.sites[site], op.name, call)
+        if op.name == "add":
+            self.runner.before_add(call)
         return between_layers(self.runner, op, call) if self.runner.sees_outputs else call()
 
     def _stored(self, tensor: Tensor) -> Tensor | None:

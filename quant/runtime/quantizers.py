@@ -1,7 +1,7 @@
 """Rounds tensors as integer hardware would, and returns floats. Gradients pass straight through."""
 
 from collections.abc import Callable
-from math import inf, nan
+from math import nan
 from typing import Any
 
 import torch
@@ -200,7 +200,7 @@ class WeightQuantizer(Quantizer):
             codes = nearest(codes + shift)
         if not steps.requires_grad:
             return codes
-        low, high = nearest(torch.tensor([-inf, inf])).tolist()
+        low, high = format_of(self.spec).ends()
         chosen = steps if shift is None else steps + shift
         return _straight_through(codes, chosen, chosen.detach().clamp(low, high))
 

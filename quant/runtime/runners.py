@@ -55,6 +55,9 @@ class Runner:
             return integer_convolution(call, *scales)
         return call()
 
+    def before_add(self, call: Call) -> None:
+        """Hears of each sum between the layers."""
+
     def _kernel_scales(self, layer: PreparedLayer, weight: Tensor) -> list[Tensor] | None:
         """Of input, weight and output, if the layer is one integer convolution of its weight as it is stored."""
         name, stored = f"{layer.name}/output", list(layer.weights.values())

@@ -7,7 +7,7 @@ from math import isclose
 
 from analyzer import QuantplanError
 
-from ..formats.catalogue import GGML_FORMATS
+from ..formats.catalogue import GGML_FORMATS, LATTICE_FORMATS
 from ..plans.name_patterns import named
 from ..plans.plan import LayerPlan, Plan
 from ..plans.specs import WeightSpec
@@ -30,13 +30,24 @@ KERNEL_TIMES = {
     "q5_1": (2.62, 1.63),
     "q6_k": (0.86, 1.31),
     "q8_0": (1.18, 1.55),
+    "iq1_s": (0.83, 1.91),
+    "iq1_m": (0.87, 2.05),
+    "iq2_xxs": (0.83, 2.01),
+    "iq2_xs": (0.88, 2.18),
+    "iq2_s": (0.88, 1.91),
+    "iq3_xxs": (0.86, 2.77),
+    "iq3_s": (0.85, 3.34),
     "mxfp4": (1.02, 1.04),
     "float": (1.24, 2.42),
 }
 
 _SMALL_BLOCK, _LARGE_BLOCK = 32, 256
 _KINDS = ("linear", "experts", "embedding")
-_PRESETS = [(name, "q6_k") for name in ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k")] + [("q8_0", "q8_0")]  # with the head
+_PRESETS = [  # each one's usual type, and its head's
+    *((name, "q5_k") for name in ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs")),
+    *((name, "q6_k") for name in ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k")),
+    ("q8_0", "q8_0"),
+]
 _AS_IT_IS = WeightSpec(format="mxfp4")
 _PADDING = 0.01  # by which two vocabularies of one model may differ
 
@@ -181,7 +192,7 @@ def _fitting(wanted: WeightSpec, layer: LayerPlan) -> list[WeightSpec]:
 
 
 def _nearest(wanted: WeightSpec, layer: LayerPlan) -> WeightSpec:
-    """The type that fits, has no fewer bits, and is closest in size. MXFP4 is coarse, so it is only had by name."""
+    """The type that fits, has no fewer bits, and is closest in size. MXFP4 and the lattices are only had by name."""
     choices = _fitting(wanted, layer)
     if wanted in choices:
         return wanted
@@ -189,7 +200,8 @@ def _nearest(wanted: WeightSpec, layer: LayerPlan) -> WeightSpec:
     def distance(choice: WeightSpec) -> tuple[int, int]:
         return choice.bits, abs(choice.stored_bytes(_LARGE_BLOCK, 1) - wanted.stored_bytes(_LARGE_BLOCK, 1))
 
-    return min((each for each in choices if each.bits >= wanted.bits and each.format in GGML_FORMATS), key=distance)
+    plain = (each for each in choices if each.format in GGML_FORMATS.keys() - LATTICE_FORMATS.keys())
+    return min((each for each in plain if each.bits >= wanted.bits), key=distance)
 
 
 def _side_tables(plan: Plan) -> list[str]:

@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..formats.grid import TINY
+from ..formats.grid import TINY, Grid
 from ..formats.layout import Layout
 from ..formats.number_format import format_of, peak_of
 from ..formats.tensor import fit_scales
 from ..plans.specs import WeightSpec
-from ..rounding.gptq import Feedback, by_row
+from ..rounding.feedback import Correlations, by_row
+from ..rounding.gptq import compensating_codes
 from .curvature import Curvature
 
 SAMPLED_ROWS = 32
+
+# With fewer bits, the errors that GPTQ passes on push weights past the ends of their grid, and so grow. Those settings
+# are scored by really rounding the rows, where the others' errors are taken to be those of the nearest codes.
+_LEAST_FINE_BITS = 4
 
 
 class WeightDamage:
@@ -24,42 +29,54 @@ class WeightDamage:
     curvature, since GPTQ does better on the data that it was fitted to.
     """
 
-    def __init__(self, weight: Tensor, layout: Layout, curvature: Curvature | None, inputs: Feedback | None) -> None:
-        self._all_rows, self._inputs, self._peak = layout.rows(weight), inputs, peak_of(weight)
+    def __init__(
+        self, weight: Tensor, layout: Layout, curvature: Curvature | None, inputs: Correlations | None
+    ) -> None:
+        self._all_rows, self._layout, self._inputs, self._peak = layout.rows(weight), layout, inputs, peak_of(weight)
         self._mixtures = curvature.mixtures.to(weight.device) if curvature else None
         self._all_shares = (curvature.shares if curvature else torch.ones(layout.height)).to(weight.device)
-        self._has_groups = (curvature and len(curvature.rows) > 1) or (inputs and len(inputs.energy) > 1)
+        self._has_groups = (curvature and len(curvature.rows) > 1) or (inputs and inputs.groups > 1)
 
     def of(self, spec: WeightSpec, balance: Tensor | None = None) -> float:
         is_whole = spec.granularity == "tensor" or self._has_groups
         rows, shares = (self._all_rows.float(), self._all_shares) if is_whole else self._sample
-        errors = self._rounding_errors(rows, spec, balance)
-        if self._inputs and spec.rounding == "gptq":
-            per_row = (errors.square() * by_row(self._after_gptq, len(rows))).sum(1)
-        elif self._mixtures is not None:
-            grouped = errors.reshape(len(self._mixtures), -1, errors.shape[1])
-            per_row = (grouped @ self._mixtures.mT).square().sum(2).flatten()
+        inputs, number_format = self._inputs if spec.rounding == "gptq" else None, format_of(spec)
+        spread = self._fitted(rows, spec, balance)
+        if inputs and spec.bits < _LEAST_FINE_BITS:
+            feedback = inputs.feedback(self._layout, number_format.together)
+            [codes] = compensating_codes([(rows, spread)], number_format, feedback)
+            per_row = self._damage_of(spread.values(codes) - rows)
         else:
-            per_row = (errors.square() * (by_row(self._inputs.energy, len(rows)) if self._inputs else 1)).sum(1)
+            errors = spread.values(number_format.nearest(spread.steps(rows))) - rows
+            per_row = (
+                (errors.square() * by_row(self._after_gptq, len(rows))).sum(1) if inputs else self._damage_of(errors)
+            )
         return float(per_row @ shares) / 2
 
-    def _rounding_errors(self, rows: Tensor, spec: WeightSpec, balance: Tensor | None) -> Tensor:
-        number_format, importance = format_of(spec), None
+    def _fitted(self, rows: Tensor, spec: WeightSpec, balance: Tensor | None) -> Grid:
+        importance = None
         if spec.rounding == "gptq":
-            importance = by_row(self._inputs.energy, len(rows)) if self._inputs else torch.ones_like(rows[:1])
+            importance = self._inputs.importance(self._layout) if self._inputs else torch.ones_like(rows[:1])
         scales = fit_scales(rows, spec, balance, importance, self._peak)
-        spread = number_format.grid(scales).spread(spec.group_size, rows.shape[1], balance)
-        return spread.values(number_format.nearest(spread.steps(rows))) - rows
+        return format_of(spec).grid(scales).spread(spec.group_size, rows.shape[1], balance)
+
+    def _damage_of(self, errors: Tensor) -> Tensor:
+        """Of each row."""
+        if self._mixtures is not None:
+            return (
+                (errors.reshape(len(self._mixtures), -1, errors.shape[1]) @ self._mixtures.mT).square().sum(2).flatten()
+            )
+        return self._inputs.output_error(errors) if self._inputs else errors.square().sum(1)
 
     @cached_property
     def _after_gptq(self) -> Tensor:
         """For each column, what a rounding error of one costs after the later columns have made up for it."""
         assert self._inputs
+        feedback = self._inputs.feedback(self._layout)
         if self._mixtures is None:
-            return self._inputs.pivots
-        order = self._inputs.order
-        left = torch.linalg.solve_triangular(self._inputs.carry, self._mixtures[..., order].mT, upper=True)
-        return left.square().sum(2)[:, order.argsort()]
+            return feedback.pivots
+        left = torch.linalg.solve_triangular(feedback.carry, self._mixtures[..., feedback.order].mT, upper=True)
+        return left.square().sum(2)[:, feedback.order.argsort()]
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor]:

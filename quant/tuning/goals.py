@@ -46,7 +46,7 @@ class Goal:
         """Refuses a budget below the least that the units can spend."""
         if self.kind in ("max_kl", "max_time") or least <= self.budget(cheapest):
             return
-        cause = "Weights have 2 bits or more, and the recipe's rules and target hold"
+        cause = "Weights have the narrowest format that fits them, and the recipe's rules and target hold"
         if self.file_size:
             wanted, nearest = f"a size of {self.value:,.0f} bytes", f"{self.file_size(cheapest)}"
         elif self.frees_widths:

@@ -11,7 +11,7 @@ from typing import Any
 from ..execution.ranks import gathered, rank
 from ..plans.specs import InputSpec, WeightSpec
 
-FORMAT = "quantplan-scores/2"
+FORMAT = "quantplan-scores/3"
 
 
 @dataclass(frozen=True)

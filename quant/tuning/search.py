@@ -1,6 +1,6 @@
 """From a model, a little data and one goal to a measured plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -80,11 +80,14 @@ class Tuning:
         metric: MetricChoice,
         cache: Path | None,
         tell: Tell,
+        foretell: Callable[..., None],
+        quick: bool = False,
         check_follows: bool = False,
     ) -> list[Tuned]:
         """One for each goal.
 
         `model` must be under the widest plan. `metric` learns how the outputs were read, and keeps to that.
+        `foretell` is called before the work, with the batches to score on unless the scores were kept.
         """
         if not samples.aside:
             raise QuantplanError("Tuning needs at least two samples that differ, as it keeps some aside. Add data.")
@@ -95,13 +98,16 @@ class Tuning:
         scores = Scores(cache, digest([FORMAT, model.digest, *data, repr(settings)]))
         macs_per_sample = widest.totals.macs / self._samples_in_example
         if (scorer := Scorer(model, menus, metric, scores)).missing() or not scores.metric:
-            scorer.measure(*for_scoring(samples.fit, macs_per_sample))
+            foretell(*(batches := for_scoring(samples.fit, macs_per_sample, quick)))
+            scorer.measure(*batches)
+        else:
+            foretell()
         metric.has_logits = scores.metric.startswith(Classes.metric)
         tell(f"The damage is {scores.metric}, as {scores.why}. Choose another with --metric.")
 
         damages = damages_of(menus, scores.layers)
         options = {menu.unit: menu.options(damage) for menu, damage in zip(menus, damages, strict=True)}
-        are_cheap = macs_per_sample * count([*samples.fit, *samples.aside]) < CHEAP_MACS
+        are_cheap = not quick and macs_per_sample * count([*samples.fit, *samples.aside]) < CHEAP_MACS
         runs = WholeRuns(model, samples, metric, scores, are_cheap)
 
         def best_for(goal: Goal, check_follows: bool = False) -> Plan:
@@ -121,10 +127,12 @@ class Tuning:
             return list(map(tuned_for, self._goals))
 
 
-def for_scoring(fit: list[Arguments], macs_per_sample: float) -> tuple[list[Arguments], list[Arguments]]:
+def for_scoring(
+    fit: list[Arguments], macs_per_sample: float, quick: bool = False
+) -> tuple[list[Arguments], list[Arguments]]:
     """Batches to take gradients on, and others for GPTQ's statistics. Of costly data, half is enough for both."""
     is_costly = len(fit) >= _MANY_BATCHES and macs_per_sample * count(fit) > _COSTLY_MACS
-    stride = 4 if is_costly else 2
+    stride = (4 if is_costly else 2) * (2 if quick else 1)
     probed, others = fit[1::stride] or fit, fit[::stride]
     # Each pass over a batch draws another probe, so scarce data is gone over several times.
     return probed * ceil(_LEAST_PROBES / len(probed)), others

@@ -17,8 +17,8 @@ from ..execution.driver import Driver
 from ..execution.lanes import Lane
 from ..execution.ranks import gathered, share
 from ..plans.specs import InputSpec, WeightSpec
+from ..rounding.feedback import Correlations
 from ..rounding.gathering import Gathering
-from ..rounding.gptq import Feedback
 from ..rounding.statistics import source_of
 from ..rounding.streamed import StreamedModel
 from ..runtime.quantization import PreparedLayer
@@ -153,7 +153,7 @@ class Scorer:
                     self._scores.add(done)
         return flat
 
-    def _layer_scores(self, layer: PreparedLayer, inputs: Feedback | None) -> LayerScores:
+    def _layer_scores(self, layer: PreparedLayer, inputs: Correlations | None) -> LayerScores:
         name, wish, is_blind = layer.name, self._wishes[layer.name], layer.name in self._blind
         if name not in self._observing.fired:
             return LayerScores(False, {}, is_blind)

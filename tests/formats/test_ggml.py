@@ -1,15 +1,14 @@
+import gguf
 import numpy as np
 import pytest
 import torch
 
-from quant.formats.catalogue import GGML_FORMATS
+from quant.formats.catalogue import GGML_FORMATS, LATTICE_FORMATS
 from quant.formats.ggml.types import LEVELS, mxfp4_blocks
 from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
 from quant.formats.tensor import QuantizedTensor, round_to_nearest
 from quant.plans.specs import WeightSpec
-
-gguf = pytest.importorskip("gguf")
 
 LAYOUT = Layout((16, 512), (1,))
 
@@ -55,7 +54,9 @@ def test_the_gguf_package_decodes_mxfp4(awkward):
 def test_awkward_rows_stay_close(awkward, name, importance):
     spec = WeightSpec(format=name)
     rounded = round_to_nearest(awkward, spec, LAYOUT, format_of(spec).fit(awkward, importance)).dequantize()
-    assert ((rounded - awkward).norm(dim=1) <= 2 ** (1.3 - spec.bits) * 1.5 * awkward.norm(dim=1) + 1e-6).all()
+    # A codebook without a zero cannot give one weight that is far above its neighbours.
+    share = 1 if name in LATTICE_FORMATS else 2 ** (1.3 - spec.bits) * 1.5
+    assert ((rounded - awkward).norm(dim=1) <= share * awkward.norm(dim=1) + 1e-6).all()
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
@@ -69,11 +70,11 @@ def test_the_search_beats_the_reference_encoder(weight, name):
 @pytest.mark.parametrize("name", GGML_FORMATS)
 def test_importance_lowers_the_error_that_it_weighs(weight, name):
     spec, importance = WeightSpec(format=name), torch.randn(1, 512).mul(1.5).exp()
-    plain, weighed = (
-        ((round_to_nearest(weight, spec, LAYOUT, scales).dequantize() - weight).square() * importance).sum()
-        for scales in (None, format_of(spec).fit(weight, importance))
-    )
-    assert weighed < 0.9 * plain
+    number_format = format_of(spec)
+    spread = number_format.grid(number_format.fit(weight, importance)).spread(spec.group_size, 512)
+    weighed = spread.values(number_format.nearest_by(spread.steps(weight), importance))
+    plain = round_to_nearest(weight, spec, LAYOUT).dequantize()
+    assert ((weighed - weight).square() * importance).sum() < 0.9 * ((plain - weight).square() * importance).sum()
 
 
 def test_a_number_goes_to_the_nearest_level():

@@ -7,7 +7,8 @@ from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
 from quant.plans.specs import WeightSpec
 from quant.rounding import statistics
-from quant.rounding.gptq import feedback, round_compensating
+from quant.rounding.feedback import Correlations
+from quant.rounding.gptq import compensating_codes
 from quant.runtime.quantization import quantization_of
 from tests import zoo
 from tests.tuning.models import calibrated, chain
@@ -53,7 +54,7 @@ def test_patches_are_what_the_convolution_reads(kind):
     make, shape = LAYERS[kind]
     conv, data = make(), torch.randn(2, *shape)
     given = {key: getattr(conv, key) for key in ("weight", "stride", "padding", "dilation", "groups")}
-    patches = statistics.patches(data, given, 10**6, torch.Generator())
+    patches = statistics.patches(data, given, 10**6, 0)
     ours = (conv.weight.reshape(conv.groups, -1, patches.shape[2]) @ patches.mT).flatten(0, 1) + conv.bias[:, None]
     torch.testing.assert_close(ours.sort().values, conv(data).transpose(0, 1).flatten(1).sort().values)
 
@@ -61,17 +62,18 @@ def test_patches_are_what_the_convolution_reads(kind):
 def test_matches_the_method_step_by_step():
     """Optimal Brain Quantization: round one column, solve for the rest, and repeat."""
     inputs, weight = smooth_noise(4000, 80), torch.randn(5, 80)
-    known = feedback((inputs.T @ inputs / len(inputs))[None], len(inputs))
-    spec = WeightSpec(bits=7)
-    result = round_compensating(weight, spec, Layout((5, 80), (1,)), format_of(spec).fit(weight), None, known)
+    known = Correlations((inputs.T @ inputs / len(inputs))[None], len(inputs)).feedback(Layout((5, 80), (1,)))
+    number_format = format_of(WeightSpec(bits=7))
+    grid = number_format.grid(number_format.fit(weight))
+    [codes] = compensating_codes([(weight, grid)], number_format, known)
 
-    carry, step = known.carry[0].double(), result.grid.scale.double()
+    carry, step = known.carry[0].double(), grid.scale.double()
     hessian, left = carry @ carry.T, weight[:, known.order].double()
     for column in range(80):
         inverse = hessian[column:, column:].inverse()[0]
         rounded = (left[:, column, None] / step).round().clamp(-64, 63) * step
         left[:, column:] -= (left[:, column, None] - rounded) * inverse / inverse[0]
-    assert torch.equal(result.codes.float()[:, known.order], (left / step).round().float())
+    assert torch.equal(codes[:, known.order], (left / step).round().float())
 
 
 @pytest.mark.parametrize("weights", [{"bits": 2}, {"bits": 3, "group_size": 16}, {"format": "fp8"}])

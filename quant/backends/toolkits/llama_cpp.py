@@ -7,7 +7,6 @@ from typing import Any
 
 from analyzer import QuantplanError
 
-from ...extras import require
 from ...plans.document import Document
 from ...plans.name_patterns import named
 from ...plans.plan import LayerPlan, Plan
@@ -84,7 +83,8 @@ def _tensor_names(layer: str) -> list[str]:
 
 @cache
 def _known_names() -> dict[str, list[str]]:
-    gguf = require("gguf", "gguf")
+    import gguf
+
     known: dict[str, list[str]] = defaultdict(list)
     for tensor, layers in (gguf.TensorNameMap.mappings_cfg | gguf.TensorNameMap.block_mappings_cfg).items():
         name = gguf.TENSOR_NAMES[tensor]

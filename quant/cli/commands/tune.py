@@ -40,7 +40,7 @@ def command(
     aim = read_goal(size=next(iter(sizes), None), **goal.others())
     settings = Settings(
         data.data,
-        run.samples,
+        Settings.samples_for(run.samples, run.quick),
         data.length,
         data.columns or (),
         metric=run.metric,
@@ -48,6 +48,8 @@ def command(
         cache=run.cache or True,
         tell=note,
         normalize=data.normalize,
+        quick=run.quick,
+        own_text=run.own_text,
     )
     with launched_group():
         plan = tuned_plan(model.named, wanted, aim, settings, base=base, converter=converter)

@@ -33,6 +33,9 @@ class Block(NumberFormat):
     def nearest(self, steps: Tensor) -> Tensor:
         return steps.round_().clamp_(self.low, self.high)
 
+    def ends(self) -> list[float]:
+        return [self.low, self.high]
+
     def peak_codes(self) -> list[float]:
         """Where a search tries a group's largest weight: on the longer side of the codes, and just on the other."""
         longer = np.linspace(0.8 * self.low + 0.2, 1.05 * self.low - 0.8, 16)
@@ -56,9 +59,9 @@ class Block(NumberFormat):
 
     def fit_groups(self, groups: Tensor, importance: Tensor | None, peak: Tensor) -> Scales:
         """These types always search, as llama.cpp's do."""
-        found = self.search(groups, _floored(importance, groups))
-        minimum = {} if found.minimum is None else {"minimum": _half(found.minimum)}
-        return {"scale": _half(found.scale), **minimum}
+        found = self.search(groups, floored(importance, groups))
+        minimum = {} if found.minimum is None else {"minimum": half(found.minimum)}
+        return {"scale": half(found.scale), **minimum}
 
     def grid(self, scales: Scales) -> Grid:
         return Grid(scales["scale"].float(), minimum=scales["minimum"].float() if self.has_minimum else None)
@@ -67,15 +70,22 @@ class Block(NumberFormat):
         """ggml's own bytes, with one row for each row of weights."""
         rows = []
         for band in bands(codes):
-            stored = {name: self.to_stored(name, each[band]) for name, each in {"codes": codes, **scales}.items()}
+            stored = self.fields(codes[band], {name: each[band] for name, each in scales.items()})
             fields = {name: stored[name].reshape(-1, length) for name, length in self.field_lengths().items()}
-            rows.append(weave(self.stripes, fields).view(len(stored["codes"]), -1))
+            rows.append(weave(self.stripes, fields).view(len(codes[band]), -1))
         return {"blocks": torch.cat(rows)}
 
     def unpack(self, packed: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Scales]:
         assert self.spec.blocks
         fields = unweave(self.stripes, packed["blocks"].reshape(-1, self.spec.blocks.bytes), self.field_lengths())
-        scales = {name: self.from_stored(name, field.view(layout.height, -1)) for name, field in fields.items()}
+        return self.from_fields({name: field.view(layout.height, -1) for name, field in fields.items()})
+
+    def fields(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+        """The unsigned numbers that the stripes hold."""
+        return {name: self.to_stored(name, each) for name, each in {"codes": codes, **scales}.items()}
+
+    def from_fields(self, fields: Mapping[str, Tensor]) -> tuple[Tensor, Scales]:
+        scales = {name: self.from_stored(name, field) for name, field in fields.items()}
         return scales.pop("codes"), scales
 
     def field_lengths(self) -> dict[str, int]:
@@ -107,7 +117,7 @@ class SuperBlock(Block):
 
     def fit_groups(self, groups: Tensor, importance: Tensor | None, peak: Tensor) -> Scales:
         """Rounds the best float grid, then tries the neighbouring multiples of each group."""
-        importance = _floored(importance, groups)
+        importance = floored(importance, groups)
         found = self.search(groups, importance)
         wanted = {"scale": found.scale}
         if found.minimum is not None:
@@ -137,7 +147,7 @@ class SuperBlock(Block):
         """The float16 whose furthest multiple is the block's largest number."""
         blocks = numbers.unflatten(1, (-1, self.group_count))
         largest = blocks.gather(2, blocks.abs().argmax(2, keepdim=True))[..., 0]
-        return _half(largest / max(self.multiples, key=abs))
+        return half(largest / max(self.multiples, key=abs))
 
     def _neighbours(self, name: str, unit: Tensor, numbers: Tensor) -> list[tuple[str, Tensor]]:
         nearest = Grid(self._spread(unit)).steps(numbers).round_()
@@ -147,7 +157,7 @@ class SuperBlock(Block):
         return unit.float().repeat_interleave(self.group_count, 1)
 
 
-def _floored(importance: Tensor | None, groups: Tensor) -> Tensor:
+def floored(importance: Tensor | None, groups: Tensor) -> Tensor:
     if importance is None:
         return torch.ones_like(groups)
     greatest = importance.amax((1, 2), keepdim=True).clamp(min=torch.finfo().tiny)
@@ -155,7 +165,7 @@ def _floored(importance: Tensor | None, groups: Tensor) -> Tensor:
     return shares.maximum(_LEAST_IN_GROUP * shares.amax(2, keepdim=True))
 
 
-def _half(numbers: Tensor) -> Tensor:
+def half(numbers: Tensor) -> Tensor:
     return numbers.clamp(-_LARGEST_HALF, _LARGEST_HALF).half()
 
 

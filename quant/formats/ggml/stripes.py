@@ -1,6 +1,6 @@
 """Where each bit of a ggml block lies. One description serves both packing and unpacking."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,6 +42,21 @@ def in_runs(field: str, low: int, high: int, run: int, total: int) -> list[Strip
     parts = 8 // (high - low)
     runs = [Bits(field, low, high, slice(start, start + run)) for start in range(0, total, run)]
     return [runs[first : first + parts] for first in range(0, len(runs), parts)]
+
+
+def in_a_row(parts: Iterable[Bits]) -> list[Stripe]:
+    """Single numbers, each right after the last, wherever the bytes end."""
+    stripes: list[list[Bits]] = []
+    free = 0
+    for part in parts:
+        while part.width:
+            if not free:
+                stripes.append([])
+                free = 8
+            taken = min(free, part.width)
+            stripes[-1].append(part._replace(high=part.low + taken))
+            part, free = part._replace(low=part.low + taken), free - taken
+    return list(stripes)
 
 
 def weave(stripes: Sequence[Stripe], fields: Mapping[str, Tensor]) -> Tensor:

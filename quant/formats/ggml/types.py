@@ -118,14 +118,17 @@ class NonLinear(Block):
     def to_stored(self, field: str, numbers: Tensor) -> Tensor:
         if field != "codes":
             return super().to_stored(field, numbers)
-        levels = torch.tensor(LEVELS, dtype=torch.int8, device=numbers.device)
-        return torch.bucketize(numbers.contiguous(), levels, out_int32=True).to(torch.uint8)
+        levels = torch.tensor(LEVELS, device=numbers.device)
+        places = torch.bucketize(torch.arange(self.low, self.high + 1, device=numbers.device), levels).to(torch.uint8)
+        return places.index_select(0, numbers.flatten().int().sub_(self.low)).view(numbers.shape)
 
     def from_stored(self, field: str, stored: Tensor) -> Tensor:
         if field != "codes":
             return super().from_stored(field, stored)
         levels = torch.tensor(LEVELS, dtype=torch.int8, device=stored.device)
-        return torch.cat([levels[stored[band].int()] for band in bands(stored)])
+        return torch.cat([levels.index_select(0, stored[band].flatten().int()) for band in bands(stored)]).view(
+            stored.shape
+        )
 
 
 class IQ4_NL(NonLinear):

@@ -1,17 +1,18 @@
 """Letting a model write: a copy that is quick at it, and the decoder inputs that it makes for itself."""
 
-import copy
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from analyzer import QuantplanError
 from analyzer.errors import brief, raise_if_out_of_memory
 
+from ...execution.on_demand import on_demand
 from ...progress import Tell, track
 from ..models.source import Source
 from .samples import Sample, example_tensors
@@ -19,40 +20,17 @@ from .samples import Sample, example_tensors
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_MAX_PARAMETERS_IN_FLOAT32 = 2 * 10**9
-_SHARE_OF_GPU_FOR_WEIGHTS = 0.7
 _MAX_DECODER_TOKENS = 64
 _BATCH = 8
 
 
-def runnable(source: Source, device: str | torch.device | None = None) -> "PreTrainedModel":
-    """The model with all its weights, on `device` if it fits there. The source's own model is left as it is.
-
-    Most processors are far quicker in float32 than in 16 bits. A model too large for that stays mapped from disk.
-    """
-    model: PreTrainedModel = source.model
+def runnable(source: Source, device: str | torch.device | None = None) -> AbstractContextManager[Any]:
+    """The model, ready to run as a whole. The source's own is left as it is."""
     if source.weights == "none":
         raise QuantplanError(f"{source.name} cannot run without its weights. Drop --no-weights.")
-    parameters = dict(model.named_parameters())
-    if source.read is None and any(each.is_meta or each.device.type != "cpu" for each in parameters.values()):
-        return model  # its owner has placed it
-    place = _place(device, sum(each.nbytes for each in parameters.values()))
-    is_small = sum(each.numel() for each in parameters.values()) <= _MAX_PARAMETERS_IN_FLOAT32
-    if place.type == "cpu" and not is_small and (source.mapped or not source.read):
-        return source.mapped() if source.mapped else model
-    dtype = torch.float32 if place.type == "cpu" and is_small else None
-    replaced = {
-        id(each): nn.Parameter((source.read(name) if source.read else each.detach()).to(place, dtype), False)
-        for name, each in parameters.items()
-    }
-    return copy.deepcopy(model, replaced).to(place, dtype)
-
-
-def _place(device: str | torch.device | None, weight_bytes: int) -> torch.device:
-    place = torch.device(device or "cpu")
-    if place.type == "cuda" and weight_bytes > _SHARE_OF_GPU_FOR_WEIGHTS * torch.cuda.mem_get_info(place)[0]:
-        return torch.device("cpu")
-    return place
+    if source.read is None and not all(each.is_cpu for each in source.model.parameters()):
+        return nullcontext(source.model)  # its owner has placed it
+    return on_demand(source.model, source.read, torch.device(device or "cpu"))
 
 
 def with_decoder_inputs(samples: Sequence[Sample], source: Source, tell: Tell) -> list[Sample]:
@@ -60,12 +38,14 @@ def with_decoder_inputs(samples: Sequence[Sample], source: Source, tell: Tell) -
     names = [name for name in example_tensors(source) if name in samples[0]]
     written = [_one_step_behind(sample, source) for sample in samples]
     if getattr(source.model, "can_generate", bool)():
-        model, groups = runnable(source), _groups(samples, names)
-        try:
-            written = [ids for group in track(groups, "Decoding the data") for ids in _written(model, group, names)]
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            tell(f"{source.name} cannot generate ({brief(error)}), so its decoder is not fed its own words.")
+        groups = _groups(samples, names)
+        with runnable(source) as model:
+            try:
+                tracked = track(groups, "Decoding the data", len(groups))
+                written = [ids for group in tracked for ids in _written(model, group, names)]
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                tell(f"{source.name} cannot generate ({brief(error)}), so its decoder is not fed its own words.")
     return [{**sample, "decoder_input_ids": ids[None]} for sample, ids in zip(samples, written, strict=True)]
 
 

@@ -1,6 +1,9 @@
 """Calibration text that a language model writes itself. It spans what the model knows, not one file's subject."""
 
 import copy
+from collections.abc import Iterator
+from itertools import chain, cycle, islice
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,22 +13,24 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from analyzer import QuantplanError
-from analyzer.errors import brief
+from analyzer.errors import brief, raise_if_out_of_memory
 
 from ...execution.digests import digest
 from ...outputs.staging import replacing
-from ...progress import Tell, silent, track
+from ...progress import Progress, Tell, silent
 from ..models.preprocessors import tokenizer_of
 from ..models.source import Source
 from .generating import runnable
 from .samples import batches_like, check_count, is_causal, lacking
-from .tokens import opening, token_sample, vocabulary_of, window_length
+from .text_forms import Form, Script, chat_form, plain_form
+from .tokens import token_sample, vocabulary_of, window_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _TOP_P = 0.98
-_COMMON_WORDS = 1000
+_TOKENS_TRIED = 2000  # as first words
+_TOKENS_PER_TEXT = 128
 _TOKENS_PER_BATCH = 32 * 512  # bounds the memory of keys and values
 
 
@@ -44,22 +49,23 @@ def write_batches(
     model_digest: str = "",
     tell: Tell = silent,
 ) -> list[Any]:
-    """Batches like those of `read_batches`. Each sample starts from one common word, and the model continues it.
+    """Batches like those of `read_batches`. Each sample is a few short texts, or chats, that the model continues.
 
     The text is kept in the folder `cache`, under a name that `model_digest` goes into.
     """
     check_count(samples)
     tokenizer, length = _tokenizer_and_length(source, length)
-    generator = torch.Generator().manual_seed(seed)
-    prompts = _prompts(tokenizer, _known_tokens(source, tokenizer), samples, generator)
-    path = cache and cache / f"text-{digest([model_digest, f'{length} {seed}', prompts])}.safetensors"
+    generator, form = torch.Generator().manual_seed(seed), _form(tokenizer, length, tell)
+    words = _first_words(tokenizer, _known_tokens(source, tokenizer), generator)
+    path = (
+        cache and cache / f"text-{digest([model_digest, f'{samples} {length} {seed} {form[:3]} {words}'])}.safetensors"
+    )
     if path and (ids := _kept(path, (samples, length))) is not None:
         tell(f"Using the text that {source.name} wrote before: {samples} samples of {length} tokens.")
     else:
-        tell(f"{source.name} is writing its own text: {samples} samples of {length} tokens. For yours, add --data.")
-        model = runnable(source, device)
-        parts = prompts.split(max(1, _TOKENS_PER_BATCH // length))
-        ids = torch.cat([_continued(model, part, length, generator) for part in parts])
+        tell(f"{source.name} is writing its own text: {samples} samples of {length} tokens.")
+        with runnable(source, device) as model:
+            ids = _written(model, form, cycle(words), samples, length, generator)
         if path:
             _keep(ids, path, tell)
     return batches_like(source, [token_sample(row) for row in ids.tolist()], "the model's own text")
@@ -89,34 +95,65 @@ def _tokenizer_and_length(source: Source, length: int | None) -> tuple["PreTrain
     return tokenizer, window_length(source, tokenizer, length)
 
 
-def _prompts(tokenizer: "PreTrainedTokenizerBase", known: int, count: int, generator: torch.Generator) -> Tensor:
-    """Tokenizers number their pieces from the most common on."""
-    special = set(tokenizer.all_special_ids)
-    ordinary = [token for token in sorted(tokenizer.get_vocab().values()) if token not in special and token < known]
-    words = []
-    for token in ordinary:
-        piece = tokenizer.decode([token]).strip()
-        if piece.isalpha() and len(piece) > 2:
-            words.append(token)
-        if len(words) == _COMMON_WORDS:
-            break
-    words = words or ordinary  # a tokenizer of bytes has no words
-    order, start = torch.randperm(len(words), generator=generator).tolist(), opening(tokenizer)
-    return torch.tensor([[*start, words[order[index % len(words)]]] for index in range(count)])
+def _form(tokenizer: "PreTrainedTokenizerBase", length: int, tell: Tell) -> Form:
+    if not tokenizer.chat_template:
+        return plain_form(tokenizer)
+    try:
+        form = chat_form(tokenizer)
+    except QuantplanError as error:
+        tell(f"The model's own text is plain, as its chat template is of no use ({brief(error.__cause__ or error)}).")
+        return plain_form(tokenizer)
+    if 2 * len(form.opening + form.to_answer) > length:
+        tell(f"The model's own text is plain, as its chat template would fill most of {length} tokens.")
+        return plain_form(tokenizer)
+    return form
 
 
-def _continued(model: "PreTrainedModel", prompts: Tensor, length: int, generator: torch.Generator) -> Tensor:
-    """An end token does not end a sample: what follows it is the start of another text."""
+def _first_words(tokenizer: "PreTrainedTokenizerBase", known: int, generator: torch.Generator) -> list[int]:
+    """In a random order. Rare words lead the model to more subjects than common ones."""
+    marks = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    ordinary = [token for token in sorted(tokenizer.get_vocab().values()) if token not in marks and token < known]
+    drawn = [ordinary[at] for at in torch.randperm(len(ordinary), generator=generator)[:_TOKENS_TRIED].tolist()]
+    return [token for token in drawn if tokenizer.decode([token]).strip().isidentifier()] or drawn
+
+
+def _written(
+    model: "PreTrainedModel", form: Form, words: Iterator[int], samples: int, length: int, generator: torch.Generator
+) -> Tensor:
+    """Many short texts at once take fewer steps than long ones, and each step has less to look back on."""
+    room = max(length - len(form.opening), 1)
+    in_a_sample = ceil(room / _TOKENS_PER_TEXT)
+    size, count = ceil(room / in_a_sample), samples * in_a_sample
+    prompts = torch.tensor([[*form.opening, word] for word in islice(words, count)])
+    parts = prompts.chunk(ceil(count * (len(form.opening) + size) / _TOKENS_PER_BATCH))
+    with Progress("Writing text", count * (size - 1)) as progress:
+        continued = [_continued(model, part, size - 1, form, words, generator, progress) for part in parts]
+    texts = torch.cat(continued)[:, len(form.opening) :].view(samples, in_a_sample, size).tolist()
+    joined = [[*form.opening, *first, *chain(*(form.to_next + each for each in others))] for first, *others in texts]
+    return torch.tensor([tokens[:length] for tokens in joined])
+
+
+def _continued(
+    model: "PreTrainedModel",
+    prompts: Tensor,
+    new_tokens: int,
+    form: Form,
+    words: Iterator[int],
+    generator: torch.Generator,
+    progress: Progress,
+) -> Tensor:
+    """An end token does not end a text: what follows it is the start of another."""
     from transformers import GenerationConfig
 
-    new_tokens = length - prompts.shape[1]
     if not new_tokens:
         return prompts
-    steps = track(range(new_tokens), "Writing text")
+    scripts = [Script(form, words) for _ in prompts]
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
-        next(steps)
-        return torch.full_like(logits, -torch.inf).scatter_(1, nucleus_sample(logits, generator), 0.0)
+        progress.advance(len(prompts))
+        drawn = nucleus_sample(logits, generator)[:, 0].tolist()
+        tokens = [[script.next_token(token)] for script, token in zip(scripts, drawn, strict=True)]
+        return torch.full_like(logits, -torch.inf).scatter_(1, torch.tensor(tokens, device=logits.device), 0.0)
 
     # The model's own settings, such as a penalty on repetition, would bend what it writes.
     plain = copy.copy(model)
@@ -125,10 +162,8 @@ def _continued(model: "PreTrainedModel", prompts: Tensor, length: int, generator
     try:
         return plain.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[draw]).cpu()
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise QuantplanError(f"The model failed to write its own text ({brief(error)}). Add --data.") from error
-    finally:
-        for _ in steps:  # lets the bar finish
-            pass
 
 
 def nucleus_sample(logits: Tensor, generator: torch.Generator, top_p: float = _TOP_P) -> Tensor:

@@ -67,7 +67,6 @@ def with_weights(repository: Repository, lazy: bool = False, config: "PreTrained
             model, report = _from_tensors(repository, config, {name: tensors.read(name) for name in tensors.outline})
 
         source = Source(repository.name, "transformers", model, read=read, missing=sorted(report["missing_keys"]))
-        source.mapped = (lambda: with_weights(repository).model) if read else None
         unused = _account_for(tensors, source, report)
         if isinstance(tensors, Decoded) and is_saved_class:  # another class leaves out a head
             # Old checkpoints hold a large causal mask for each block, which no loader reads.

@@ -41,7 +41,7 @@ def merge(source: Source, changes: Mapping[str, Change], shapes: Mapping[str, to
         return
     for name, _ in list(model.named_buffers(remove_duplicate=False)):
         set_tensor(model, name, read(name))
-    source.read, source.mapped = read, None
+    source.read = read
     if not lazy:
         fill(model, read)
         source.read = None

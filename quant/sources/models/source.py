@@ -28,7 +28,6 @@ class Source:
     example: Any = None
     weights: Weights = "trained"
     read: Callable[[str], Tensor] | None = None
-    mapped: Callable[[], nn.Module] | None = None  # gives the model with its weights mapped from disk
     device: torch.device | None = None  # where the user has the weights that `read` gives
     repositories: tuple[Repository, ...] = ()  # where its other files are: an adapter's first, and then its base's
     preprocessors: dict[object, Any] = field(default_factory=dict)  # those that have been loaded

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ...formats.catalogue import GGML_FORMATS
+from ...formats.catalogue import GGML_FORMATS, LATTICE_FORMATS
 from ...plans.specs import WeightSpec
 from .base_file import BaseFile, BaseTensor
 
@@ -64,7 +64,7 @@ def _as_planned(tensor: BaseTensor, planned: set[WeightSpec | None]) -> Choice:
 
 def _like_the_others(tensor: BaseTensor, usual_cost: float) -> Choice:
     """The model checks each of a draft's guesses, so its errors cost only speed. It gets the nearest type in size."""
-    weights = (WeightSpec(format=name) for name in GGML_FORMATS)
+    weights = (WeightSpec(format=name) for name in GGML_FORMATS if name not in LATTICE_FORMATS)
     fitting = [weight for weight in weights if tensor.width % weight.width_step == 0]
     return _quantized(min(fitting, key=lambda each: abs(_cost(each) - usual_cost))) if fitting else Choice(tensor.type)
 

@@ -177,7 +177,7 @@ def _explained(source: Source, failure: _Failed) -> QuantplanError:
         )
     cure = "Try another checkout of llama.cpp with --converter, or give --base a float GGUF file of the model."
     if _NO_PACKAGE.match(str(failure)):
-        cure = "Install what it lacks, and give --converter a whole checkout of llama.cpp."
+        cure = "Install the extra quantplan[gguf] or what else it lacks, and give --converter a whole checkout."
     elif str(failure).startswith("OSError"):
         cure = "Check that the disk has room."
     return QuantplanError(f"llama.cpp's converter failed on {source.name} ({failure}). {cure}")

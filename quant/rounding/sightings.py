@@ -1,0 +1,97 @@
+"""Which layers of a block are aimed at the float model, and at which tensor the two models are compared for each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import ceil
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from analyzer.passes.blocks import Block
+
+from ..execution.driver import Driver
+from ..execution.interceptor import Call
+from ..runtime.quantization import PreparedLayer
+from .statistics import in_passes, source_of, width_of
+
+MAX_DEPTHS = 8  # that are aimed in one block. Each costs a pass over it.
+
+Point = Literal["input", "output", "sum"]  # the last is the residual stream, once the output has been added to it
+
+
+class Sighting(NamedTuple):
+    """One call of a layer that is aimed."""
+
+    source: str
+    data: Tensor
+    channel_axis: int
+    call: Call
+    compared: Tensor  # at the source's point
+
+
+Stage = dict[str, Point]  # sources of which none feeds another
+
+
+def stages_by_block(layers: Iterable[PreparedLayer], driver: Driver) -> dict[Block, list[Stage]]:
+    """In the order in which they run. They follow from the graph alone, so that no plan depends on another."""
+    readers: dict[str, list[PreparedLayer]] = defaultdict(list)
+    for layer in layers:
+        readers[source_of(layer)].append(layer)
+    by_block: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(dict)
+    for source, own in readers.items():
+        names = [name for layer in own for name in layer.place.weights]
+        # Their rows must be the same in both models, and a change to a weight must not reach its own input.
+        if all(width_of(each) and each.place.has_fixed_rows for each in own) and driver.first_reader(
+            names
+        ) is driver.last_reader(names):
+            by_block[driver.last_reader(names)][source] = own
+    return {block: _stages(own, driver) for block, own in by_block.items()}
+
+
+def _stages(readers: Mapping[str, Sequence[PreparedLayer]], driver: Driver) -> list[Stage]:
+    by_depth: dict[int, dict[str, int]] = defaultdict(dict)
+    for source, layers in readers.items():
+        by_depth[layers[0].place.depth][source] = width_of(layers[0])
+    depths = sorted(by_depth, reverse=True)[:: ceil(len(by_depth) / MAX_DEPTHS)]
+    groups = (group for depth in reversed(depths) for group in in_passes(by_depth[depth]))
+    return [{source: _point(readers[source], driver) for source in group} for group in groups]
+
+
+def _point(readers: Sequence[PreparedLayer], driver: Driver) -> Point:
+    """The input and the output give one result, so the narrower is taken. A lone head's output is never computed."""
+    layer, *others = readers
+    if others or not layer.place.has_plain_output or layer.name == driver.blocks[-1].module:
+        return "input"
+    if layer.place.writes_stream:
+        return "sum"
+    [layout] = layer.place.weights.values()
+    return "output" if layout.height < layout.width * layer.place.groups else "input"
+
+
+class Watch:
+    """Over one run of a block. It shows each source's first call to `on_sight`."""
+
+    def __init__(self, points: Mapping[str, Point], on_sight: Callable[[Sighting], None]) -> None:
+        self._due, self._on_sight = dict(points), on_sight
+        self._unsummed: list[Sighting] = []
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._due or self._unsummed)
+
+    def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call, run: Callable[[], Any]) -> Any:
+        if self._due.get(source := source_of(layer)) == "input":
+            del self._due[source]
+            self._on_sight(Sighting(source, data, channel_axis, call, data))
+        result = run()
+        if point := self._due.pop(source, None):
+            hear = self._on_sight if point == "output" else self._unsummed.append
+            hear(Sighting(source, data, channel_axis, call, result))
+        return result
+
+    def before_add(self, call: Call) -> None:
+        operands = call.tensors[:2]
+        if self._unsummed and [each.numel() for each in operands] == [self._unsummed[-1].compared.numel()] * 2:
+            sighting = self._unsummed.pop()
+            total = operands[0].float() + operands[1].float()
+            self._on_sight(sighting._replace(compared=total.reshape(sighting.compared.shape)))

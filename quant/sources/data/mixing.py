@@ -1,0 +1,45 @@
+"""Mixes a language model's own text into the user's, so that the result does not fit one subject alone."""
+
+from collections.abc import Callable, Sequence
+from statistics import median_low
+from typing import Any
+
+from analyzer import QuantplanError
+from analyzer.capture.inputs import Arguments
+
+from ...execution.batches import Batches
+from ...execution.division import count
+from ..models.source import Source
+from .own_text import can_write_text
+from .samples import spread
+
+USUAL_SHARE = 1 / 3
+
+_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+_SHORTEST = 16  # tokens of a sample that the model writes
+
+Write = Callable[[int, int], list[Any]]  # gives batches of so many samples, of this length
+
+
+def check_share(share: float | None) -> None:
+    if share is not None and not 0 <= share < 1:
+        raise QuantplanError(f"--own-text is a share from 0 to under 1, not {share:g}. For nothing else, drop --data.")
+
+
+def can_mix(source: Source, batches: Sequence[Arguments]) -> bool:
+    inputs = (dict(batch.named_tensors(source.model)).keys() for batch in batches)
+    return can_write_text(source) and all({"input_ids"} <= names <= _TEXT_INPUTS for names in inputs)
+
+
+def mixed(
+    source: Source, given: Sequence[Arguments], share: float, samples: int, write: Write
+) -> tuple[list[Arguments], int]:
+    """About `samples` at most, evenly mixed, and how many of those are the model's. They are as long as the others."""
+    room = max(1, round((1 - share) * samples * len(given) / count(given)))
+    kept = spread(given, room)
+    if not (wanted := round(count(kept) * share / (1 - share))):
+        return list(given), 0
+    length = median_low(dict(batch.named_tensors(source.model))["input_ids"].shape[-1] for batch in kept)
+    own = list(Batches(write(min(wanted, samples), max(length, _SHORTEST))))
+    placed = [((at + 0.5) / len(each), batch) for each in (kept, own) for at, batch in enumerate(each)]
+    return [batch for _, batch in sorted(placed, key=lambda each: each[0])], count(own)
