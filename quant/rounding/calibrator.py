@@ -15,6 +15,7 @@ from analyzer.passes.blocks import Block, uncut
 from ..calibration.observing import Balancing, balancing_of
 from ..execution.batches import Batches
 from ..execution.driver import Driver
+from ..execution.lanes import Lane
 from ..execution.ranks import by_first_rank, gathered, rank, ranks, share
 from ..execution.weight_store import WeightStore
 from ..formats.tensor import QuantizedTensor
@@ -178,11 +179,7 @@ class Calibrator:
         self._wanted.update(
             own.intersection(each.source for each in plain if each.is_missing and each.wants_statistics)
         )
-        lanes = [
-            (plan, QuantizedLane(self._quantization, self._driver), last)
-            for plan in self._plans
-            if (last := self._last_aimed(plan))
-        ]
+        lanes = [(plan, Lane(), last) for plan in self._plans if (last := self._last_aimed(plan))]
         if lanes:
             self._driver.hold_batches()
         with self._driver.through("Calibrating", passes=2 + _PASSES_IN_A_LANE * len(lanes)) as blocks:
@@ -239,20 +236,21 @@ class Calibrator:
         _exchange(groups, work)
         return targets
 
-    def _in_lane(
-        self, block: Block, groups: list[_Group], lane: QuantizedLane, targets: Targets, goes_on: bool
-    ) -> None:
+    def _in_lane(self, block: Block, groups: list[_Group], earlier: Lane, targets: Targets, goes_on: bool) -> None:
         """Rounds the aimed weights stage by stage, each on what the earlier ones give."""
-        values = self._values(group for group in groups if not self._is_aimed(block, group))
+        unrounded = {group.source for group in groups if self._is_aimed(block, group)}
+        lane = QuantizedLane(self._quantization, self._driver, earlier, block, unrounded)
+        lane.values |= self._values(group for group in groups if group.source not in unrounded)
         for stage in self._stages[block]:
-            aimed = [group for group in groups if group.source in stage and self._is_aimed(block, group)]
+            aimed = [group for group in groups if group.source in stage and group.source in lane.unrounded]
             if due := [group for group in aimed if group.is_missing]:
                 readers = {group.source: (group.tasks[0].layer, stage[group.source]) for group in due}
-                _exchange(due, partial(self._round_aimed, due, stage, lane.measure(block, values, readers, targets)))
-            if goes_on or stage is not self._stages[block][-1]:
-                values |= self._values(aimed)
+                _exchange(due, partial(self._round_aimed, due, stage, lane.measure(readers, targets)))
+            lane.unrounded -= stage.keys()
+            if goes_on or lane.unrounded:
+                lane.values |= self._values(aimed)
         if goes_on:
-            lane.advance(block, values)
+            lane.advance()
 
     def _round_aimed(self, due: list[_Group], stage: Stage, found: dict[str, Moments]) -> list[_Group]:
         own = list(share(due))

@@ -14,13 +14,13 @@ from ..execution.lanes import Lane
 from ..execution.ranks import gathered, rank, ranks
 from ..runtime.quantization import PreparedLayer, Quantization
 from ..runtime.runners import Float, running
+from .recall import Recall
 from .sightings import Point, Sighting, Stage, Watch
-from .statistics import CallRows, Moments
+from .statistics import CallRows, Moments, source_of
 
 SHARDS = 4  # of the data. Each is summed by one rank, so that their number does not change the result.
 
 Targets = Mapping[int, Mapping[str, Tensor]]  # what the float model has, by batch and source
-Values = Mapping[tuple[str, str], Tensor]  # of the block's rounded weights, by layer and parameter
 
 
 def is_own(position: int) -> bool:
@@ -29,41 +29,44 @@ def is_own(position: int) -> bool:
 
 
 class QuantizedLane:
-    """Of one plan. Only the weights are quantized, since the inputs' scales are not known until the end."""
+    """One plan's way through one block. Only the weights are quantized, as the inputs' scales are known at the end."""
 
-    def __init__(self, quantization: Quantization, driver: Driver) -> None:
-        self._quantization, self._driver, self._lane = quantization, driver, Lane()
+    def __init__(
+        self, quantization: Quantization, driver: Driver, lane: Lane, block: Block, unrounded: set[str]
+    ) -> None:
+        """`unrounded` has the sources whose weights are yet to come."""
+        self.quantization, self.driver, self._lane, self._block = quantization, driver, lane, block
+        self.unrounded, self.recall = unrounded, Recall()
+        self.values: dict[tuple[str, str], Tensor] = {}  # of the rounded weights, by layer and parameter
 
-    def measure(
-        self, block: Block, values: Values, readers: Mapping[str, tuple[PreparedLayer, Point]], targets: Targets
-    ) -> dict[str, Moments]:
+    def measure(self, readers: Mapping[str, tuple[PreparedLayer, Point]], targets: Targets) -> dict[str, Moments]:
         """`readers` has a layer for each source of one stage. All ranks must call it."""
         totals = {source: Moments(layer) for source, (layer, _) in readers.items()}
-        stage, device = {source: point for source, (_, point) in readers.items()}, self._driver.device
-
-        def of_shard(shard: int) -> dict[str, Moments]:
-            if shard >= SHARDS:  # a rank to spare
-                return {}
-            found = {source: Moments(layer) for source, (layer, _) in readers.items()}
-            for position, batch in self._driver.each_batch(block, shard, SHARDS):
-                if due := {source: point for source, point in stage.items() if source in targets.get(position, ())}:
-                    watch = Watch(due, partial(_add, found, stage, targets[position], position))
-                    with running(_Rounded(self._quantization, self._driver, values, watch)):
-                        self._driver.run(block, self._lane, position, batch, keep=False)
-            return {source: each.to("cpu" if ranks() > 1 else device) for source, each in found.items()}
-
         for first in range(0, SHARDS, ranks()):
-            for found in gathered(partial(of_shard, first + rank())):
+            for found in gathered(partial(self._of_shard, first + rank(), readers, targets)):
                 for source, moments in found.items():
-                    totals[source].absorb(moments.to(device))
+                    totals[source].absorb(moments.to(self.driver.device))
         return totals
 
-    def advance(self, block: Block, values: Values) -> None:
-        """Past a block whose weights are all rounded."""
-        with running(_Rounded(self._quantization, self._driver, values, None)):
-            for position, batch in self._driver.each_batch(block):
-                if is_own(position):
-                    self._driver.run(block, self._lane, position, batch)
+    def advance(self) -> None:
+        """Past the block, once its weights are all rounded."""
+        for position, batch in self.driver.each_batch(self._block):
+            if is_own(position):
+                with running(_Run(self, position, None)):
+                    self.driver.run(self._block, self._lane, position, batch)
+
+    def _of_shard(
+        self, shard: int, readers: Mapping[str, tuple[PreparedLayer, Point]], targets: Targets
+    ) -> dict[str, Moments]:
+        if shard >= SHARDS:  # a rank to spare
+            return {}
+        found = {source: Moments(layer) for source, (layer, _) in readers.items()}
+        for position, batch in self.driver.each_batch(self._block, shard, SHARDS):
+            own = targets.get(position, {})
+            if due := {source: point for source, (_, point) in readers.items() if source in own}:
+                with running(_Run(self, position, Watch(due, partial(_add, found, due, own, position)))):
+                    self.driver.run(self._block, self._lane, position, batch, keep=False)
+        return {source: each.to("cpu" if ranks() > 1 else self.driver.device) for source, each in found.items()}
 
 
 def _add(found: dict[str, Moments], stage: Stage, targets: Mapping[str, Tensor], seed: int, seen: Sighting) -> None:
@@ -75,26 +78,32 @@ def _add(found: dict[str, Moments], stage: Stage, targets: Mapping[str, Tensor],
     moments.add(rows.of_input(seen.data), misses)
 
 
-class _Rounded(Float):
-    """With a watch, it ends the run as soon as that has seen all."""
+class _Run(Float):
+    """Of one batch. With a watch, it ends as soon as that has seen all."""
 
-    def __init__(self, quantization: Quantization, driver: Driver, values: Values, watch: Watch | None) -> None:
-        super().__init__(quantization)
-        self._driver, self._values, self._watch = driver, values, watch
+    def __init__(self, lane: QuantizedLane, position: int, watch: Watch | None) -> None:
+        super().__init__(lane.quantization)
+        self._lane, self._position, self._watch = lane, position, watch
+        self._settled: int | None = 0  # products so far. None once an unrounded weight has had a part in them.
 
     def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
-        return self._values.get((layer.name, name), weight)
+        if source_of(layer) in self._lane.unrounded:
+            self._settled = None
+        return self._lane.values.get((layer.name, name), weight)
 
     def call(self, layer: PreparedLayer, data: Tensor, channel_axis: int, call: Call) -> Any:
-        def run() -> Any:
-            self._stop_if_done()
-            return call()
-
         if self._watch is None:
-            return call()
-        result = self._watch.call(layer, data, channel_axis, call, run)
+            return self.product(call)
+        result = self._watch.call(layer, data, channel_axis, call, partial(self.product, call))
         self._stop_if_done()
         return result
+
+    def product(self, call: Call) -> Any:
+        self._stop_if_done()
+        if self._settled is None:
+            return call()
+        self._settled += 1
+        return self._lane.recall.result_of(call, (self._position, self._settled), keep=self._watch is not None)
 
     def before_add(self, call: Call) -> None:
         if self._watch:
@@ -103,4 +112,4 @@ class _Rounded(Float):
 
     def _stop_if_done(self) -> None:
         if self._watch and self._watch.is_done:
-            self._driver.stop()
+            self._lane.driver.stop()

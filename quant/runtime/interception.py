@@ -182,7 +182,7 @@ class Interception(Interceptor):
     def _product(self, names: list[str], op: str, call: Call) -> Any:
         pairs = [self.quantization.products[name] for name in names]
         if not any(tap.quantizer for pair in pairs for tap in pair):
-            return call()
+            return self.runner.product(call)
         self._check_recomputation(names[0], True)
 
         def quantized(taps: tuple[Tap, Tap], left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

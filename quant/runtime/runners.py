@@ -55,6 +55,10 @@ class Runner:
             return integer_convolution(call, *scales)
         return call()
 
+    def product(self, call: Call) -> Any:
+        """Runs a product of activations that has no quantizers."""
+        return call()
+
     def before_add(self, call: Call) -> None:
         """Hears of each sum between the layers."""
 

@@ -35,7 +35,7 @@ from .whole_runs import WholeRuns
 CHEAP_MACS = 2e10  # over all the data: a whole run takes a few seconds on one core
 LEAST_BATCHES = 6  # fewer are cut up, so that a third can be kept aside and the rest halved
 
-_MANY_BATCHES, _COSTLY_MACS = 32, 5e11
+_MANY_BATCHES, _COSTLY_MACS = 24, 5e11
 _LEAST_PROBES = 4
 
 
@@ -130,9 +130,9 @@ class Tuning:
 def for_scoring(
     fit: list[Arguments], macs_per_sample: float, quick: bool = False
 ) -> tuple[list[Arguments], list[Arguments]]:
-    """Batches to take gradients on, and others for GPTQ's statistics. Of costly data, half is enough for both."""
-    is_costly = len(fit) >= _MANY_BATCHES and macs_per_sample * count(fit) > _COSTLY_MACS
-    stride = (4 if is_costly else 2) * (2 if quick else 1)
-    probed, others = fit[1::stride] or fit, fit[::stride]
+    """Batches to take gradients on, and others for GPTQ's statistics. Of costly data, a part is enough."""
+    probed, others = fit[1::2] or fit, fit[::2]
+    if len(fit) >= _MANY_BATCHES and macs_per_sample * count(fit) > _COSTLY_MACS:
+        probed, others = probed[::4], others[:: 4 if quick else 2]
     # Each pass over a batch draws another probe, so scarce data is gone over several times.
     return probed * ceil(_LEAST_PROBES / len(probed)), others

@@ -1,6 +1,7 @@
 """Mixes a language model's own text into the user's, so that the result does not fit one subject alone."""
 
 from collections.abc import Callable, Sequence
+from math import ceil
 from statistics import median_low
 from typing import Any
 
@@ -34,12 +35,12 @@ def can_mix(source: Source, batches: Sequence[Arguments]) -> bool:
 def mixed(
     source: Source, given: Sequence[Arguments], share: float, samples: int, write: Write
 ) -> tuple[list[Arguments], int]:
-    """About `samples` at most, evenly mixed, and how many of those are the model's. They are as long as the others."""
+    """`samples` at most, evenly mixed, and how many of those are the model's. They are as long as the others."""
     room = max(1, round((1 - share) * samples * len(given) / count(given)))
     kept = spread(given, room)
-    if not (wanted := round(count(kept) * share / (1 - share))):
+    if (wanted := min(ceil(count(kept) * share / (1 - share)), samples - count(kept))) < 1:
         return list(given), 0
     length = median_low(dict(batch.named_tensors(source.model))["input_ids"].shape[-1] for batch in kept)
-    own = list(Batches(write(min(wanted, samples), max(length, _SHORTEST))))
+    own = list(Batches(write(wanted, max(length, _SHORTEST))))
     placed = [((at + 0.5) / len(each), batch) for each in (kept, own) for at, batch in enumerate(each)]
     return [batch for _, batch in sorted(placed, key=lambda each: each[0])], count(own)
