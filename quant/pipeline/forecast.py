@@ -13,6 +13,7 @@ from ..plans.plan import Plan
 from ..plans.specs import FLOAT32_BYTES
 from ..plans.summary import in_bytes
 from ..progress import Tell, duration
+from ..rounding.quantized_lane import needs_lane
 from ..rounding.streamed import StreamedModel
 from ..tuning.goals import Goal
 
@@ -54,7 +55,7 @@ class Forecast:
 
     @property
     def _lanes(self) -> int:
-        return max(len(self.goals), 1) if self._compensates and self.model.aims else 0
+        return max(len(self.goals), 1) if self.model.aims and (self.goals or needs_lane(self.plan)) else 0
 
     def _macs(self, probed: Sequence[Arguments], others: Sequence[Arguments]) -> float:
         results = max(len(self.goals), 1)

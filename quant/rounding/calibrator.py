@@ -27,7 +27,7 @@ from .aiming import Aim
 from .blockwise import Blockwise, smooth
 from .feedback import Correlations
 from .gathering import Gathering
-from .quantized_lane import QuantizedLane, Targets, is_own
+from .quantized_lane import QuantizedLane, Targets, is_own, needs_lane
 from .sightings import Sighting, Stage, Watch, stages_by_block
 from .spool import Spool
 from .statistics import Moments, source_of, width_of
@@ -122,6 +122,7 @@ class _Group:
     nearest: Nearest
     rounded: Filling
     is_missing: bool  # there, for the first rank
+    has_lane: bool  # its plan has
 
     @property
     def wants_statistics(self) -> bool:
@@ -145,7 +146,7 @@ class Calibrator:
     def __init__(self, quantization: Quantization, driver: Driver, aims: bool = True) -> None:
         self._quantization, self._driver, self._read, self._aims = quantization, driver, driver.store.current, aims
         self._plans: list[dict[Block, list[_Group]]] = []
-        self._stages: dict[Block, list[Stage]] = defaultdict(list)
+        self._stages = defaultdict(list, stages_by_block(quantization.layers.values(), driver))
         self._wanted: set[str] = set()
         self._gathering = Gathering(quantization, driver, self._wanted)
         self._observing = self._gathering.observing
@@ -164,15 +165,14 @@ class Calibrator:
             )
             tasks[self._driver.last_reader(name for _, name in readers), source_of(layer)].append(task)
         missing = by_first_rank(lambda: [any(task.name not in rounded for task in each) for each in tasks.values()])
+        has_lane = self._aims and needs_lane(quantization.plan)
         self._plans.append(defaultdict(list))
         for ((block, source), own), is_missing in zip(tasks.items(), missing, strict=True):
-            self._plans[-1][block].append(_Group(source, own, nearest, rounded, is_missing))
+            self._plans[-1][block].append(_Group(source, own, nearest, rounded, is_missing, has_lane))
         self._observing.heed_plan()
 
     def run(self) -> None:
         """Each rank takes all the data through the float model, but gathers statistics only for its own layers."""
-        if self._aims:
-            self._stages |= stages_by_block(self._quantization.layers.values(), self._driver)
         due = [(block, group) for plan in self._plans for block, groups in plan.items() for group in groups]
         plain = [group for block, group in due if not self._is_aimed(block, group)]
         own = set(share(dict.fromkeys(group.source for group in plain)))
@@ -196,7 +196,7 @@ class Calibrator:
         return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
     def _is_aimed(self, block: Block, group: _Group) -> bool:
-        return group.wants_statistics and any(group.source in stage for stage in self._stages[block])
+        return group.has_lane and group.wants_statistics and any(group.source in stage for stage in self._stages[block])
 
     def _last_aimed(self, plan: dict[Block, list[_Group]]) -> Block | None:
         blocks = (

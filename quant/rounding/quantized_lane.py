@@ -12,6 +12,7 @@ from ..execution.driver import Driver
 from ..execution.interceptor import Call
 from ..execution.lanes import Lane
 from ..execution.ranks import gathered, rank, ranks
+from ..plans.plan import Plan
 from ..runtime.quantization import PreparedLayer, Quantization
 from ..runtime.runners import Float, running
 from .recall import Recall
@@ -21,6 +22,12 @@ from .statistics import CallRows, Moments, source_of
 SHARDS = 4  # of the data. Each is summed by one rank, so that their number does not change the result.
 
 Targets = Mapping[int, Mapping[str, Tensor]]  # what the float model has, by batch and source
+
+
+def needs_lane(plan: Plan) -> bool:
+    """Weights of 8 bits leave too little to mend for what that costs."""
+    weights = [layer.weight for layer in plan.layers.values() if layer.quantized and layer.weight]
+    return any(each.rounding == "gptq" for each in weights) and any(each.bits < 8 for each in weights)
 
 
 def is_own(position: int) -> bool:

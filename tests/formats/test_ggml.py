@@ -81,3 +81,18 @@ def test_a_number_goes_to_the_nearest_level():
     steps, levels = torch.linspace(-150, 150, 4001) + 1e-3, torch.tensor(LEVELS).float()
     nearest = levels[(steps[:, None] - levels).abs().argmin(1)]
     assert torch.equal(format_of(WeightSpec(format="iq4_nl")).nearest(steps), nearest)
+
+
+@pytest.mark.parametrize("name", ["iq2_s", "iq3_s", "iq1_s", "iq1_m"])
+def test_weights_go_to_the_nearest_point_that_the_type_can_store(name):
+    """Against every point of the `gguf` package's grid, under every choice of signs or shift."""
+    number_format, decoder = format_of(WeightSpec(format=name)), getattr(gguf.quants, name.upper())
+    decoder.init_grid()
+    points = torch.from_numpy(decoder.grid[0, 0])
+    if name == "iq1_m":
+        points = torch.cat([8 * points + 1, 8 * points - 1])
+    elif name != "iq1_s":
+        points = (points[:, None] * torch.cartesian_prod(*[torch.tensor([1.0, -1])] * points.shape[1])).flatten(0, 1)
+    steps, importance = torch.randn(8, points.shape[1]) * points.std(), torch.rand(1, points.shape[1])
+    best = ((steps[:, None] - points).square() * importance).sum(2).argmin(1)
+    assert number_format.nearest_by(steps, importance).equal(points[best])

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from quant import QuantplanError
+from quant.execution import on_demand
 from quant.execution.digests import HashingReader
 from quant.execution.weight_store import reader_of
+from quant.sources.data.generating import runnable
 from quant.sources.data.own_text import nucleus_sample, write_batches
 from quant.sources.models.loading import load_model
 from tests import zoo
-from tests.sources.support import WORDS, rewrite, with_tokenizer
+from tests.sources.support import WORDS, rewrite, sentences, with_tokenizer
 
 
 def counter():
@@ -68,3 +70,30 @@ def test_tokens_are_drawn_from_the_nucleus_in_proportion():
 def test_other_models_are_told_to_add_data():
     with pytest.raises(QuantplanError, match="Add --data"):
         write_batches(load_model("tests.zoo:bert"), 2)
+
+
+@pytest.mark.parametrize("make", [zoo.llama, zoo.gpt2, zoo.mixtral])
+@pytest.mark.parametrize("room", [0, 20_000])
+def test_a_model_that_finds_no_room_writes_the_same(make, room, tmp_path, monkeypatch):
+    with_tokenizer(tmp_path, make)
+    source = load_model(str(tmp_path), lazy=True)
+    in_memory = ids(write_batches(source, 3, length=12))
+    monkeypatch.setattr(on_demand, "MAX_BYTES_HELD", room)
+    assert ids(write_batches(source, 3, length=12)).equal(in_memory)
+    with runnable(source) as model, torch._C.DisableTorchFunction():
+        assert sum(each.nbytes for each in model.parameters() if not each.isnan().any()) <= room
+
+
+def test_a_chat_model_writes_both_sides_of_chats_in_its_template(tmp_path):
+    template = "<s> {% for each in messages %}{{ each.role }} {{ each.content }} off {% endfor %}"
+    source = with_tokenizer(tmp_path, counter, chat_template=template, eos_token="off")
+    for text in sentences(write_batches(source, 6, length=300)):
+        # Its words come in the order of the vocabulary, so each turn ends when it gets to "off".
+        assert text.startswith("<s> user ") and len(text.split()) == 300
+        assert "off assistant [UNK] the cat sat down dog ran off user" in text
+
+
+def test_a_template_that_fails_is_told_of_and_the_text_is_plain(tmp_path):
+    source, said = with_tokenizer(tmp_path, counter, chat_template="{{ raise_exception('No users.') }}"), []
+    written = ids(write_batches(source, 2, length=9, tell=said.append))
+    assert written[:, 1:].equal((written[:, :-1] + 1) % len(WORDS)) and "No users" in said[0]

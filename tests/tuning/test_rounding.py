@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import quant
+from quant.formats.catalogue import LATTICE_FORMATS
 from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
 from quant.plans.specs import WeightSpec
@@ -121,3 +122,25 @@ def test_silent_inputs_and_kinds_without_statistics_stay_close(layer, shape):
     model, new = zoo.Lambda(lambda self, x: self.layer(x)[0], layer=layer), torch.randn(shape)
     prepared = calibrated(model, weights_only(model, new, bits=6, rounding="gptq"), [torch.zeros(shape)])
     assert 0 < (prepared(new) - model(new)).norm() < 0.1 * model(new).norm()
+
+
+@pytest.mark.parametrize("name", LATTICE_FORMATS)
+def test_feedback_halves_a_lattice_s_error_and_its_codes_survive_saving(name, tmp_path):
+    model, (new, *batches) = nn.Sequential(nn.Linear(256, 16)), smooth_noise(5, 1024, 256)
+    errors = {}
+    for how in ("nearest", "gptq"):
+        prepared = calibrated(model, weights_only(model, new, format=name, rounding=how), batches)
+        errors[how] = (prepared(new) - model(new)).square().mean()
+    assert errors["gptq"] < errors["nearest"] / 2
+    quant.save(prepared, tmp_path / "saved")
+    assert quant.load(tmp_path / "saved", model, new)(new).equal(prepared(new))
+
+
+def test_layers_that_are_rounded_together_get_the_codes_that_each_would_alone(monkeypatch):
+    layers = {name: nn.Linear(48, height) for name, height in (("a", 24), ("b", 8))}
+    model = zoo.Lambda(lambda self, x: torch.cat([self.a(x), self.b(x)], 1), **layers)
+    batches = list(smooth_noise(4, 128, 48))
+    plan = weights_only(model, batches[0], bits=3, rounding="gptq")
+    together = calibrated(model, plan, batches)(batches[0])
+    monkeypatch.setattr("quant.rounding.weights._ELEMENTS_ON_A_CPU", 5 * 48)
+    torch.testing.assert_close(calibrated(model, plan, batches)(batches[0]), together)
