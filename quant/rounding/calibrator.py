@@ -274,6 +274,8 @@ class Calibrator:
     def _values(self, groups: Iterable[_Group]) -> dict[tuple[str, str], Tensor]:
         values: dict[tuple[str, str], Tensor] = {}
         for task, tensor in (pair for group in groups for pair in zip(group.tasks, group.kept(), strict=True)):
+            if task.layer.place.is_tied:  # where it is first read, it is usually not rounded yet
+                continue
             dtype = self._quantization.parameter_of(task.parameter).dtype
             values |= dict.fromkeys(task.readers, tensor.to(self._driver.device).dequantize(dtype))
         return values

@@ -1,7 +1,7 @@
 """Which layers of a block are aimed at the float model, and at which tensor the two models are compared for each."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import ceil
 from typing import Any, Literal, NamedTuple
 
@@ -32,35 +32,40 @@ class Sighting(NamedTuple):
 Stage = dict[str, Point]  # sources of which none feeds another
 
 
-def stages_by_block(layers: Iterable[PreparedLayer], driver: Driver) -> dict[Block, list[Stage]]:
+def stages_by_block(layers: Collection[PreparedLayer], driver: Driver) -> dict[Block, list[Stage]]:
     """In the order in which they run. They follow from the graph alone, so that no plan depends on another."""
-    readers: dict[str, list[PreparedLayer]] = defaultdict(list)
+    readers: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(lambda: defaultdict(list))
     for layer in layers:
-        readers[source_of(layer)].append(layer)
-    by_block: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(dict)
-    for source, own in readers.items():
-        names = [name for layer in own for name in layer.place.weights]
-        # Their rows must be the same in both models, and a change to a weight must not reach its own input.
-        if all(width_of(each) and each.place.has_fixed_rows for each in own) and driver.first_reader(
-            names
-        ) is driver.last_reader(names):
-            by_block[driver.last_reader(names)][source] = own
-    return {block: _stages(own, driver) for block, own in by_block.items()}
+        readers[driver.last_reader(layer.place.weights)][source_of(layer)].append(layer)
+    final = list(layers)[-1:]
+    return {
+        block: _stages(
+            {source: own for source, own in sources.items() if all(_can_aim(each, driver) for each in own)}, final
+        )
+        for block, sources in readers.items()
+    }
 
 
-def _stages(readers: Mapping[str, Sequence[PreparedLayer]], driver: Driver) -> list[Stage]:
+def _can_aim(layer: PreparedLayer, driver: Driver) -> bool:
+    """Its rows must be the same in both models, and a change to its weight must not reach its own input."""
+    place = layer.place
+    is_in_one_block = driver.first_reader(place.weights) is driver.last_reader(place.weights)
+    return bool(width_of(layer)) and place.has_fixed_rows and not place.is_tied and is_in_one_block
+
+
+def _stages(readers: Mapping[str, Sequence[PreparedLayer]], final: Sequence[PreparedLayer]) -> list[Stage]:
     by_depth: dict[int, dict[str, int]] = defaultdict(dict)
     for source, layers in readers.items():
         by_depth[layers[0].place.depth][source] = width_of(layers[0])
-    depths = sorted(by_depth, reverse=True)[:: ceil(len(by_depth) / MAX_DEPTHS)]
+    depths = sorted(by_depth, reverse=True)[:: ceil(len(by_depth) / MAX_DEPTHS) or 1]
     groups = (group for depth in reversed(depths) for group in in_passes(by_depth[depth]))
-    return [{source: _point(readers[source], driver) for source in group} for group in groups]
+    return [{source: _point(readers[source], final) for source in group} for group in groups]
 
 
-def _point(readers: Sequence[PreparedLayer], driver: Driver) -> Point:
-    """The input and the output give one result, so the narrower is taken. A lone head's output is never computed."""
+def _point(readers: Sequence[PreparedLayer], final: Sequence[PreparedLayer]) -> Point:
+    """The input and the output give one result, so the narrower is taken. The final layer's may not be computed."""
     layer, *others = readers
-    if others or not layer.place.has_plain_output or layer.name == driver.blocks[-1].module:
+    if others or not layer.place.has_plain_output or layer in final:
         return "input"
     if layer.place.writes_stream:
         return "sum"

@@ -87,7 +87,7 @@ class Moments:
         self._waiting: list[Tensor] = []
 
     def add(self, rows: Tensor, misses: Tensor | None = None) -> None:
-        if rows.shape[2] != self.width:  # the call is no product with whole rows of the weight
+        if not rows.numel() or rows.shape[2] != self.width:  # the latter is no product with whole rows of the weight
             return
         self.rows += rows.shape[1]
         self._waiting.append(rows := rows.to(torch.float32, copy=True))

@@ -24,6 +24,7 @@ class LayerPlace:
     is_own: bool  # the layer is a module, and only that module's own forward reads the weight
     whole_rows: bool  # each call multiplies its input by whole rows, not by a transpose or by some of the columns
     depth: int  # the most layers on any path to its input
+    is_tied: bool  # another layer has its weight
     has_fixed_rows: bool  # it runs once, on rows that no result of the model's has picked
     has_plain_output: bool  # its result has a row for each row of its input, as a convolution's or a linear's has
     writes_stream: bool  # that result is added, as it is, to a residual stream
@@ -47,6 +48,7 @@ def layer_place(layer: Layer, facts: Facts) -> LayerPlace:
         groups=layer.groups,
         computed=any(_is_computed(weight, facts) for weight in seen.weights.values()),
         depth=facts.flow.depth.get(first.data, 0),
+        is_tied=layer.name in facts.ties,
         has_fixed_rows=len(layer.calls) == 1 and layer.kind != "experts" and first.node not in facts.choosing_layers,
         has_plain_output=_has_plain_output(seen),
         writes_stream=first.node in facts.stream_writers,

@@ -24,6 +24,8 @@ from ..runtime.quantization import PreparedLayer, Quantization, Tap
 from ..runtime.runners import Float, running
 
 MIXTURES = 64
+# They must differ. With the probe's own signs, a mixture of a head's rows would add up where it should cancel.
+PROBE_SEED, _MIXTURE_SEED = 0, 1
 
 Probe = Callable[[Any], Tensor | None]  # of the model's output
 OnGradient = Callable[[PreparedLayer, Tensor, Tensor, int], None]  # a layer, its input, that gradient, the channel axis
@@ -35,7 +37,7 @@ class Curvature:
     def __init__(self, groups: int, height: int, width: int) -> None:
         self.rows = torch.zeros(groups, height // groups)  # each row's squared gradient
         self.mixtures = torch.zeros(groups, MIXTURES, width)  # their products add up to H, on average
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(_MIXTURE_SEED)
 
     def add(self, gradient: Tensor) -> None:
         grouped = gradient.float().reshape(*self.rows.shape, -1)

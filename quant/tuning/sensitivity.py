@@ -24,7 +24,7 @@ from ..rounding.streamed import StreamedModel
 from ..runtime.quantization import PreparedLayer
 from ..runtime.quantizers import ActivationQuantizer
 from ..runtime.runners import running
-from .curvature import Backward, Curvature, NoGradient
+from .curvature import PROBE_SEED, Backward, Curvature, NoGradient
 from .damage import WeightDamage, in_8_bit_blocks, input_damage
 from .menus import Menu
 from .scores import LayerScores, Scores, input_key, kernel_key, weight_key
@@ -114,7 +114,7 @@ class Scorer:
         with_inputs = {name for name in wanted if self._wishes[name].input_keys}
         backward = Backward(self._quantization, self._driver, lane, wanted, with_inputs, self._score_inputs)
         try:
-            backward.run(partial(metric.probe, generator=torch.Generator().manual_seed(0)))
+            backward.run(partial(metric.probe, generator=torch.Generator().manual_seed(PROBE_SEED)))
         except NoGradient:
             return {}
         return backward.curvatures

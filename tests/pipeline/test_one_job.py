@@ -11,6 +11,7 @@ from analyzer.capture.run import Run
 from quant.execution.copies import copy_model
 from quant.execution.digests import HashingReader
 from quant.execution.driver import Driver
+from quant.rounding import quantized_lane
 from quant.rounding.calibrator import Calibrator
 from quant.runtime.runners import _CHOSEN, Float
 from quant.sources.models.shards import Shards
@@ -84,7 +85,11 @@ def test_a_second_size_adds_no_float_run_of_a_block(tmp_path, monkeypatch):
     options = options_for("gguf", model, tmp_path) | {"output": tmp_path / "{size}.gguf"}
 
     def visited(self, block, *others, **keywords):
-        float_runs[-1] += block is not self.blocks[-1] and isinstance(_CHOSEN.get(), Float)
+        float_runs[-1] += (
+            block is not self.blocks[-1]
+            and isinstance(_CHOSEN.get(), Float)
+            and not isinstance(_CHOSEN.get(), quantized_lane._Run)
+        )
         return visit(self, block, *others, **keywords)
 
     monkeypatch.setattr(Driver, "visit", visited)

@@ -14,6 +14,8 @@ from tests import zoo
 from tests.pipeline.test_streaming import GPTQ, texts, whole
 from tests.runtime.support import run
 
+pytestmark = pytest.mark.usefixtures("every_depth_is_aimed")
+
 DEPTH = 6
 
 

@@ -64,7 +64,7 @@ def whole(model, plan, batches, monkeypatch):
     ],
     ids=["decoder", "encoder", "experts", "encoder-decoder", "cnn"],
 )
-def test_blocks_give_what_the_whole_model_gives(make, recipe, tmp_path, monkeypatch):
+def test_blocks_give_what_the_whole_model_gives(make, recipe, tmp_path, monkeypatch, every_depth_is_aimed):
     model, batches = make()
     before, plan = copy.deepcopy(model.state_dict()), quant.make_plan(model, batches[0], recipe, "eager")
     monkeypatch.setattr(shelf, "MAX_BYTES_IN_MEMORY", 20_000)  # so that some activations wait on disk
@@ -106,20 +106,20 @@ def test_shards_and_offloading_give_the_same_file_and_one_block_is_in_memory(tmp
 def test_an_interrupted_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     model, batches = zoo.llama()[0], texts()
     expected = written(model, batches, tmp_path / "whole")
-    rounded, round_compensating = [], calibrator.round_compensating
+    rounded, round_weights = [], calibrator.round_weights
 
     def counted(*arguments):
         rounded.append(1)
-        if len(rounded) == 10:
+        if len(rounded) == 7:
             raise KeyboardInterrupt
-        return round_compensating(*arguments)
+        return round_weights(*arguments)
 
-    monkeypatch.setattr(calibrator, "round_compensating", counted)
+    monkeypatch.setattr(calibrator, "round_weights", counted)
     with pytest.raises(KeyboardInterrupt):
         written(model, batches, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert written(model, batches, tmp_path / "out") == expected
-    assert len(rounded) == 15 + 1
+    assert len(rounded) == 10 + 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 
 

@@ -135,5 +135,5 @@ def test_rows_that_the_model_picks_are_not_aimed(monkeypatch):
     model = zoo.Lambda(lambda self, x: self.b(x[self.a(x)[:, 0].argsort()]), a=nn.Linear(16, 16), b=nn.Linear(16, 16))
     batches = list(torch.randn(8, 64, 16))
     usual = codes_of(model.eval(), batches)
-    monkeypatch.setattr(sightings, "_stages", lambda readers, driver: [])
+    monkeypatch.setattr(sightings, "_stages", lambda *_: [])
     assert usual["b.weight"].equal(codes_of(model, batches)["b.weight"])

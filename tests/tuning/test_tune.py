@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quant
 from quant import QuantplanError
+from quant.formats.catalogue import LATTICE_FORMATS
 from quant.targets.onnxruntime import has_integer_kernel
 from quant.tuning import search
 from quant.tuning.damage import WeightDamage
@@ -302,3 +303,20 @@ def test_empty_outputs_are_refused():
     model = zoo.Lambda(lambda s, x: s.fc(x)[:0], fc=nn.Linear(8, 4))
     with pytest.raises(QuantplanError, match="outputs are empty"):
         quant.tune(model, [torch.randn(8, 8) for _ in range(4)], max_kl=0.001, cache=False)
+
+
+def test_a_head_with_many_classes_is_not_overrated():
+    model, batches = nn.Sequential(nn.Linear(32, 4000)).eval(), list(torch.randn(12, 16, 32))
+    recipe = {"skip": [], "activations": "none", "weights": {"rounding": "nearest"}}
+    tuned = quant.tune(model, batches, recipe, weight_bits=5, metric="kl", cache=False).measured.tuned
+    assert tuned.predicted == pytest.approx(tuned.damage, rel=0.25)
+
+
+@pytest.mark.parametrize("bits", [1.8, 2.4])
+def test_under_four_bits_the_damage_is_predicted_within_a_factor_of_two(bits):
+    layers = [nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 64)]
+    batches = list(torch.randn(12, 512, 40) @ torch.randn(40, 256))
+    recipe = {"extends": "gguf", "max_slowdown": torch.inf}
+    plan = quant.tune(nn.Sequential(*layers).eval(), batches, recipe, weight_bits=bits, metric="kl", cache=False)
+    assert any(layer.weight.format in LATTICE_FORMATS for layer in plan.layers.values())
+    assert 0.5 < plan.measured.tuned.predicted / plan.measured.tuned.damage < 2
