@@ -24,6 +24,7 @@ MODELS = {
 VARIANTS = {  # with their labels and their looks in the chart
     "": ("quantplan", "D-", "#2563eb"),
     "-any-speed": ("quantplan, at any speed", "v", "#d97706"),
+    "-quick": ("quantplan, with --quick", "s", "#7c3aed"),
     "-no-data": ("quantplan, without data", "^", "#059669"),
 }
 
@@ -32,6 +33,7 @@ class Row(NamedTuple):
     model: str
     preset: str  # the rival, whose size is our goal
     variant: str = ""  # one of VARIANTS
+    bits: float | None = None  # a goal in place of that size
 
     @property
     def name(self) -> str:
@@ -42,9 +44,12 @@ ROWS = {
     "smol135": Row("smol135", "IQ4_NL"),
     "smol135-no-data": Row("smol135", "IQ4_NL", "-no-data"),
     "smol135-any-speed": Row("smol135", "IQ4_NL", "-any-speed"),
+    "smol135-quick": Row("smol135", "IQ4_NL", "-quick"),
     "smol135-5-bits": Row("smol135", "Q4_K_M"),
     "gpt2": Row("gpt2", "IQ4_XS"),
     "gpt2-3-bits": Row("gpt2", "Q3_K_S"),
+    "gpt2-q2_k": Row("gpt2", "Q2_K"),
+    "gpt2-2.4-bits": Row("gpt2", "IQ2_XS", bits=2.4),
     "smol360": Row("smol360", "IQ4_NL"),
 }
 
@@ -54,8 +59,9 @@ OTHER_PRESETS = {"smol135": ("Q4_0", "Q4_K_M", "Q5_K_M")}  # for the chart
 def quantize(row: Row, bench: Bench) -> float:
     """Runs the whole command, and returns its CPU seconds."""
     command = [sys.executable, "-m", "quant", "quantize", MODELS[row.model], "--base", bench.base]
-    command += ["--size", bench.file(row.preset).stat().st_size, "-o", bench.file(row.name)]
-    command += ["--samples", CALIBRATION_WINDOWS, "--length", 512]
+    command += ["--weight-bits", row.bits] if row.bits else ["--size", bench.file(row.preset).stat().st_size]
+    command += ["-o", bench.file(row.name)]
+    command += ["--quick"] if row.variant == "-quick" else ["--samples", CALIBRATION_WINDOWS, "--length", 512]
     if row.variant != "-no-data":
         command += ["--data", bench.calibration]
     if row.variant == "-any-speed":

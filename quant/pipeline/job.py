@@ -72,7 +72,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_metric(self.metric)
         check_count(self.samples)
-        check_share(self.own_text)
+        check_share(self.own_text, has_data=self.data is not None)
         if self.data_path:
             check_data(self.data_path, self.length, self.columns, self.normalize)
         if self.device is not None:
@@ -211,9 +211,12 @@ class Job:
             share, most = settings.own_text or USUAL_SHARE, max(settings.samples, count(samples.fit))
             fit, own = mixed(self.source, samples.fit, share, most, self._write)
         except QuantplanError as error:
-            if is_asked or isinstance(error, OutOfMemory):
+            if isinstance(error, OutOfMemory):
                 raise
-            self.tell(f"Calibrating on your data alone, as the model cannot write ({brief(error.__cause__ or error)}).")
+            failure = f"The model failed to write its own text ({brief(error.__cause__ or error)})"
+            if is_asked:
+                raise QuantplanError(f"{failure}. Drop --own-text.") from error
+            self.tell(f"{failure}, so it is calibrated on your data alone.")
             return samples
         if own:
             self.tell(f"{own} of the {count(fit)} samples are the model's own text. For yours alone, add --own-text 0.")

@@ -99,9 +99,7 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
         chosen = f", though tuning chose among {compared} plans by it" if is_unseen and compared > 1 else ""
         point = plan.measured.tuned if request.goals and plan.measured else None
         unmeasured = point if point and is_unseen and not point.ran else None
-        calibration = _described(
-            job, fit if request.goals or plan.in_need_of_data() else [], samples.own_text if is_unseen else 0
-        )
+        calibration = _described(job, fit if request.goals or plan.in_need_of_data() else [], samples.own_text)
         products.append(
             Product(plan, rounded or next(fresh), streamed, trial, calibration, trial_data + chosen, unmeasured)
         )
@@ -177,6 +175,11 @@ def _final_division(job: Job, samples: Samples, example: Arguments) -> tuple[lis
     """What the result is calibrated on, what it is checked on, and the latter in words."""
     if not job.batches:
         return [], [example], "the example alone; add --data for figures that mean more"
-    if not samples.aside or samples.distinct <= min(job.settings.samples, MIN_SAMPLES_TO_SET_SOME_ASIDE):
-        return job.batches, job.batches, "the calibration data, as there is too little to set some aside"
+    is_scarce = samples.distinct <= min(job.settings.samples, MIN_SAMPLES_TO_SET_SOME_ASIDE) and not samples.own_text
+    if is_scarce or not samples.aside:
+        return (
+            samples.fit if samples.own_text else job.batches,
+            job.batches,
+            "the calibration data, as there is too little to set some aside",
+        )
     return samples.fit, samples.aside, "data that calibration did not see"

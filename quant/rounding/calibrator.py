@@ -2,8 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,28 +11,24 @@ from torch import Tensor, nn
 from analyzer.errors import listed
 from analyzer.passes.blocks import Block, uncut
 
-from ..calibration.observing import Balancing, balancing_of
 from ..execution.batches import Batches
 from ..execution.driver import Driver
 from ..execution.lanes import Lane
-from ..execution.ranks import by_first_rank, gathered, rank, ranks, share
+from ..execution.ranks import rank, share
 from ..execution.weight_store import WeightStore
 from ..formats.tensor import QuantizedTensor
 from ..progress import track
 from ..runtime.nearest import Nearest
-from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
-from ..runtime.quantizers import WeightQuantizer
+from ..runtime.quantization import Quantization, quantization_of
 from .aiming import Aim
 from .blockwise import Blockwise, smooth
 from .feedback import Correlations
 from .gathering import Gathering
+from .groups import Filling, Group, Groups, exchange, groups_of
 from .quantized_lane import QuantizedLane, Targets, is_own, needs_lane
 from .sightings import Sighting, Stage, Watch, stages_by_block
-from .spool import Spool
-from .statistics import Moments, source_of, width_of
+from .statistics import Moments
 from .weights import Unrounded, round_weights, wants_statistics
-
-Filling = Spool | dict[str, QuantizedTensor]  # gets the rounded weights, by the names that they have in a checkpoint
 
 _PASSES_IN_A_LANE = 5  # for the time that is left: those of a transformer's block
 
@@ -102,40 +97,6 @@ def round_without_data(quantization: Quantization, store: WeightStore, rounded: 
             rounded[weight.name] = nearest.round(quantizer, store.read(weight.parameter))
 
 
-class _Task(NamedTuple):
-    """One weight of one plan."""
-
-    name: str  # in a checkpoint
-    parameter: str
-    quantizer: WeightQuantizer
-    layer: PreparedLayer  # whose input tells how to round it
-    readers: list[tuple[str, str]]  # each layer that has it, and that layer's name for it
-    balancing: Balancing | None
-
-
-@dataclass(eq=False)
-class _Group:
-    """One plan's weights that read one source. They are rounded as one, so that a resumed run gives the same bits."""
-
-    source: str
-    tasks: list[_Task]
-    nearest: Nearest
-    rounded: Filling
-    is_missing: bool  # there, for the first rank
-    has_lane: bool  # its plan has
-
-    @property
-    def wants_statistics(self) -> bool:
-        return any(wants_statistics(task.quantizer) for task in self.tasks)
-
-    def keep(self, tensors: Sequence[QuantizedTensor]) -> None:
-        for task, tensor in zip(self.tasks, tensors, strict=True):
-            self.rounded[task.name] = tensor.to("cpu")
-
-    def kept(self) -> list[QuantizedTensor]:
-        return [self.rounded[task.name] for task in self.tasks]
-
-
 class Calibrator:
     """One pass over the data serves any number of plans. Add each while the model is set to it, and finish it so.
 
@@ -145,41 +106,23 @@ class Calibrator:
 
     def __init__(self, quantization: Quantization, driver: Driver, aims: bool = True) -> None:
         self._quantization, self._driver, self._read, self._aims = quantization, driver, driver.store.current, aims
-        self._plans: list[dict[Block, list[_Group]]] = []
+        self._plans: list[Groups] = []
         self._stages = defaultdict(list, stages_by_block(quantization.layers.values(), driver))
         self._wanted: set[str] = set()
         self._gathering = Gathering(quantization, driver, self._wanted)
         self._observing = self._gathering.observing
 
     def add_plan(self, rounded: Filling) -> None:
-        quantization, nearest = self._quantization, Nearest(self._quantization, self._read)
-        tasks: dict[tuple[Block, str], list[_Task]] = defaultdict(list)
-        for quantizer, weight in quantization.stored_weights().items():
-            # A tied weight goes by its product, and waits for the last block that reads it.
-            layer = max(weight.layers, key=width_of)
-            readers = [
-                (each.name, name) for each in weight.layers for name, own in each.weights.items() if own is quantizer
-            ]
-            task = _Task(
-                weight.name, weight.parameter, quantizer, layer, readers, balancing_of(quantization, layer.balancer)
-            )
-            tasks[self._driver.last_reader(name for _, name in readers), source_of(layer)].append(task)
-        missing = by_first_rank(lambda: [any(task.name not in rounded for task in each) for each in tasks.values()])
-        has_lane = self._aims and needs_lane(quantization.plan)
-        self._plans.append(defaultdict(list))
-        for ((block, source), own), is_missing in zip(tasks.items(), missing, strict=True):
-            self._plans[-1][block].append(_Group(source, own, nearest, rounded, is_missing, has_lane))
+        stages = self._stages if self._aims and needs_lane(self._quantization.plan) else {}
+        self._plans.append(groups_of(self._quantization, self._driver, rounded, stages))
         self._observing.heed_plan()
 
     def run(self) -> None:
         """Each rank takes all the data through the float model, but gathers statistics only for its own layers."""
-        due = [(block, group) for plan in self._plans for block, groups in plan.items() for group in groups]
-        plain = [group for block, group in due if not self._is_aimed(block, group)]
+        plain = [group for plan in self._plans for groups in plan.values() for group in groups if not group.is_aimed]
         own = set(share(dict.fromkeys(group.source for group in plain)))
-        self._wanted.update(
-            own.intersection(each.source for each in plain if each.is_missing and each.wants_statistics)
-        )
-        lanes = [(plan, Lane(), last) for plan in self._plans if (last := self._last_aimed(plan))]
+        self._wanted |= own & {group.source for group in plain if group.is_missing and group.wants_statistics}
+        lanes = [(plan, Lane(), last) for plan in self._plans if (last := _last_to_aim(plan))]
         if lanes:
             self._driver.hold_batches()
         with self._driver.through("Calibrating", passes=2 + _PASSES_IN_A_LANE * len(lanes)) as blocks:
@@ -195,28 +138,13 @@ class Calibrator:
         seen.set_quantizers(self._read)
         return Findings(seen.never_fired(), seen.out_of_range(), seen.experts.never_reached())
 
-    def _is_aimed(self, block: Block, group: _Group) -> bool:
-        return group.has_lane and group.wants_statistics and any(group.source in stage for stage in self._stages[block])
-
-    def _last_aimed(self, plan: dict[Block, list[_Group]]) -> Block | None:
-        blocks = (
-            block
-            for block, groups in plan.items()
-            for each in groups
-            if each.is_missing and self._is_aimed(block, each)
-        )
-        return max(blocks, key=lambda block: block.index, default=None)
-
     def _in_float(self, block: Block, own_sources: set[str]) -> Targets:
         """Rounds what is not aimed, and returns what the rest is to be aimed at."""
         groups = [group for plan in self._plans for group in plan[block]]
-        aimed = {group.source for group in groups if group.is_missing and self._is_aimed(block, group)}
+        missing = [group for group in groups if group.is_missing]
+        aimed = {group.source for group in missing if group.is_aimed}
         points = {source: point for stage in self._stages[block] for source, point in stage.items() if source in aimed}
-        own = [
-            each
-            for each in groups
-            if each.is_missing and each.source in own_sources and not self._is_aimed(block, each)
-        ]
+        own = [group for group in missing if not group.is_aimed and group.source in own_sources]
         targets: dict[int, dict[str, Tensor]] = defaultdict(dict)
 
         def watch(position: int) -> Watch | None:
@@ -225,34 +153,34 @@ class Calibrator:
 
             return Watch(points, keep) if points and is_own(position) else None
 
-        def work() -> list[_Group]:
-            for source, inputs in self._gathering.run(block, {each.source: each.tasks[0].layer for each in own}, watch):
+        def work() -> list[Group]:
+            for source, inputs in self._gathering.run(block, {each.source: each.layer for each in own}, watch):
                 for group in own:
                     if group.source == source:
                         self._round(group, inputs)
                 del inputs  # before the next is made
             return own + [group for group in groups if not group.is_missing and rank() == 0]
 
-        _exchange(groups, work)
+        exchange(groups, work)
         return targets
 
-    def _in_lane(self, block: Block, groups: list[_Group], earlier: Lane, targets: Targets, goes_on: bool) -> None:
+    def _in_lane(self, block: Block, groups: list[Group], earlier: Lane, targets: Targets, goes_on: bool) -> None:
         """Rounds the aimed weights stage by stage, each on what the earlier ones give."""
-        unrounded = {group.source for group in groups if self._is_aimed(block, group)}
+        unrounded = {group.source for group in groups if group.is_aimed}
         lane = QuantizedLane(self._quantization, self._driver, earlier, block, unrounded)
-        lane.values |= self._values(group for group in groups if group.source not in unrounded)
+        lane.values |= self._values(group for group in groups if not group.is_aimed)
         for stage in self._stages[block]:
-            aimed = [group for group in groups if group.source in stage and group.source in lane.unrounded]
+            aimed = [group for group in groups if group.source in stage and group.is_aimed]
             if due := [group for group in aimed if group.is_missing]:
-                readers = {group.source: (group.tasks[0].layer, stage[group.source]) for group in due}
-                _exchange(due, partial(self._round_aimed, due, stage, lane.measure(readers, targets)))
+                readers = {group.source: (group.layer, stage[group.source]) for group in due}
+                exchange(due, partial(self._round_aimed, due, stage, lane.measure(readers, targets)))
             lane.unrounded -= stage.keys()
             if goes_on or lane.unrounded:
                 lane.values |= self._values(aimed)
         if goes_on:
             lane.advance()
 
-    def _round_aimed(self, due: list[_Group], stage: Stage, found: dict[str, Moments]) -> list[_Group]:
+    def _round_aimed(self, due: list[Group], stage: Stage, found: dict[str, Moments]) -> list[Group]:
         own = list(share(due))
         for group in own:
             moments = found.pop(group.source)
@@ -261,7 +189,7 @@ class Calibrator:
             self._round(group, inputs, aim)
         return own
 
-    def _round(self, group: _Group, inputs: Correlations | None, aim: Aim | None = None) -> None:
+    def _round(self, group: Group, inputs: Correlations | None, aim: Aim | None = None) -> None:
         weights = []
         for task in group.tasks:
             weight = self._read(task.parameter).to(self._driver.device)
@@ -271,24 +199,18 @@ class Calibrator:
             weights.append(Unrounded(task.quantizer, weight, None if balance is None else balance.to(weight.device)))
         group.keep(round_weights(weights, group.nearest, inputs))
 
-    def _values(self, groups: Iterable[_Group]) -> dict[tuple[str, str], Tensor]:
+    def _values(self, groups: Iterable[Group]) -> dict[tuple[str, str], Tensor]:
+        """A tied weight stays in float, since it is usually not rounded yet where it is first read."""
         values: dict[tuple[str, str], Tensor] = {}
-        for task, tensor in (pair for group in groups for pair in zip(group.tasks, group.kept(), strict=True)):
-            if task.layer.place.is_tied:  # where it is first read, it is usually not rounded yet
-                continue
-            dtype = self._quantization.parameter_of(task.parameter).dtype
-            values |= dict.fromkeys(task.readers, tensor.to(self._driver.device).dequantize(dtype))
+        for group in groups:
+            for task in (each for each in group.tasks if not each.layer.place.is_tied):
+                dtype = self._quantization.parameter_of(task.parameter).dtype
+                values |= dict.fromkeys(
+                    task.readers, group.rounded[task.name].to(self._driver.device).dequantize(dtype)
+                )
         return values
 
 
-def _exchange(groups: list[_Group], work: Callable[[], list[_Group]]) -> None:
-    """`work` returns those of the groups whose weights this rank has for the others."""
-
-    def to_send() -> dict[int, list[QuantizedTensor]]:
-        done = work()
-        return {groups.index(group): group.kept() for group in done} if ranks() > 1 else {}
-
-    for sender, sent in enumerate(gathered(to_send)):
-        for index, tensors in sent.items():
-            if sender != rank():
-                groups[index].keep(tensors)
+def _last_to_aim(plan: Groups) -> Block | None:
+    blocks = (block for block, groups in plan.items() if any(each.is_missing and each.is_aimed for each in groups))
+    return max(blocks, key=lambda block: block.index, default=None)

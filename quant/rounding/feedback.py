@@ -40,16 +40,15 @@ class Correlations:
         """How a search for scales weighs each column's error, in a shape that broadcasts over the weight's rows."""
         return by_row(layout.in_order(self._energy), layout.height)
 
-    def output_error(self, errors: Tensor) -> Tensor:
+    def output_error(self, errors: Tensor, layout: Layout) -> Tensor:
         """The mean square that each row's errors add to its output."""
-        grouped = errors.reshape(self.groups, -1, errors.shape[1])
+        grouped = errors[:, self._columns(layout).argsort()].reshape(self.groups, -1, layout.width)
         return (grouped @ self._moments).mul_(grouped).sum(2).flatten()
 
     def feedback(self, layout: Layout, together: int = 1) -> Feedback:
         """With the columns numbered as the layout has them."""
         if (key := (together, layout.runs)) not in self._feedbacks:
-            columns = layout.in_order(torch.arange(layout.width, device=self._energy.device)[None])[0]
-            self._feedbacks[key] = self._feedback(columns, together)
+            self._feedbacks[key] = self._feedback(self._columns(layout), together)
         return self._feedbacks[key]
 
     def factor(self, columns: Tensor | None = None, dampings: float = 1) -> Tensor:
@@ -62,6 +61,10 @@ class Correlations:
             if not failed.any():
                 return lower  # type: ignore[no-any-return]
             damping = 10 * damping  # float32 was not enough
+
+    def _columns(self, layout: Layout) -> Tensor:
+        """The input that each of its columns reads."""
+        return layout.in_order(torch.arange(layout.width, device=self._energy.device)[None])[0]
 
     def _feedback(self, columns: Tensor, together: int) -> Feedback:
         energy = self._energy[:, columns]

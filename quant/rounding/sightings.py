@@ -1,6 +1,6 @@
 """Which layers of a block are aimed at the float model, and at which tensor the two models are compared for each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from math import ceil
 from typing import Any, Literal, NamedTuple
@@ -37,13 +37,14 @@ def stages_by_block(layers: Collection[PreparedLayer], driver: Driver) -> dict[B
     readers: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(lambda: defaultdict(list))
     for layer in layers:
         readers[driver.last_reader(layer.place.weights)][source_of(layer)].append(layer)
-    final = list(layers)[-1:]
-    return {
-        block: _stages(
-            {source: own for source, own in sources.items() if all(_can_aim(each, driver) for each in own)}, final
-        )
-        for block, sources in readers.items()
-    }
+    # A layer's result stands for its source only if no other reads that. The final layer's may not be computed.
+    counts = Counter(map(source_of, layers))
+    alone = {layer for layer in list(layers)[:-1] if counts[source_of(layer)] == 1}
+    stages = {}
+    for block, sources in readers.items():
+        firsts = [own[0] for own in sources.values() if all(_can_aim(each, driver) for each in own)]
+        stages[block] = _stages(firsts, alone)
+    return stages
 
 
 def _can_aim(layer: PreparedLayer, driver: Driver) -> bool:
@@ -53,19 +54,20 @@ def _can_aim(layer: PreparedLayer, driver: Driver) -> bool:
     return bool(width_of(layer)) and place.has_fixed_rows and not place.is_tied and is_in_one_block
 
 
-def _stages(readers: Mapping[str, Sequence[PreparedLayer]], final: Sequence[PreparedLayer]) -> list[Stage]:
+def _stages(layers: Sequence[PreparedLayer], alone: Collection[PreparedLayer]) -> list[Stage]:
+    """`layers` has one of each source."""
+    points: Stage = {source_of(layer): _point(layer) if layer in alone else "input" for layer in layers}
     by_depth: dict[int, dict[str, int]] = defaultdict(dict)
-    for source, layers in readers.items():
-        by_depth[layers[0].place.depth][source] = width_of(layers[0])
+    for layer in layers:
+        by_depth[layer.place.depth][source_of(layer)] = width_of(layer)
     depths = sorted(by_depth, reverse=True)[:: ceil(len(by_depth) / MAX_DEPTHS) or 1]
     groups = (group for depth in reversed(depths) for group in in_passes(by_depth[depth]))
-    return [{source: _point(readers[source], final) for source in group} for group in groups]
+    return [{source: points[source] for source in group} for group in groups]
 
 
-def _point(readers: Sequence[PreparedLayer], final: Sequence[PreparedLayer]) -> Point:
-    """The input and the output give one result, so the narrower is taken. The final layer's may not be computed."""
-    layer, *others = readers
-    if others or not layer.place.has_plain_output or layer in final:
+def _point(layer: PreparedLayer) -> Point:
+    """The input and the output give one result, so the narrower is taken."""
+    if not layer.place.has_plain_output:
         return "input"
     if layer.place.writes_stream:
         return "sum"

@@ -66,7 +66,7 @@ class WeightDamage:
             return (
                 (errors.reshape(len(self._mixtures), -1, errors.shape[1]) @ self._mixtures.mT).square().sum(2).flatten()
             )
-        return self._inputs.output_error(errors) if self._inputs else errors.square().sum(1)
+        return self._inputs.output_error(errors, self._layout) if self._inputs else errors.square().sum(1)
 
     @cached_property
     def _after_gptq(self) -> Tensor:

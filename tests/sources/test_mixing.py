@@ -59,6 +59,15 @@ def test_a_share_that_is_none_is_refused(run, share):
         run(own_text=share)
 
 
+def test_a_share_that_is_asked_for_holds_for_little_data_too(run):
+    assert run(own_text=0.5, samples=4)[2].count(False) == 2
+
+
+def test_a_share_needs_data(tmp_path):
+    with pytest.raises(QuantplanError, match="Add --data"):
+        quant.quantize(zoo.llama()[0], None, tmp_path / "out", RECIPE, own_text=0)
+
+
 def test_other_models_have_no_text_to_mix(tmp_path):
     with pytest.raises(QuantplanError, match="continues text"):
         quant.quantize(zoo.bert()[0], [zoo.tokens() for _ in range(4)], tmp_path / "out", RECIPE, own_text=0.5)

@@ -13,23 +13,24 @@ from ...execution.division import count
 from ..models.source import Source
 from .own_text import can_write_text
 from .samples import spread
+from .tokens import are_text_alone
 
 USUAL_SHARE = 1 / 3
 
-_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _SHORTEST = 16  # tokens of a sample that the model writes
 
 Write = Callable[[int, int], list[Any]]  # gives batches of so many samples, of this length
 
 
-def check_share(share: float | None) -> None:
+def check_share(share: float | None, has_data: bool) -> None:
+    if share is not None and not has_data:
+        raise QuantplanError("--own-text is the share of the model's text beside yours. Add --data, or drop it.")
     if share is not None and not 0 <= share < 1:
-        raise QuantplanError(f"--own-text is a share from 0 to under 1, not {share:g}. For nothing else, drop --data.")
+        raise QuantplanError(f"--own-text is a share from 0 to under 1, not {share:g}. For 1, drop it and --data.")
 
 
 def can_mix(source: Source, batches: Sequence[Arguments]) -> bool:
-    inputs = (dict(batch.named_tensors(source.model)).keys() for batch in batches)
-    return can_write_text(source) and all({"input_ids"} <= names <= _TEXT_INPUTS for names in inputs)
+    return can_write_text(source) and are_text_alone(source.model, batches)
 
 
 def mixed(

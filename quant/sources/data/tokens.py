@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import read_example
+from analyzer.capture.inputs import Arguments, read_example
 
 from ..models.config_examples import special_tokens
 from ..models.preprocessors import TOKENIZER
@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 
 WINDOW = 256  # tokens
 
+_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "labels"}
 _LONGEST_OPENING = 200  # characters
 
 
 def token_sample(ids: Sequence[int]) -> Sample:
     row = torch.tensor([ids])
     return {"input_ids": row, "attention_mask": torch.ones_like(row)}
+
+
+def are_text_alone(model: nn.Module, batches: Iterable[Arguments]) -> bool:
+    return all({"input_ids"} <= dict(batch.named_tensors(model)).keys() <= _TEXT_INPUTS for batch in batches)
 
 
 def whole_characters(text: str) -> str:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from analyzer.capture.inputs import Arguments
 
-_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "labels"}
+from ...sources.data.tokens import are_text_alone
+
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
 
 
@@ -33,8 +34,7 @@ def installed_version() -> str | None:
 
 def can_judge(model: nn.Module, batches: Sequence[Arguments]) -> bool:
     """Whether the model continues text, and the batches are text alone."""
-    inputs = (dict(batch.named_tensors(model)).keys() for batch in batches)
-    return getattr(model, "can_generate", bool)() and all({"input_ids"} <= names <= _TEXT_INPUTS for names in inputs)
+    return getattr(model, "can_generate", bool)() and are_text_alone(model, batches)
 
 
 @contextmanager
