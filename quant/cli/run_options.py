@@ -59,7 +59,7 @@ class GoalOptions:
 @dataclass(frozen=True)
 class RunOptions:
     samples: Annotated[
-        int | None, Option(min=1, help="How many to calibrate on: 64, or 32 with --quick. Others check the result.")
+        int | None, Option(min=1, help="How many to calibrate on: 64, or 24 with --quick. Others check the result.")
     ] = None
     quick: Annotated[bool, Option("--quick", help="Take the least time, at some cost in quality.")] = False
     own_text: Annotated[

@@ -45,10 +45,10 @@ Model = nn.Module | str | NamedModel | Source
 Foresee = Callable[[Source], None] | None
 Data = PathLike | Iterable[Any] | None
 
-USUAL_SAMPLES, QUICK_SAMPLES = 64, 32
+USUAL_SAMPLES, QUICK_SAMPLES = 64, 24
 MIN_SAMPLES_TO_SET_SOME_ASIDE = 12
 
-_QUICK_BATCHES_ASIDE = 8
+_QUICK_BATCHES_ASIDE = 4
 
 
 @dataclass(frozen=True)

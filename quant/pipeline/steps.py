@@ -66,7 +66,7 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
 
     if request.goals and isinstance(asked, Recipe):
         _heed_unfed(job, writer, needs_data=True)  # the model was captured on a batch, so their towers never ran
-        tuning = Tuning(copy, asked, request.goals, writer)
+        tuning = Tuning(copy, asked, request.goals, writer, job.settings.quick)
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         fit, aside, trial_data = _final_division(job, samples, copy.example)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
@@ -78,7 +78,6 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
             job.cache,
             job.tell,
             foretell,
-            job.settings.quick,
             check_follows=fit is samples.fit,
         )
         for tuned in results:

@@ -80,13 +80,11 @@ def tuned_plan(model: Model, recipe: Recipe, goal: Goal, settings: Settings, **o
         copy.transform(recipe.transforms)
         if writer:
             writer.check_model(copy)
-        tuning = Tuning(copy, recipe, [goal], writer)
+        tuning = Tuning(copy, recipe, [goal], writer, settings.quick)
         samples = job.divide_data(copy, ["tuning"], LEAST_BATCHES)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
         forecast = Forecast(streamed, tuning.widest, copy.example, [goal], samples.fit, samples.aside)
-        plan = tuning.run(
-            streamed, samples, metric, job.cache, job.tell, partial(forecast.tell, job.tell), settings.quick
-        )[0].plan
+        plan = tuning.run(streamed, samples, metric, job.cache, job.tell, partial(forecast.tell, job.tell))[0].plan
     if plan.measured and not plan.measured.tuned.ran:
         job.tell("The plan was solved from the kept scores, and not run as a whole. `quantplan apply` measures it.")
     return plan

@@ -42,9 +42,12 @@ class Goal:
             return self.value * weight_count(plan)
         return (self.value + _SHARE_ROUNDING) * plan.totals.macs - float_product_macs(plan)
 
+    def allows(self, cost: int, plan: Plan) -> bool:
+        return self.kind in ("max_kl", "max_time") or cost <= self.budget(plan)
+
     def check(self, least: int, cheapest: Plan) -> None:
         """Refuses a budget below the least that the units can spend."""
-        if self.kind in ("max_kl", "max_time") or least <= self.budget(cheapest):
+        if self.allows(least, cheapest):
             return
         cause = "Weights have the narrowest format that fits them, and the recipe's rules and target hold"
         if self.file_size:

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
+from ..formats.catalogue import LATTICE_FORMATS
 from ..plans.specs import WeightSpec
 from ..targets.target import regrouped
 from .scores import LayerScores, input_key, kernel_key, weight_key
@@ -49,6 +50,15 @@ class Menu:
         weights = [setting.weight for setting in (self.usual, *self.extras) if setting and setting.weight]
         chosen = [weights[0], min(weights, key=lambda weight: weight.bits)] if weights else []
         return list(dict.fromkeys(weight.model_copy(update={"rounding": "nearest"}) for weight in chosen))
+
+    def without_lattices(self) -> "Menu":
+        """Unless they are all that it may have."""
+        extras = {
+            each: count
+            for each, count in self.extras.items()
+            if each.weight and each.weight.format not in LATTICE_FORMATS
+        }
+        return replace(self, extras=extras or self.extras)
 
     def options(self, damage: Mapping[Setting, float]) -> list[Option]:
         options = [Option(setting, damage[setting], extras) for setting, extras in self.extras.items()]

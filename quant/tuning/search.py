@@ -48,12 +48,19 @@ class Tuned(NamedTuple):
 class Tuning:
     """Refuses at once a goal that no plan can meet. All are of one kind. A size or a time is of `writer`'s file."""
 
-    def __init__(self, model: WorkingCopy, recipe: Recipe, goals: Sequence[Goal], writer: Writer | None = None) -> None:
+    def __init__(
+        self,
+        model: WorkingCopy,
+        recipe: Recipe,
+        goals: Sequence[Goal],
+        writer: Writer | None = None,
+        quick: bool = False,
+    ) -> None:
         kind = goals[0].kind
         if kind == "max_time" and not (writer and writer.can_time):
             raise QuantplanError("--max-time is measured on ONNX Runtime. Use a recipe like onnx-cnn, and write ONNX.")
         self._writer, self._samples_in_example = writer, sample_count(model.example)
-        self._max_slowdown = recipe.max_slowdown
+        self._max_slowdown, self._quick = recipe.max_slowdown, quick
         self._goals = [replace(goal, file_size=writer.size) if writer and kind == "size" else goal for goal in goals]
         self.structural, self.widest = model.plan(recipe), model.plan(opened(recipe))  # the latter skips nothing
         self.widest.warnings = list(model.facts.warnings)  # the others are about settings that will change
@@ -66,12 +73,21 @@ class Tuning:
         self.menus = [menu_for(unit, goals[0].frees_widths) for unit in units]
         if kind == "max_time":  # the recipe has left in float what is faster so
             self.menus = [Menu(menu.unit, True, {}) if menu.unit.skipped else menu for menu in self.menus]
-        cheapest, cost = {}, goals[0].cost
-        for menu in self.menus:
+        least, cheapest = self._cheapest(self.menus)
+        for goal in self._goals:
+            goal.check(least, cheapest)
+        if quick:  # the lattice types take as long to score as all the others
+            least, cheapest = self._cheapest(plain := [menu.without_lattices() for menu in self.menus])
+            if all(goal.allows(least, cheapest) for goal in self._goals):
+                self.menus = plain
+
+    def _cheapest(self, menus: list[Menu]) -> tuple[int, Plan]:
+        """The least that the units can spend, and the plan that does."""
+        cheapest, cost = {}, self._goals[0].cost
+        for menu in menus:
             settings = [option.setting for option in menu.options(dict.fromkeys(menu.extras, 0.0))]
             cheapest[menu.unit] = min(settings, key=partial(cost, menu.unit))
-        for goal in self._goals:
-            goal.check(sum(cost(*each) for each in cheapest.items()), plan_with(self.widest, cheapest))
+        return sum(cost(*each) for each in cheapest.items()), plan_with(self.widest, cheapest)
 
     def run(
         self,
@@ -81,7 +97,6 @@ class Tuning:
         cache: Path | None,
         tell: Tell,
         foretell: Callable[..., None],
-        quick: bool = False,
         check_follows: bool = False,
     ) -> list[Tuned]:
         """One for each goal.
@@ -98,7 +113,7 @@ class Tuning:
         scores = Scores(cache, digest([FORMAT, model.digest, *data, repr(settings)]))
         macs_per_sample = widest.totals.macs / self._samples_in_example
         if (scorer := Scorer(model, menus, metric, scores)).missing() or not scores.metric:
-            foretell(*(batches := for_scoring(samples.fit, macs_per_sample, quick)))
+            foretell(*(batches := for_scoring(samples.fit, macs_per_sample, self._quick)))
             scorer.measure(*batches)
         else:
             foretell()
@@ -107,7 +122,7 @@ class Tuning:
 
         damages = damages_of(menus, scores.layers)
         options = {menu.unit: menu.options(damage) for menu, damage in zip(menus, damages, strict=True)}
-        are_cheap = not quick and macs_per_sample * count([*samples.fit, *samples.aside]) < CHEAP_MACS
+        are_cheap = not self._quick and macs_per_sample * count([*samples.fit, *samples.aside]) < CHEAP_MACS
         runs = WholeRuns(model, samples, metric, scores, are_cheap)
 
         def best_for(goal: Goal, check_follows: bool = False) -> Plan:
@@ -133,6 +148,6 @@ def for_scoring(
     """Batches to take gradients on, and others for GPTQ's statistics. Of costly data, a part is enough."""
     probed, others = fit[1::2] or fit, fit[::2]
     if len(fit) >= _MANY_BATCHES and macs_per_sample * count(fit) > _COSTLY_MACS:
-        probed, others = probed[::4], others[:: 4 if quick else 2]
+        return probed[::4], others[:: 4 if quick else 2]
     # Each pass over a batch draws another probe, so scarce data is gone over several times.
     return probed * ceil(_LEAST_PROBES / len(probed)), others
