@@ -22,10 +22,11 @@ def _ggml(name: str, bits: int, group_size: int, size: int, block_bytes: int, mo
     return Format(f"ggml.{module}.{name}", bits, Blocks(group_size, size, block_bytes))
 
 
-# They round several weights together, which is only good with error feedback.
+# They round several weights together, which is only good with error feedback. Their bits are those of one
+# weight by itself, so the three values of an IQ1 type count as 2.
 LATTICE_FORMATS = {
-    "iq1_s": _ggml("IQ1_S", 1, 32, 256, 50, "lattices"),
-    "iq1_m": _ggml("IQ1_M", 1, 16, 256, 56, "lattices"),
+    "iq1_s": _ggml("IQ1_S", 2, 32, 256, 50, "lattices"),
+    "iq1_m": _ggml("IQ1_M", 2, 16, 256, 56, "lattices"),
     "iq2_xxs": _ggml("IQ2_XXS", 2, 32, 256, 66, "lattices"),
     "iq2_xs": _ggml("IQ2_XS", 2, 16, 256, 74, "lattices"),
     "iq2_s": _ggml("IQ2_S", 2, 16, 256, 82, "lattices"),

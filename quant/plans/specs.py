@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from analyzer.errors import suggest
 
-from ..formats.catalogue import FORMATS, Blocks
+from ..formats.catalogue import FORMATS, LATTICE_FORMATS, Blocks
 
 Action = Literal["quantize", "skip"]
 Kind = Literal["conv", "conv_transpose", "linear", "embedding", "rnn", "experts"]
@@ -38,10 +38,9 @@ class Spec(Schema):
 
     @model_validator(mode="after")
     def _bits_are_possible(self) -> "Spec":
-        own = FORMATS[self.format].bits
-        if not 2 <= self.bits <= 8 and self.bits != own:
+        if not 2 <= self.bits <= 8:
             raise ValueError(f"bits must be from 2 to 8, not {self.bits}. To keep a layer in float, skip it")
-        if own not in (None, self.bits):
+        if (own := FORMATS[self.format].bits) not in (None, self.bits):
             raise ValueError(f"{self.format} has {own} bits, not {self.bits}. For other widths, set `format: int`")
         return self
 
@@ -88,6 +87,10 @@ class WeightSpec(Spec):
     @property
     def blocks(self) -> Blocks | None:
         return FORMATS[self.format].blocks
+
+    @property
+    def is_lattice(self) -> bool:
+        return self.format in LATTICE_FORMATS
 
     @property
     def is_reduced(self) -> bool:

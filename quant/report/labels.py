@@ -16,7 +16,7 @@ _BY_BITS = {
     8: QUANTIZED,
     5: Style("5 to 7 bits", "#8cc2ea", "#1f6aa5"),
     4: Style("4 bits", "#2670ad", "#124a78", "#ffffff"),
-    1: Style("1 to 3 bits", "#0d3559", "#061e35", "#ffffff"),
+    2: Style("3 bits or fewer", "#0d3559", "#061e35", "#ffffff"),
 }
 STYLES = (*_BY_BITS.values(), FLOAT)
 

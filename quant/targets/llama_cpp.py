@@ -7,7 +7,7 @@ from math import isclose
 
 from analyzer import QuantplanError
 
-from ..formats.catalogue import GGML_FORMATS, LATTICE_FORMATS
+from ..formats.catalogue import GGML_FORMATS
 from ..plans.name_patterns import named
 from ..plans.plan import LayerPlan, Plan
 from ..plans.specs import WeightSpec
@@ -129,8 +129,8 @@ class LlamaCpp(Target):
             found.append(f"No type fits a width that is not a multiple of 32, so these stay in float: {named(odd)}.")
         if narrow := [name for name, width in widths.items() if width % _LARGE_BLOCK and plan.layers[name].quantized]:
             found.append(
-                "K-quants and IQ4_XS need a width that is a multiple of 256, so these layers cannot have them, "
-                f"and take at least 4.25 bits for each weight: {named(narrow, 3)}."
+                "K-quants, IQ4_XS and the lattice types need a width that is a multiple of 256, so these layers "
+                f"cannot have them, and take at least 4.25 bits for each weight: {named(narrow, 3)}."
             )
         return found
 
@@ -200,7 +200,7 @@ def _nearest(wanted: WeightSpec, layer: LayerPlan) -> WeightSpec:
     def distance(choice: WeightSpec) -> tuple[int, int]:
         return choice.bits, abs(choice.stored_bytes(_LARGE_BLOCK, 1) - wanted.stored_bytes(_LARGE_BLOCK, 1))
 
-    plain = (each for each in choices if each.format in GGML_FORMATS.keys() - LATTICE_FORMATS.keys())
+    plain = (each for each in choices if each.format in GGML_FORMATS and not each.is_lattice)
     return min((each for each in plain if each.bits >= wanted.bits), key=distance)
 
 

@@ -195,7 +195,7 @@ class Allocator:
             wrong_action = (option.setting == FLOAT) != (skips and unit.skipped)
             if weight is None:
                 return (wrong_action,)
-            width = weight.bits > bits, abs(weight.bits - bits)
+            width = weight.is_lattice, weight.bits > bits, abs(weight.bits - bits)
             other_rounding = rounding not in (None, weight.rounding)
             size = weight.stored_bytes(2**16, 1)
             return wrong_action, inputs != "planned", *width, other_rounding, option.extras, size, option.damage

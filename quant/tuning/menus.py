@@ -1,11 +1,10 @@
 """The settings that each unit may have, and their damage."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import median
 
-from ..formats.catalogue import LATTICE_FORMATS
 from ..plans.specs import WeightSpec
 from ..targets.target import regrouped
 from .scores import LayerScores, input_key, kernel_key, weight_key
@@ -51,13 +50,9 @@ class Menu:
         chosen = [weights[0], min(weights, key=lambda weight: weight.bits)] if weights else []
         return list(dict.fromkeys(weight.model_copy(update={"rounding": "nearest"}) for weight in chosen))
 
-    def without_lattices(self) -> "Menu":
-        """Unless they are all that it may have."""
-        extras = {
-            each: count
-            for each, count in self.extras.items()
-            if each.weight and each.weight.format not in LATTICE_FORMATS
-        }
+    def keeping(self, is_kept: Callable[[WeightSpec], bool]) -> "Menu":
+        """With only such weights, unless it has none."""
+        extras = {each: count for each, count in self.extras.items() if each.weight and is_kept(each.weight)}
         return replace(self, extras=extras or self.extras)
 
     def options(self, damage: Mapping[Setting, float]) -> list[Option]:

@@ -24,7 +24,7 @@ from ..targets import TARGETS
 from ..writers.writer import Writer
 from .allocator import Allocator
 from .goals import Goal
-from .menus import Menu, damages_of, menu_for
+from .menus import USUAL_BITS, Menu, damages_of, menu_for
 from .reasons import explained
 from .scores import FORMAT, Scores
 from .sensitivity import Scorer
@@ -76,10 +76,10 @@ class Tuning:
         least, cheapest = self._cheapest(self.menus)
         for goal in self._goals:
             goal.check(least, cheapest)
-        if quick:  # the lattice types take as long to score as all the others
-            least, cheapest = self._cheapest(plain := [menu.without_lattices() for menu in self.menus])
-            if all(goal.allows(least, cheapest) for goal in self._goals):
-                self.menus = plain
+        if quick and kind != "max_kl":  # lattices take as long to score as all else, and gain little from 4 bits on
+            usual = self._cheapest([menu.keeping(lambda weight: weight.bits >= USUAL_BITS) for menu in self.menus])
+            if all(goal.allows(*usual) for goal in self._goals):
+                self.menus = [menu.keeping(lambda weight: not weight.is_lattice) for menu in self.menus]
 
     def _cheapest(self, menus: list[Menu]) -> tuple[int, Plan]:
         """The least that the units can spend, and the plan that does."""

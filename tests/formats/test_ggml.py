@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from quant.formats.catalogue import GGML_FORMATS, LATTICE_FORMATS
+from quant.formats.catalogue import GGML_FORMATS
 from quant.formats.ggml.types import LEVELS, mxfp4_blocks
 from quant.formats.layout import Layout
 from quant.formats.number_format import format_of
@@ -55,7 +55,7 @@ def test_awkward_rows_stay_close(awkward, name, importance):
     spec = WeightSpec(format=name)
     rounded = round_to_nearest(awkward, spec, LAYOUT, format_of(spec).fit(awkward, importance)).dequantize()
     # A codebook without a zero cannot give one weight that is far above its neighbours.
-    share = 1 if name in LATTICE_FORMATS else 2 ** (1.3 - spec.bits) * 1.5
+    share = 1 if spec.is_lattice else 2 ** (1.3 - spec.bits) * 1.5
     assert ((rounded - awkward).norm(dim=1) <= share * awkward.norm(dim=1) + 1e-6).all()
 
 

@@ -322,9 +322,15 @@ def test_under_four_bits_the_damage_is_predicted_within_a_factor_of_two(bits):
     assert 0.5 < plan.measured.tuned.predicted / plan.measured.tuned.damage < 2
 
 
-@pytest.mark.parametrize(("bits", "needs_them"), [(2.2, True), (2.9, False)])
+@pytest.mark.parametrize(("bits", "needs_them"), [(2.9, True), (4.4, False)])
 def test_quick_tuning_offers_the_lattices_only_where_they_are_needed(bits, needs_them, tmp_path):
     model, batches = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 32)).eval(), list(torch.randn(6, 64, 256))
     plan = quant.tune(model, batches, "gguf", weight_bits=bits, cache=tmp_path, quick=True)
     [scores] = tmp_path.glob("*.jsonl")
     assert plan.measured.tuned.weight_bits <= bits and ("iq2_s" in scores.read_text()) == needs_them
+
+
+def test_the_uniform_rival_is_no_smaller_lattice():
+    model, batches = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 32)).eval(), list(torch.randn(6, 64, 256))
+    plan = quant.tune(model, batches, "gguf", weight_bits=2.7, cache=False)
+    assert plan.measured.uniform.weight_bits == pytest.approx(2.625)

@@ -53,7 +53,7 @@ def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
         notes.append(f"Layers that share a tensor's name get the most precise of their types: {named(mixed)}.")
     notes.append(
         "llama-quantize does its own rounding, so only the types carry over. "
-        "Run it as `llama-quantize --tensor-type-file FILE F16.gguf OUT.gguf Q8_0`."
+        "Run it as `llama-quantize --imatrix imatrix.gguf --tensor-type-file FILE F16.gguf OUT.gguf Q8_0`."
     )
     return types
 

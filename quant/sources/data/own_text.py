@@ -101,7 +101,8 @@ def _form(tokenizer: "PreTrainedTokenizerBase", length: int, tell: Tell) -> Form
     try:
         form = chat_form(tokenizer)
     except QuantplanError as error:
-        tell(f"The model's own text is plain, as its chat template is of no use ({brief(error.__cause__ or error)}).")
+        cause = brief(error.__cause__) if error.__cause__ else error
+        tell(f"The model's own text is plain, as its chat template is of no use ({cause}).")
         return plain_form(tokenizer)
     if 2 * len(form.opening + form.to_answer) > length:
         tell(f"The model's own text is plain, as its chat template would fill most of {length} tokens.")

@@ -33,7 +33,7 @@ def chat_form(tokenizer: "PreTrainedTokenizerBase") -> Form:
     turns = [turn(role, _PLACE) for role in ("user", "assistant", "user")]
     pieces = templated(Conversation(turns), tokenizer).split(_PLACE)
     if len(pieces) != len(turns) + 1:
-        raise QuantplanError("The model's chat template does not write each turn once.")
+        raise QuantplanError("it does not write each turn once")
     start, to_answer, to_next = (plain_ids(tokenizer, piece) for piece in pieces[:-1])
     marks = set(tokenizer.get_added_vocab().values())
     closing = [next((token for token in each if token in marks), None) for each in (to_answer, to_next)]
