@@ -53,7 +53,7 @@ ROWS = {
     "smol360": Row("smol360", "IQ4_NL"),
 }
 
-OTHER_PRESETS = {"smol135": ("Q4_0", "Q4_K_M", "Q5_K_M")}  # for the chart
+OTHER_PRESETS = {"smol135": ("Q4_0", "Q4_K_M", "Q5_K_M"), "gpt2": ("IQ4_XS",)}  # for the chart
 
 
 def quantize(row: Row, bench: Bench) -> float:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from analyzer import QuantplanError
+
 from .copies import copy_model
 from .interceptor import Call, Interceptor, Op
 from .weight_store import HollowStore, Read, reader_of
@@ -32,6 +34,8 @@ def on_demand(model: nn.Module, read: Read | None, device: torch.device) -> Iter
         else:
             absent[id(parameter)] = name
     with store.loaded(held), _Reading(store, absent) if absent else nullcontext():
+        for parameter in map(twin.get_parameter, held):
+            parameter.data = parameter.data.clone()  # it may be the original's memory, and a model may write to it
         yield twin
 
 
@@ -49,4 +53,6 @@ class _Reading(Interceptor):
             for position, tensor in enumerate(call.tensors)
             if id(tensor) in self._names
         }
+        if op.in_place and 0 in weights:
+            raise QuantplanError("it writes to its own weights, and they do not all fit in memory")
         return call.replacing(weights)() if weights else call()

@@ -71,15 +71,8 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
         fit, aside, trial_data = _final_division(job, samples, copy.example)
         streamed, metric = job.stream(copy, tuning.widest, samples.fit)
         foretell = partial(Forecast(streamed, tuning.widest, copy.example, request.goals, fit, aside).tell, job.tell)
-        results = tuning.run(
-            streamed,
-            samples,
-            metric,
-            job.cache,
-            job.tell,
-            foretell,
-            check_follows=fit is samples.fit,
-        )
+        check_follows = fit is samples.fit
+        results = tuning.run(streamed, samples, metric, job.cache, job.tell, foretell, check_follows)
         for tuned in results:
             writer.check(tuned.plan)
     else:
@@ -176,9 +169,6 @@ def _final_division(job: Job, samples: Samples, example: Arguments) -> tuple[lis
         return [], [example], "the example alone; add --data for figures that mean more"
     is_scarce = samples.distinct <= min(job.settings.samples, MIN_SAMPLES_TO_SET_SOME_ASIDE) and not samples.own_text
     if is_scarce or not samples.aside:
-        return (
-            samples.fit if samples.own_text else job.batches,
-            job.batches,
-            "the calibration data, as there is too little to set some aside",
-        )
+        fit = samples.fit if samples.own_text else job.batches
+        return fit, job.batches, "the calibration data, as there is too little to set some aside"
     return samples.fit, samples.aside, "data that calibration did not see"

@@ -45,12 +45,13 @@ class WeightDamage:
         if inputs and spec.bits < _LEAST_FINE_BITS:
             feedback = inputs.feedback(self._layout, number_format.together)
             [codes] = compensating_codes([(rows, spread)], number_format, feedback)
-            per_row = self._damage_of(spread.values(codes) - rows)
         else:
-            errors = spread.values(number_format.nearest(spread.steps(rows))) - rows
-            per_row = (
-                (errors.square() * by_row(self._after_gptq, len(rows))).sum(1) if inputs else self._damage_of(errors)
-            )
+            codes = number_format.nearest(spread.steps(rows))
+        errors = spread.values(codes) - rows
+        if inputs and spec.bits >= _LEAST_FINE_BITS:
+            per_row = (errors.square() * by_row(self._after_gptq, len(rows))).sum(1)
+        else:
+            per_row = self._damage_of(errors)
         return float(per_row @ shares) / 2
 
     def _fitted(self, rows: Tensor, spec: WeightSpec, balance: Tensor | None) -> Grid:
@@ -63,9 +64,8 @@ class WeightDamage:
     def _damage_of(self, errors: Tensor) -> Tensor:
         """Of each row."""
         if self._mixtures is not None:
-            return (
-                (errors.reshape(len(self._mixtures), -1, errors.shape[1]) @ self._mixtures.mT).square().sum(2).flatten()
-            )
+            grouped = errors.reshape(len(self._mixtures), -1, errors.shape[1])
+            return (grouped @ self._mixtures.mT).square().sum(2).flatten()
         return self._inputs.output_error(errors, self._layout) if self._inputs else errors.square().sum(1)
 
     @cached_property

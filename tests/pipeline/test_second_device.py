@@ -70,6 +70,13 @@ def test_tuning(same_on_both, make):
     same_on_both(lambda at: quant.tune(model, batches, weight_bits=5, cache=False, device=at).measured.tuned.damage)
 
 
+@pytest.mark.parametrize("name", ["iq2_xs", "iq1_s"])
+def test_lattices(same_on_both, tmp_path, name):
+    model, batches = torch.nn.Sequential(torch.nn.Linear(256, 16)).eval(), list(torch.randn(6, 64, 256))
+    recipe = GPTQ | {"weights": {"format": name, "rounding": "gptq"}}
+    same_on_both(lambda at: quant.quantize(model, batches, tmp_path / "out", recipe, device=at).evaluation.damage)
+
+
 def test_a_model_on_disk_writes_its_own_text(same_on_both, tmp_path):
     with_tokenizer(tmp_path / "model", zoo.llama)
     run = partial(

@@ -97,3 +97,14 @@ def test_a_template_that_fails_is_told_of_and_the_text_is_plain(tmp_path):
     source, said = with_tokenizer(tmp_path, counter, chat_template="{{ raise_exception('No users.') }}"), []
     written = ids(write_batches(source, 2, length=9, tell=said.append))
     assert written[:, 1:].equal((written[:, :-1] + 1) % len(WORDS)) and "No users" in said[0]
+
+
+def test_a_model_that_writes_to_its_weights_leaves_the_original_s_alone_or_is_refused(monkeypatch):
+    model = zoo.Lambda(lambda self, x: x @ self.layer.weight.mul_(2), layer=torch.nn.Linear(4, 4))
+    before, cpu = model.layer.weight.clone(), torch.device("cpu")
+    with torch.no_grad(), on_demand.on_demand(model, None, cpu) as twin:
+        assert twin(torch.eye(4)).equal(2 * before)
+    assert model.layer.weight.equal(before)
+    monkeypatch.setattr(on_demand, "MAX_BYTES_HELD", 0)
+    with pytest.raises(QuantplanError, match="writes to its own"), on_demand.on_demand(model, None, cpu) as twin:
+        twin(torch.eye(4))

@@ -90,7 +90,7 @@ class Signed(Lattice):
         costs = sizes * (sizes + 2 * float(self.points().min())) * importance
         runs = signs.reshape(-1, _SIGNS_IN_A_BYTE)
         cheapest = costs.reshape(runs.shape).argmin(1, keepdim=True)
-        return runs.scatter(1, cheapest, runs.gather(1, cheapest) * runs.prod(1, keepdim=True)).view(signs.shape)
+        return runs.scatter(1, cheapest, runs.gather(1, cheapest) * runs.prod(1, keepdim=True)).reshape_as(signs)
 
     def fields(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return super().fields(codes.abs(), scales) | {"signs": pack_bits(codes < 0, 1)}

@@ -126,9 +126,8 @@ class NonLinear(Block):
         if field != "codes":
             return super().from_stored(field, stored)
         levels = torch.tensor(LEVELS, dtype=torch.int8, device=stored.device)
-        return torch.cat([levels.index_select(0, stored[band].flatten().int()) for band in bands(stored)]).view(
-            stored.shape
-        )
+        codes = [levels.index_select(0, stored[band].flatten().int()) for band in bands(stored)]
+        return torch.cat(codes).view(stored.shape)
 
 
 class IQ4_NL(NonLinear):
