@@ -54,7 +54,7 @@ def _taken(rows: Tensor, runs: Sequence[int]) -> Tensor:
 
 def piece_size(tensor: Tensor, on_a_cpu: int) -> int:
     """How many elements to work on at once. A CPU wants them in its cache, and an accelerator pays for each launch."""
-    return on_a_cpu if tensor.is_cpu else max(on_a_cpu, _ELEMENTS_PER_LAUNCH)
+    return on_a_cpu if tensor.device.type == "cpu" else max(on_a_cpu, _ELEMENTS_PER_LAUNCH)
 
 
 def bands(rows: Tensor, elements: int = _ELEMENTS_AT_ONCE) -> Iterator[slice]:

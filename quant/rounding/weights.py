@@ -82,4 +82,4 @@ def _sweeps(alike: list[_Band]) -> Iterator[list[_Band]]:
 
 
 def _room(rows: Tensor) -> int:
-    return _ELEMENTS_ON_A_CPU if rows.is_cpu else _ELEMENTS_ELSEWHERE
+    return _ELEMENTS_ON_A_CPU if rows.device.type == "cpu" else _ELEMENTS_ELSEWHERE

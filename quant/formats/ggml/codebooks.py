@@ -52,4 +52,4 @@ def _key(points: Tensor) -> Tensor:
 
 def _least(costs: Tensor) -> Tensor:
     """On a CPU, numpy finds it several times as fast as torch."""
-    return torch.from_numpy(costs.numpy().argmin(1)) if costs.is_cpu else costs.argmin(1)
+    return torch.from_numpy(costs.numpy().argmin(1)) if costs.device.type == "cpu" else costs.argmin(1)

@@ -28,7 +28,7 @@ def runnable(source: Source, device: str | torch.device | None = None) -> Abstra
     """The model, ready to run as a whole. The source's own is left as it is."""
     if source.weights == "none":
         raise QuantplanError(f"{source.name} cannot run without its weights. Drop --no-weights.")
-    if source.read is None and not all(each.is_cpu for each in source.model.parameters()):
+    if source.read is None and not all(each.device.type == "cpu" for each in source.model.parameters()):
         return nullcontext(source.model)  # its owner has placed it
     return on_demand(source.model, source.read, torch.device(device or "cpu"))
 
