@@ -26,7 +26,7 @@ from .feedback import Correlations
 from .gathering import Gathering
 from .groups import Filling, Group, Groups, exchange, groups_of
 from .quantized_lane import QuantizedLane, Targets, is_own, needs_lane
-from .sightings import Sighting, Stage, Watch, stages_by_block
+from .sightings import Point, Sighting, Stage, Watch, stages_by_block
 from .statistics import Moments
 from .weights import Unrounded, round_weights, wants_statistics
 
@@ -157,7 +157,7 @@ class Calibrator:
             for source, inputs in self._gathering.run(block, {each.source: each.layer for each in own}, watch):
                 for group in own:
                     if group.source == source:
-                        self._round(group, inputs)
+                        group.keep(round_weights(self._weights(group), group.nearest, inputs))
                 del inputs  # before the next is made
             return own + [group for group in groups if not group.is_missing and rank() == 0]
 
@@ -184,12 +184,13 @@ class Calibrator:
         own = list(share(due))
         for group in own:
             moments = found.pop(group.source)
-            inputs, misses = moments.correlations(), moments.misses()
-            aim = Aim(inputs, misses, stage[group.source] != "input") if inputs and misses is not None else None
-            self._round(group, inputs, aim)
+            inputs = moments.correlations()
+            # The aim is let go before the feedback is made, as each is nearly as large as the statistics.
+            weights = self._weights(group, _aim(inputs, moments.misses(), stage[group.source]))
+            group.keep(round_weights(weights, group.nearest, inputs))
         return own
 
-    def _round(self, group: Group, inputs: Correlations | None, aim: Aim | None = None) -> None:
+    def _weights(self, group: Group, aim: Aim | None = None) -> list[Unrounded]:
         weights = []
         for task in group.tasks:
             weight = self._read(task.parameter).to(self._driver.device)
@@ -197,7 +198,7 @@ class Calibrator:
                 weight = aim.corrected(weight, task.quantizer.layout)
             balance = self._observing.balance(task.balancing, self._read)
             weights.append(Unrounded(task.quantizer, weight, None if balance is None else balance.to(weight.device)))
-        group.keep(round_weights(weights, group.nearest, inputs))
+        return weights
 
     def _values(self, groups: Iterable[Group]) -> dict[tuple[str, str], Tensor]:
         """A tied weight stays in float, since it is usually not rounded yet where it is first read."""
@@ -209,6 +210,10 @@ class Calibrator:
                     task.readers, group.rounded[task.name].to(self._driver.device).dequantize(dtype)
                 )
         return values
+
+
+def _aim(inputs: Correlations | None, misses: Tensor | None, point: Point) -> Aim | None:
+    return Aim(inputs, misses, is_at_output=point != "input") if inputs and misses is not None else None
 
 
 def _last_to_aim(plan: Groups) -> Block | None:
