@@ -37,9 +37,10 @@ def stages_by_block(layers: Collection[PreparedLayer], driver: Driver) -> dict[B
     readers: dict[Block, dict[str, list[PreparedLayer]]] = defaultdict(lambda: defaultdict(list))
     for layer in layers:
         readers[driver.last_reader(layer.place.weights)][source_of(layer)].append(layer)
-    # A layer's result stands for its source only if no other reads that. The final layer's may not be computed.
+    # A layer's result stands for its source only if no other reads that. A head's may not be computed.
     counts = Counter(map(source_of, layers))
-    alone = {layer for layer in list(layers)[:-1] if counts[source_of(layer)] == 1}
+    alone = {layer for layer in layers if counts[source_of(layer)] == 1}
+    alone -= {final for final in list(layers)[-1:] if not final.place.writes_stream}
     stages = {}
     for block, sources in readers.items():
         firsts = [own[0] for own in sources.values() if all(_can_aim(each, driver) for each in own)]

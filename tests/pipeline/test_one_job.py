@@ -74,7 +74,7 @@ def test_gguf_from_disk(counted, calls, tmp_path, monkeypatch):
     monkeypatch.setattr("quant.writers.gguf.check.installed_version", lambda: None)  # decoding has more to read
     model, reads = language_model(), calls(Shards.read, Shards)
     model.save_pretrained(tmp_path / "model")
-    counted(str(tmp_path / "model"), windows(18), **options_for("gguf", model, tmp_path), size=90_000)
+    counted(str(tmp_path / "model"), windows(18), **options_for("gguf", model, tmp_path), size=105_000)
     assert max(Counter(name for _, name in reads).values()) <= 7
 
 
