@@ -47,8 +47,9 @@ class _Hub(BaseHTTPRequestHandler):
         if first_to_last := self.headers.get("Range", "").removeprefix("bytes="):
             first, last = first_to_last.split("-")
             body = body[int(first) : int(last or len(body)) + 1]
-        self.send_header("X-Repo-Commit", _commit(folder))
-        self.send_header("X-Error-Code", code)
+        if status == 200 or not (self.server.root / "mirror").exists():
+            self.send_header("X-Repo-Commit", _commit(folder))
+            self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -61,7 +62,10 @@ class _Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves the folder `NAME/REVISION` of tmp_path as that revision of acme/NAME, unless there is a file `outage`."""
+    """Serves the folder `NAME/REVISION` of tmp_path as that revision of acme/NAME, unless there is a file `outage`.
+
+    With a file `mirror`, it does not say what is missing.
+    """
     server = HTTPServer(("127.0.0.1", 0), _Hub)
     server.root = tmp_path
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

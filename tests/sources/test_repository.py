@@ -52,6 +52,18 @@ def test_no_service_is_asked_to_convert_pickled_weights(hub, monkeypatch):
     assert not asked
 
 
+def test_a_mirror_that_does_not_say_what_is_missing(hub):
+    (hub / "mirror").touch()
+    model, _ = zoo.llama()
+    model.save_pretrained(hub / "llama" / "main", max_shard_size="50KB")
+    assert load_model("acme/llama").model.lm_head.weight.equal(model.lm_head.weight)
+    with pytest.raises(QuantplanError, match="Cannot find the model 'acme/lama'"):
+        load_model("acme/lama")
+    model.config.save_pretrained(hub / "bare" / "main")
+    with pytest.raises(QuantplanError, match="has no weights in safetensors"):
+        load_model("acme/bare")
+
+
 def test_an_outage_is_not_called_a_missing_file(hub, tmp_path):
     with_tokenizer(hub / "llama" / "main", zoo.llama)
     load_model("acme/llama", no_weights=True)

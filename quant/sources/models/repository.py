@@ -18,7 +18,7 @@ CONFIGS = ("config.json", "model_index.json")  # of a model, and of a diffusers 
 ADAPTER_CONFIG = "adapter_config.json"
 
 _MAX_JSON_BYTES = 64 * 2**20  # the index of a model with many experts is large
-_REFUSED = (401, 403)  # HTTP statuses
+_REFUSED, _NOT_FOUND = (401, 403), 404  # HTTP statuses
 
 
 class Listing(NamedTuple):
@@ -43,14 +43,15 @@ class Repository:
     def find(self, filename: str) -> Path | None:
         """The file, downloaded if need be, or None if the repository has no such file.
 
-        Without a network, a model that was fetched before has what the cache has of it.
+        Without a network, a model that was fetched before has what the cache has of it. A mirror may answer with a bare
+        404, which does not tell a missing file from a missing model. `check_reachable` does.
         """
         from huggingface_hub.errors import LocalEntryNotFoundError
 
         try:
             return self._fetch(filename)
         except Exception as error:
-            if isinstance(error, LocalEntryNotFoundError) and self._snapshot():
+            if isinstance(error, LocalEntryNotFoundError) and (self._snapshot() or _status(error) == _NOT_FOUND):
                 return None
             raise QuantplanError(self._why_not(error)) from error
 
@@ -62,8 +63,9 @@ class Repository:
             try:
                 self._fetch(filename)
             except Exception as error:
+                is_absent = _status(error) == _NOT_FOUND and self._snapshot()
                 # The cache also remembers which files are absent.
-                if try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
+                if not is_absent and try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
                     raise QuantplanError(self._why_not(error)) from error
 
     def require(self, filename: str) -> Path:
@@ -135,7 +137,7 @@ class Repository:
         from huggingface_hub import errors
 
         cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = _status(error)
         log_in = "log in with `hf auth login`, or set HF_TOKEN"
         if isinstance(cause, errors.GatedRepoError):
             return f"{self.name} is gated. Ask for access on its page of the hub, and {log_in}."
@@ -143,7 +145,7 @@ class Repository:
             return f"{self.name} has no revision {self.revision!r}. Give --revision a branch, a tag or a commit."
         if isinstance(cause, errors.HFValidationError):
             return f"Cannot find the model {self.name!r}. {NAMES}"
-        if isinstance(cause, errors.RepositoryNotFoundError) or status == 404:
+        if isinstance(cause, errors.RepositoryNotFoundError) or status == _NOT_FOUND:
             return f"Cannot find the model {self.name!r}. {NAMES} If it is private, {log_in}."
         if status in _REFUSED:
             return f"The hub refused {self.name} (status {status}). Check the name, and {log_in}."
@@ -182,6 +184,12 @@ def repositories_of(model: object) -> tuple[Repository, ...]:
     except HFValidationError:
         return ()
     return (Repository(name, getattr(config, "_commit_hash", None)),)
+
+
+def _status(error: Exception) -> int | None:
+    """Of the hub's answer that led to it."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return next((each.status_code for each in responses if each is not None), None)
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:
