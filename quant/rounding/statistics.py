@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..execution.interceptor import Call
 from ..runtime.observers import not_finite
 from ..runtime.quantization import PreparedLayer
 from .feedback import Correlations
+from .patches import patches, pool_over_kernel
 
 MAX_STATISTICS_BYTES = 2 * 2**30  # at one time. A larger block takes several passes over the data.
 MAX_WIDTH = 2**15  # a wider layer's statistics would take over 4 GiB, so it is only clipped
@@ -80,7 +80,7 @@ class Moments:
 
     def __init__(self, layer: PreparedLayer) -> None:
         self.name, self.width = layer.name, width_of(layer)
-        self._rows_per_draw = 1 if layer.place.kind == "conv" else _TOKENS_PER_DRAW
+        self._kernel_size = _kernel_size(layer)
         self.rows = self._calls = 0
         self._sum: Tensor | None = None
         self._misses: Tensor | None = None  # [half, group, input, miss]
@@ -116,7 +116,10 @@ class Moments:
         band = ceil(self.width / _BANDS)
         for start in range(band, self.width, band):
             self._sum[:, start : start + band, :start] = self._sum[:, :start, start : start + band].mT
-        return Correlations(self._sum.div_(self.rows), self.rows / self._rows_per_draw)
+        moments = self._sum.div_(self.rows)
+        if self._kernel_size is None:
+            return Correlations(moments, self.rows / _TOKENS_PER_DRAW)
+        return Correlations(moments, pool_over_kernel(moments, self._kernel_size, self.rows))
 
     def misses(self) -> Tensor | None:
         """As `Aim` takes them. None if no call could be compared with the float model's."""
@@ -142,34 +145,11 @@ class Moments:
             self._sum[:, start : start + band, start:].baddbmm_(rows[..., start : start + band].mT, rows[..., start:])
 
 
+def _kernel_size(layer: PreparedLayer) -> int | None:
+    """How many places one output of a convolution reads."""
+    [layout] = layer.place.weights.values()
+    return prod(layout.shape[2:]) if layer.place.kind == "conv" else None
+
+
 def _added(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else first.add_(second)
-
-
-def patches(data: Tensor, given: Mapping[str, object], limit: int, seed: int) -> Tensor:
-    """[group, patch, width]: what a convolution's kernel meets, at up to `limit` places per sample."""
-    weight, groups = given["weight"], given.get("groups", 1)
-    assert isinstance(weight, Tensor) and isinstance(groups, int)
-    kernel = weight.shape[2:]
-    data = data if data.dim() == len(kernel) + 2 else data[None]
-
-    def per_axis(name: str, default: int) -> list[int]:
-        value = given.get(name, default)
-        values = list(value) if isinstance(value, list | tuple) else [value if isinstance(value, int) else 0]
-        return values * (len(kernel) // len(values))
-
-    strides, dilations = per_axis("stride", 1), per_axis("dilation", 1)
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    same = given.get("padding") == "same"
-    margins = [
-        ((span - 1) // 2, span // 2) if same else (pad, pad)
-        for span, pad in zip(spans, per_axis("padding", 0), strict=True)
-    ]
-    windows = functional.pad(data, [side for pair in reversed(margins) for side in pair])
-    for axis, (span, stride, dilation) in enumerate(zip(spans, strides, dilations, strict=True), 2):
-        windows = windows.unfold(axis, span, stride)[..., ::dilation]
-    windows = windows.movedim(1, len(kernel) + 1)
-    places = windows.shape[: len(kernel) + 1]
-    drawn = torch.randperm(prod(places), generator=torch.Generator().manual_seed(seed))[: limit * len(data)]
-    chosen = drawn.sort().values.to(data.device)  # so that each half of the rows has samples of its own
-    return windows[torch.unravel_index(chosen, places)].reshape(len(chosen), groups, -1).transpose(0, 1)

@@ -10,6 +10,7 @@ from quant.plans.specs import WeightSpec
 from quant.rounding import statistics
 from quant.rounding.feedback import Correlations
 from quant.rounding.gptq import compensating_codes
+from quant.rounding.patches import patches, pool_over_kernel
 from quant.runtime.quantization import quantization_of
 from tests import zoo
 from tests.tuning.models import calibrated, chain
@@ -55,9 +56,25 @@ def test_patches_are_what_the_convolution_reads(kind):
     make, shape = LAYERS[kind]
     conv, data = make(), torch.randn(2, *shape)
     given = {key: getattr(conv, key) for key in ("weight", "stride", "padding", "dilation", "groups")}
-    patches = statistics.patches(data, given, 10**6, 0)
-    ours = (conv.weight.reshape(conv.groups, -1, patches.shape[2]) @ patches.mT).flatten(0, 1) + conv.bias[:, None]
+    rows = patches(data, given, 10**6, 0)
+    ours = (conv.weight.reshape(conv.groups, -1, rows.shape[2]) @ rows.mT).flatten(0, 1) + conv.bias[:, None]
     torch.testing.assert_close(ours.sort().values, conv(data).transpose(0, 1).flatten(1).sort().values)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_pooling_brings_the_moments_of_few_patches_closer_to_those_of_many(groups):
+    mixing, given = torch.randn(32, 32, 1, 1), {"weight": torch.empty(2, 32 // groups, 3, 3), "groups": groups}
+
+    def moments(images):
+        blurred = nn.functional.avg_pool2d(torch.randn(images, 32, 7, 7), 3, stride=1)
+        rows = patches(nn.functional.conv2d(blurred, mixing), given, 10**6, 0)
+        return rows.mT @ rows / rows.shape[1], rows.shape[1]
+
+    (truth, _), (few, rows) = moments(2000), moments(8)
+    pooled = few.clone()
+    assert pool_over_kernel(pooled, 9, rows) == 9 * rows
+    assert (pooled - truth).norm() < 0.8 * (few - truth).norm()
+    torch.testing.assert_close(pooled.diagonal(0, 1, 2).sum(1), few.diagonal(0, 1, 2).sum(1))
 
 
 def test_matches_the_method_step_by_step():
