@@ -1,4 +1,4 @@
-"""No command overwrites one of its own inputs.
+"""No command overwrites one of its own inputs, or passes one over.
 
 Every command is guarded, and declares nothing. -o, --card and --json are outputs, and any other file is an input.
 """
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from typer import Context
 from typer.core import TyperCommand
+
+from analyzer import QuantplanError
 
 from ..outputs.declarations import chart_name
 from ..outputs.guard import check_outputs, inputs_named_by
@@ -17,6 +19,11 @@ _OUTPUT_FLAGS = {"--card", "--json"}
 
 
 class GuardedCommand(TyperCommand):
+    def parse_args(self, ctx: Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        if sum(each.partition("=")[0] == "--data" for each in args) > 1:  # only the last would be read
+            raise QuantplanError("--data is given more than once. Put the files in one folder, and give that.")
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Context) -> object:  # type: ignore[override]
         inputs: dict[Path, str] = {}  # with a word for what each is
         outputs: list[Path] = []

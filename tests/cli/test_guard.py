@@ -75,6 +75,7 @@ def run(tmp_path, monkeypatch):
         ("hf -o locked/plan.yaml", "read-only"),
         ("hf -o locked", "read-only"),
         ("hf -o nowhere/plan.yaml", "no folder"),
+        ("hf --data images --data=own -o new", "more than once"),
     ],
 )
 def test_what_would_be_lost_is_refused(line, message, run):
