@@ -20,10 +20,14 @@ class Mxfp4(Fp4):
         return candidates[0] if importance is None else self.best(candidates, groups, importance)
 
     def grid(self, scales: Scales) -> Grid:
-        return Grid(torch.exp2(scales["exponent"].float() - _BIAS))
+        return Grid(mxfp4_scales(scales["exponent"]))
+
+
+def mxfp4_scales(exponents: Tensor) -> Tensor:
+    return torch.exp2(exponents.float() - _BIAS)
 
 
 def mxfp4_values(codes: Tensor, exponents: Tensor) -> Tensor:
     """Of rows of codes, with a row of exponents for each. A zero keeps its sign."""
     groups = codes.float().unflatten(1, (exponents.shape[1], -1))
-    return groups.mul_(torch.exp2(exponents.float() - _BIAS)[..., None]).flatten(1)
+    return groups.mul_(mxfp4_scales(exponents)[..., None]).flatten(1)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 PLAN, CHECKPOINT = "plan.yaml", "quantized.safetensors"
 MANIFEST = ".quantplan.json"
-CARD, CHART = "README.md", "README-chart.png"
+CARD = "README.md"
 SIZE = "{size}"  # in the name of several results
 ONNX_SETTINGS_KEY = "quantplan.settings"
 

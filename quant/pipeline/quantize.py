@@ -14,7 +14,7 @@ from analyzer.errors import reporting_memory
 from ..evaluation import Distance
 from ..execution.ranks import gathered, rank
 from ..files import PathLike
-from ..outputs.declarations import CHART
+from ..outputs.declarations import CARD, chart_name
 from ..outputs.destination import Destination, Family
 from ..outputs.guard import check_outputs, inputs_named_by
 from ..outputs.scratch import scratch_folder
@@ -137,7 +137,8 @@ def _claim(destinations: list[Destination], writer: Writer, settings: Settings) 
         if writer.side_files:
             writer.side_files.leave_out(settings.data_path, destination.path)
     for destination in destinations:
-        destination.claim([*writer.at(destination.path).companions, *([CHART] if destination.takes_card else [])])
+        chart = [chart_name(CARD)] if destination.takes_card else []
+        destination.claim([*writer.at(destination.path).companions, *chart])
         destination.claim_copies(writer.copies)
     if writer.side_files:
         for note in writer.side_files.notes():

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from analyzer.errors import listed
 
 from ..files import PathLike
-from ..outputs.declarations import CARD, CHART, PLAN
+from ..outputs.declarations import CARD, PLAN, chart_name
 from ..sources.models.repository import ADAPTER_CONFIG, Repository, read_json
 
 _MAX_BYTES = 256 * 2**20  # of a file, or of a subfolder. More is someone's data.
@@ -33,6 +33,7 @@ _PRIVATE = re.compile(
     r"token|secrets?|credentials?|passwords?|api_?key)([/_.-].*)?(?<!\.py)",
     re.IGNORECASE,
 )
+_SOURCES_CARD = CARD, chart_name(CARD)
 # These would override what an adapter's own tokenizer says in its config.
 _OF_A_TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
@@ -85,7 +86,7 @@ class SideFiles:
         sizes, fault = repository.listing()
         if fault:
             self._faults.append(f"Only the files of {repository.name} that were downloaded before are copied. {fault}")
-        sizes = {name: size for name, size in sizes.items() if name not in (CARD, CHART)}  # they describe the source
+        sizes = {name: size for name, size in sizes.items() if name not in _SOURCES_CARD}
         steps = repository.modules() if "modules.json" in sizes else []
         modules = [str(step.get("path")).partition("/")[0] for step in steps]
         largest = max((size for name, size in sizes.items() if _TENSORS.fullmatch(name)), default=0)

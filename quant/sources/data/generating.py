@@ -14,7 +14,7 @@ from analyzer.errors import brief, raise_if_out_of_memory
 
 from ...execution.on_demand import on_demand
 from ...progress import Tell, track
-from ..models.source import Source
+from ..models.source import Source, generates
 from .samples import Sample, example_tensors
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def with_decoder_inputs(samples: Sequence[Sample], source: Source, tell: Tell) -
     """An encoder-decoder's decoder is fed what the model itself writes for each sample, as it will be in use."""
     names = [name for name in example_tensors(source) if name in samples[0]]
     written = [_one_step_behind(sample, source) for sample in samples]
-    if getattr(source.model, "can_generate", bool)():
+    if generates(source.model):
         groups = _groups(samples, names)
         with runnable(source) as model:
             try:

@@ -12,7 +12,7 @@ from analyzer.errors import brief
 
 from .config_examples import Inputs, example_for, first_that_runs
 from .preprocessors import FEATURE_EXTRACTOR, IMAGE_PROCESSOR, PROCESSOR, TOKENIZER, home_of, preprocessor_of
-from .source import Source
+from .source import Source, generates
 
 _SIDE = 224
 
@@ -37,7 +37,7 @@ def taken_by(model: nn.Module, given: Mapping[str, object]) -> Inputs:
 
 
 def continues_text(model: nn.Module, inputs: Inputs) -> bool:
-    return "input_ids" in inputs and "decoder_input_ids" not in inputs and getattr(model, "can_generate", bool)()
+    return "input_ids" in inputs and "decoder_input_ids" not in inputs and generates(model)
 
 
 def _further_inputs(source: Source, example: Inputs) -> Iterator[tuple[str, Tensor]]:

@@ -15,6 +15,11 @@ Library = Literal["transformers", "diffusers", "timm", "torchvision", "user"]
 Weights = Literal["trained", "random", "none"]
 
 
+def generates(model: nn.Module) -> bool:
+    """By transformers' convention."""
+    return bool(getattr(model, "can_generate", bool)())
+
+
 @dataclass
 class Source:
     """A loaded model, in eval mode.

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ...formats.fp4 import codes_of, nibbles_of
 from ...formats.fp8 import FP8
+from ...formats.mxfp4 import mxfp4_scales
 from ...formats.packing import pack_bits, unpack_bits
 from ...formats.tensor import QuantizedTensor
 from ...plans.plan import LayerPlan
@@ -21,7 +22,6 @@ from ...targets.vllm.schemes import GroupScheme, scheme_of
 PACKED_INTEGERS = "pack-quantized"
 
 _WORD_BITS = 32
-_EXPONENT_BIAS = 127
 
 
 class Outline(NamedTuple):
@@ -110,7 +110,7 @@ def decoded_rows(layer: LayerPlan, part: Callable[[str], Tensor]) -> Tensor:
     if spec.blocks:
         packed = part("weight_packed")
         codes = codes_of(unpack_bits(packed.flatten(), 4, 2 * packed.numel(), signed=False).view(-1, width))
-        scale = scale / part("weight_global_scale") if spec.format == "nvfp4" else torch.exp2(scale - _EXPONENT_BIAS)
+        scale = scale / part("weight_global_scale") if spec.format == "nvfp4" else mxfp4_scales(scale)
     else:
         codes = _from_words(part("weight_packed"), spec.bits, width) if is_packed(layer) else part("weight")
     scale = torch.atleast_2d(scale)[..., None]

@@ -5,7 +5,7 @@ from torch import nn
 from analyzer import Facts, QuantplanError
 from analyzer.errors import listed
 
-from ...sources.models.source import Source
+from ...sources.models.source import Source, generates
 from .base_file import BaseFile
 
 _CURE = "llama.cpp would give other results than the model does. Choose another --format, such as onnx."
@@ -27,7 +27,7 @@ def check_steps(base: BaseFile, source: Source) -> None:
 
 def check_head(base: BaseFile, found: set[str], model: nn.Module) -> None:
     """Without a head of its own, llama.cpp uses the embedding, from which a fine-tune may have untied it."""
-    head = getattr(model, "can_generate", bool)() and model.get_output_embeddings()  # type: ignore[operator]
+    head = generates(model) and model.get_output_embeddings()  # type: ignore[operator]
     if not head or any(tensor.name == "output.weight" for tensor in base.tensors):
         return
     if lacking := [name for name, each in model.named_parameters() if each is head.weight and name not in found]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from analyzer.capture.inputs import Arguments
 
 from ...sources.data.tokens import are_text_alone
+from ...sources.models.source import generates
 
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
 
@@ -34,7 +35,7 @@ def installed_version() -> str | None:
 
 def can_judge(model: nn.Module, batches: Sequence[Arguments]) -> bool:
     """Whether the model continues text, and the batches are text alone."""
-    return getattr(model, "can_generate", bool)() and are_text_alone(model, batches)
+    return generates(model) and are_text_alone(model, batches)
 
 
 @contextmanager

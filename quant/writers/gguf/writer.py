@@ -24,7 +24,7 @@ from ...plans.plan import Plan
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
-from ...sources.models.source import Source
+from ...sources.models.source import Source, generates
 from ...targets.llama_cpp import LlamaCpp
 from ..writer import FileCheck, FloatModel, Usage, Workshop, Writer
 from .base_file import BaseTensor, UnfitBase, check_is_gguf, read_base
@@ -178,7 +178,7 @@ class GgufWriter(Writer):
 
     def usage(self, files: Sequence[str]) -> list[Usage]:
         task: Task = "rank" if any(tensor.name.startswith("cls") for tensor in self.base.tensors) else "embed"
-        task = "generate" if getattr(self.original.module, "can_generate", bool)() else task
+        task = "generate" if generates(self.original.module) else task
         return usage(files[:-1], files[-1], task) if self._projector else usage(files, None, task)
 
     @contextmanager

@@ -14,7 +14,8 @@ from analyzer.errors import brief, listed, raise_if_out_of_memory
 
 from ...rounding.spool import Weights
 from ...runtime.quantization import find_quantization
-from .generation import NoCache, generates, signatures_of
+from ...sources.models.source import generates
+from .generation import NoCache, signatures_of
 from .lowering import lower
 from .names import LIMITS_KEY, MODEL, SETTINGS_KEY
 from .respelling import pool_globally

@@ -31,12 +31,6 @@ class NoCache(Exception):
         self.cause = cause
 
 
-def generates(model: nn.Module) -> bool:
-    """By transformers' convention."""
-    can_generate = getattr(model, "can_generate", None)
-    return bool(callable(can_generate) and can_generate())
-
-
 def _cache_argument(model: nn.Module) -> str:
     """transformers has renamed it. No name if the model takes no cache."""
     parameters = inspect.signature(model.forward).parameters
