@@ -31,6 +31,7 @@ WINDOWS, LENGTH = 12, 128
 
 # Imports take the same seconds at any size, so they are left out of the time.
 TIMED_COMMAND = """
+import os; os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # as the command's own entry point does
 import sys, time, torch, quant.pipeline
 from transformers import LlamaForCausalLM
 from quant.cli.app import run

@@ -17,13 +17,13 @@ _DAMPINGS = 2.0  # times that of error feedback, since the misses are mostly noi
 
 class Aim:
     def __init__(self, inputs: Correlations, halves: Tensor, is_at_output: bool) -> None:
-        """`halves` is [half, group, input, miss], and adds up to mean(Xᵀ M).
+        """`halves` is [half, group, input, miss], and adds up to mean(Xᵀ M). It is overwritten.
 
         M is the miss in one layer's output, or else in the input, where it serves every layer that reads that.
         """
         lower = inputs.factor(dampings=_DAMPINGS)
-        self._first, self._second = (torch.linalg.solve_triangular(lower, half, upper=False) for half in halves)
-        self._change = torch.linalg.solve_triangular(lower.mT, self._first + self._second, upper=True).mT
+        self._first, self._second = (_solved(lower, half, upper=False) for half in halves)
+        self._change = _solved(lower.mT, self._first + self._second, upper=True).mT
         self._is_at_output = is_at_output
 
     def corrected(self, weight: Tensor, layout: Layout) -> Tensor:
@@ -47,3 +47,7 @@ class Aim:
         shared = (first * self._second).sum()
         whole = (first * self._first).sum() + (second * self._second).sum() + 2 * shared
         return (4 * shared / whole.clamp(min=TINY**2)).clamp(0, 1)
+
+
+def _solved(triangle: Tensor, right: Tensor, upper: bool) -> Tensor:
+    return torch.linalg.solve_triangular(triangle, right, upper=upper, out=right)  # type: ignore[no-any-return]

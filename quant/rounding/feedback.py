@@ -53,13 +53,15 @@ class Correlations:
 
     def factor(self, columns: Tensor | None = None, dampings: float = 1) -> Tensor:
         """The lower triangle L for which L Lᵀ is the damped moments of these columns, or of all."""
-        matrix = self._moments.clone() if columns is None else self._moments[:, columns[:, None], columns]
         damping = dampings * (self._damping if columns is None else self._damping[:, columns])
+        failed = torch.empty(self.groups, dtype=torch.int32, device=damping.device)
         while True:
+            # It is symmetric, and LAPACK works in place on a matrix that is stored by column.
+            matrix = (self._moments.clone() if columns is None else self._moments[:, columns[:, None], columns]).mT
             matrix.diagonal(0, 1, 2).add_(damping)
-            lower, failed = torch.linalg.cholesky_ex(matrix)
+            torch.linalg.cholesky_ex(matrix, out=(matrix, failed))
             if not failed.any():
-                return lower  # type: ignore[no-any-return]
+                return matrix
             damping = 10 * damping  # float32 was not enough
 
     def _columns(self, layout: Layout) -> Tensor:

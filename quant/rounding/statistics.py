@@ -105,6 +105,7 @@ class Moments:
         """Takes over the other's sums. They must be in one place."""
         self.rows += other.rows
         self._sum, self._misses = _added(self._sum, other._sum), _added(self._misses, other._misses)
+        other._sum = other._misses = None
 
     def correlations(self) -> Correlations | None:
         """None if no row came. The sum is used up."""
