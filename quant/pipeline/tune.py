@@ -44,6 +44,7 @@ def tune(
     to_inputs: Callable[[Any], Any] | None = None,
     opaque: Sequence[Opaque] = (),
     quick: bool = False,
+    own_text: float | None = None,
 ) -> Plan:
     """The best plan that measurement finds for one goal. The model is left as it was.
 
@@ -54,7 +55,7 @@ def tune(
     wanted, calls = load_recipe(recipe), list(calls_in(batches, to_inputs))
     if not calls:
         raise QuantplanError("There are no batches to tune on. Give at least two samples.")
-    settings = Settings(calls, metric=metric, device=device, cache=cache, opaque=opaque, quick=quick)
+    settings = Settings(calls, metric=metric, device=device, cache=cache, opaque=opaque, quick=quick, own_text=own_text)
     return tuned_plan(model, wanted, goal, settings, base=base, converter=converter)
 
 

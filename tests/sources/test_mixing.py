@@ -1,4 +1,7 @@
 import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import quant
 from quant import QuantplanError
@@ -61,6 +64,15 @@ def test_a_share_that_is_none_is_refused(run, share):
 
 def test_a_share_that_is_asked_for_holds_for_little_data_too(run):
     assert run(own_text=0.5, samples=4)[2].count(False) == 2
+
+
+def test_tune_takes_a_share_too(tmp_path):
+    with_tokenizer(tmp_path / "model", zoo.llama)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    batches = [{"input_ids": torch.randint(1, 7, (1, 24))} for _ in range(9)]
+    quant.tune(model, batches, RECIPE, weight_bits=6, cache=tmp_path / "cache", own_text=0.5)
+    [written] = (tmp_path / "cache").glob("text-*")
+    assert load_file(written)["ids"].shape[1] == 24
 
 
 def test_a_share_needs_data(tmp_path):
