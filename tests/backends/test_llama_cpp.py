@@ -32,6 +32,19 @@ def test_llama_quantize_gives_the_plan_s_types(cli, tmp_path, family, down):
         assert kind == special.get(name.removesuffix(".weight"), usual), name
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize(("planned", "written"), [("iq1_s", "IQ1_M"), ("iq2_xxs", "IQ2_S"), ("iq2_xs", "IQ2_S")])
+def test_the_embedding_and_the_head_get_a_type_that_needs_no_importance(cli, tmp_path, planned, written):
+    model, example = llama_cpp.build("llama", hidden_size=256, tie_word_embeddings=False)
+    rules = [{"match": name, "weights": {"format": planned}} for name in ("model.embed_tokens", "lm_head")]
+    quant.make_plan(model, example, {"extends": "gguf", "rules": rules}, "eager").save("plan.yaml")
+    assert cli("export", "plan.yaml", "--to", "llama.cpp", "-o", "types.txt").status == 0
+    base = llama_cpp.write_base(tmp_path / "base.gguf", model, "llama")
+    llama_cpp.run("llama-quantize", "--tensor-type-file", "types.txt", base, "out.gguf", "Q8_0", 1)
+    tensors = llama_cpp.read("out.gguf")
+    assert {tensors[f"{name}.weight"][0] for name in ("token_embd", "output")} == {written}
+
+
 def test_each_pattern_takes_one_tensor():
     plan = quant.make_plan(*zoo.llama(num_hidden_layers=11), "gguf", "eager")
     patterns = [line.partition("=")[0] for line in export_plan(plan, "llama.cpp").text.split()]

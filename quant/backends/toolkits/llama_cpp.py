@@ -10,6 +10,7 @@ from analyzer import QuantplanError
 from ...plans.document import Document
 from ...plans.name_patterns import named
 from ...plans.plan import LayerPlan, Plan
+from ...plans.specs import WeightSpec
 from ...targets.llama_cpp import LlamaCpp
 from ..fallbacks import changed, in_float
 from ..replay import CheckedModel, Replay
@@ -18,6 +19,8 @@ FORMATS = ("lines",)
 
 # The tensors that the converter may cut a fused one into.
 _PARTS = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_kv_b": ("attn_k_b", "attn_v_b")}
+# llama-quantize aborts on these types for a tensor that it has no importance for. It can do the nearest finer ones.
+_WITHOUT_IMPORTANCE = {"iq1_s": "iq1_m", "iq2_xxs": "iq2_s", "iq2_xs": "iq2_s"}
 
 
 def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
@@ -32,6 +35,11 @@ def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
             got = in_float(layer, "the gguf package has no name for it, so it gets llama-quantize's default type")
         elif got.quantized and layer.input:
             got = changed(got.model_copy(update={"input": layer.input}), "it quantizes no input", input=None)
+        if (got.kind == "embedding" or "last" in got.roles) and (other := _WITHOUT_IMPORTANCE.get(_type_of(got))):
+            weight = WeightSpec.model_validate({"format": other})
+            got = changed(
+                got, f"{_type_of(got)} needs an importance matrix, which leaves this layer out", weight=weight
+            )
         adapted[name] = got.model_copy(update={"why": got.why.removeprefix("; ")})
     return adapted
 
