@@ -35,10 +35,11 @@ def patches(data: Tensor, given: Mapping[str, object], limit: int, seed: int) ->
     for axis, (span, stride, dilation) in enumerate(zip(spans, strides, dilations, strict=True), 2):
         windows = windows.unfold(axis, span, stride)[..., ::dilation]
     windows = windows.movedim(1, len(kernel) + 1)
-    places = windows.shape[: len(kernel) + 1]
-    drawn = torch.randperm(prod(places), generator=torch.Generator().manual_seed(seed))[: limit * len(data)]
-    chosen = drawn.sort().values.to(data.device)  # so that each half of the rows has samples of its own
-    return windows[torch.unravel_index(chosen, places)].reshape(len(chosen), groups, -1).transpose(0, 1)
+    places = windows.shape[1 : len(kernel) + 1]
+    drawn = torch.randperm(prod(places), generator=torch.Generator().manual_seed(seed))[:limit]
+    chosen = torch.unravel_index(drawn.sort().values.to(data.device), places)  # in order, as `halves_of` expects
+    samples = torch.arange(len(data), device=data.device)[:, None]
+    return windows[(samples, *chosen)].reshape(len(data) * len(drawn), groups, -1).transpose(0, 1)
 
 
 def pool_over_kernel(moments: Tensor, kernel_size: int, rows: int) -> int:

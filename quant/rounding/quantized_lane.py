@@ -15,6 +15,7 @@ from ..execution.ranks import gathered, rank, ranks
 from ..plans.plan import Plan
 from ..runtime.quantization import PreparedLayer, Quantization
 from ..runtime.runners import Float, running
+from .halves import sides_of
 from .recall import Recall
 from .sightings import Point, Sighting, Stage, Watch
 from .statistics import CallRows, Moments, source_of
@@ -71,18 +72,23 @@ class QuantizedLane:
         for position, batch in self.driver.each_batch(self._block, shard, SHARDS):
             own = targets.get(position, {})
             if due := {source: point for source, (_, point) in readers.items() if source in own}:
-                with running(_Run(self, position, Watch(due, partial(_add, found, due, own, position)))):
+                watch = Watch(due, partial(_add, found, due, own, position, sides_of(batch)))
+                with running(_Run(self, position, watch)):
                     self.driver.run(self._block, self._lane, position, batch, keep=False)
         return {source: each.to("cpu" if ranks() > 1 else self.driver.device) for source, each in found.items()}
 
 
-def _add(found: dict[str, Moments], stage: Stage, targets: Mapping[str, Tensor], seed: int, seen: Sighting) -> None:
+def _add(
+    found: dict[str, Moments], stage: Stage, targets: Mapping[str, Tensor], seed: int, sides: Tensor, seen: Sighting
+) -> None:
     moments, target = found[seen.source], targets[seen.source]
-    rows, misses = CallRows(seen.call, seen.channel_axis, moments.width, seed), None
+    rows = CallRows(seen.call, seen.channel_axis, moments.width, seed)
+    moments.add(inputs := rows.of_input(seen.data))
     if target.shape == seen.compared.shape:  # or else the model has chosen otherwise, out of the graph's sight
         miss = target.to(seen.compared.device).float() - seen.compared.float()
-        misses = rows.of_input(miss) if stage[seen.source] == "input" else rows.of_output(miss)
-    moments.add(rows.of_input(seen.data), misses)
+        moments.add_misses(
+            inputs, rows.of_input(miss) if stage[seen.source] == "input" else rows.of_output(miss), sides
+        )
 
 
 class _Run(Float):

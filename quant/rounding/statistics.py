@@ -11,6 +11,7 @@ from ..execution.interceptor import Call
 from ..runtime.observers import not_finite
 from ..runtime.quantization import PreparedLayer
 from .feedback import Correlations
+from .halves import halves_of
 from .patches import patches, pool_over_kernel
 
 MAX_STATISTICS_BYTES = 2 * 2**30  # at one time. A larger block takes several passes over the data.
@@ -81,20 +82,28 @@ class Moments:
     def __init__(self, layer: PreparedLayer) -> None:
         self.name, self.width = layer.name, width_of(layer)
         self._kernel_size = _kernel_size(layer)
-        self.rows = self._calls = 0
+        self.rows = 0
         self._sum: Tensor | None = None
         self._misses: Tensor | None = None  # [half, group, input, miss]
         self._waiting: list[Tensor] = []
 
-    def add(self, rows: Tensor, misses: Tensor | None = None) -> None:
+    def add(self, rows: Tensor) -> None:
         if not rows.numel() or rows.shape[2] != self.width:  # the latter is no product with whole rows of the weight
             return
         self.rows += rows.shape[1]
-        self._waiting.append(rows := rows.to(torch.float32, copy=True))
-        if misses is not None and misses.shape[:2] == rows.shape[:2]:
-            self._add_misses(rows, misses)
+        self._waiting.append(rows.to(torch.float32, copy=True))
         if sum(each.shape[1] for each in self._waiting) >= _ROWS_PER_PRODUCT:
             self._multiply()
+
+    def add_misses(self, rows: Tensor, misses: Tensor, sides: Tensor) -> None:
+        """Of rows that are added too. `sides` has those of their batch's samples."""
+        if not rows.numel() or rows.shape != (*misses.shape[:2], self.width):
+            return
+        if self._misses is None:
+            self._misses = misses.new_zeros(2, len(rows), self.width, misses.shape[2])
+        for total, numbers in zip(self._misses, halves_of(rows.shape[1], sides), strict=True):
+            own = numbers.to(rows.device)
+            total.baddbmm_(rows[:, own].float().mT, misses[:, own])
 
     def to(self, device: torch.device | str) -> "Moments":
         self._multiply()
@@ -126,14 +135,6 @@ class Moments:
         """As `Aim` takes them. None if no call could be compared with the float model's."""
         misses, self._misses = self._misses, None
         return None if misses is None else misses.div_(self.rows)
-
-    def _add_misses(self, rows: Tensor, misses: Tensor) -> None:
-        if self._misses is None:
-            self._misses = rows.new_zeros(2, len(rows), self.width, misses.shape[2])
-        # The halves take turns at going first, so that lone rows reach both.
-        for half, parts in enumerate(zip(rows.mT.chunk(2, 2), misses.chunk(2, 1), strict=True), self._calls):
-            self._misses[half % 2].baddbmm_(*parts)
-        self._calls += 1
 
     def _multiply(self) -> None:
         if not self._waiting:

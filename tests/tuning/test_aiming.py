@@ -93,6 +93,19 @@ def test_aiming_brings_the_model_closer_on_new_data(kind, tmp_path):
     assert error_of(model, batches, new, tmp_path) < 0.85 * error_of(model, batches, new, tmp_path, quick=True)
 
 
+@pytest.mark.parametrize("noise", [0, 0.05])
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_copies_of_a_few_samples_are_not_taken_for_agreement(noise, batch_size, tmp_path):
+    convolutions = (each for width in (3, 64, 64) for each in (nn.Conv2d(width, 64, 3, 2, 1), nn.ReLU()))
+    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)).eval()
+    for weight in (each for each in model.parameters() if each.dim() > 1):
+        nn.init.kaiming_normal_(weight)
+    copies = torch.randn(4, 3, 12, 12)[torch.randint(4, (90,))] + noise * torch.randn(90, 3, 12, 12)
+    batches, new = list(copies.split(batch_size)), torch.randn(256, 3, 12, 12)
+    aimed, plain = (error_of(model, batches, new, tmp_path, quick=quick) for quick in (False, True))
+    assert aimed < 1.25 * plain
+
+
 def test_a_layer_that_writes_to_the_stream_mends_the_stream(tmp_path):
     """The second branch is all but silent, so there is nothing to gain from its own result."""
     model = zoo.Lambda(lambda self, x: (y := self.a(x)) + self.b(y), a=nn.Linear(16, 16), b=nn.Linear(16, 16)).eval()
