@@ -95,12 +95,14 @@ class Destination(ABC):
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Makes the workspace, which no other run can then have. Only Ctrl-C and SIGKILL leave it behind."""
+        # A mistake in the next command must not cost what they have left.
+        outlives = (KeyboardInterrupt, QuantplanError) if self.workspace.exists() else (KeyboardInterrupt,)
         with ExitStack() as stack:
             with writing(self.path):
                 if self.workspace != self._beside:
                     remove_if_dead(self._beside)
                 try:
-                    stack.enter_context(owned(self.workspace, outlives=(KeyboardInterrupt,)))
+                    stack.enter_context(owned(self.workspace, outlives))
                 except Busy:
                     raise QuantplanError(f"Another run is writing {self.path}. Wait, or choose another path.") from None
                 shutil.rmtree(self._stage, ignore_errors=True)

@@ -118,6 +118,8 @@ def test_an_interrupted_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         written(model, batches, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    with pytest.raises(QuantplanError, match="nearest possible"):
+        quant.quantize(model, batches, tmp_path / "out", size=1000)
     assert written(model, batches, tmp_path / "out") == expected
     assert len(rounded) == 10 + 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
