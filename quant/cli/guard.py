@@ -21,7 +21,7 @@ _OUTPUT_FLAGS = {"--card", "--json"}
 class GuardedCommand(TyperCommand):
     def parse_args(self, ctx: Context, args: list[str]) -> list[str]:  # type: ignore[override]
         if sum(each.partition("=")[0] == "--data" for each in args) > 1:  # only the last would be read
-            raise QuantplanError("--data is given more than once. Put the files in one folder, and give that.")
+            raise QuantplanError("--data is given more than once. Give one folder, with files of one kind.")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Context) -> object:  # type: ignore[override]

@@ -73,4 +73,5 @@ class Observer:
 
 
 def not_finite(name: str) -> QuantplanError:
-    return QuantplanError(f"NaN or infinity reached {name or 'the model'}. Check the data, and the layers before it.")
+    place = f"the layer {name}" if name else "the model"
+    return QuantplanError(f"NaN or infinity reached {place}. Check the data, and the layers before it.")

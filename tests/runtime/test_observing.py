@@ -90,7 +90,7 @@ def test_nan_or_infinity_names_the_layer_and_keeps_the_old_scales(fault):
     prepared = calibrated(model, x, "int8")
     before = ranges(prepared)
     prepared.a.bias.data[0] = fault
-    with pytest.raises(QuantplanError, match=r"NaN or infinity reached (a/output|b)\b"):
+    with pytest.raises(QuantplanError, match=r"NaN or infinity reached the layer (a/output|b)\b"):
         quant.calibrate(prepared, [x * 2])
     assert ranges(prepared) == before
 

@@ -62,5 +62,5 @@ def test_two_ranks_share_the_work_and_give_what_one_process_gives(tmp_path, one_
     for rank, (_, refusal) in enumerate(printed):
         assert (tmp_path / f"{rank}.yaml").read_text() == plan.to_yaml()
         assert torch.equal(load_file(tmp_path / f"{rank}.safetensors")["output"], output)
-        assert refusal.startswith("NaN or infinity reached 0")
+        assert refusal.startswith("NaN or infinity reached the layer 0")
     assert [int(scored) for scored, _ in printed] == [3, 2]

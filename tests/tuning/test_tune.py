@@ -280,7 +280,7 @@ def test_a_data_loader_a_fixed_batch_size_and_half_precision():
         ({"weight_bits": 4, "device": "abacus"}, "device 'abacus'"),
         ({"weight_bits": 4, "batches": []}, "no batches"),
         ({"weight_bits": 4, "batches": [torch.ones(1, 32)]}, "at least two samples"),
-        ({"weight_bits": 4, "batches": [torch.randn(4, 32).log()]}, "NaN or infinity reached 0"),
+        ({"weight_bits": 4, "batches": [torch.randn(4, 32).log()]}, "NaN or infinity reached the layer 0"),
     ],
 )
 def test_bad_input_is_refused(given, message):
