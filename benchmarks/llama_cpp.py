@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+JUDGE = "llama-perplexity"
 WINDOW = ("-c", "512", "-b", "512", "-t", "1")
 CALIBRATION_WINDOWS = 32
 JUDGED_WINDOWS = {"wikitext": 16, "code": 8}
@@ -62,14 +63,15 @@ class Bench:
         quantize = ("llama-quantize", "--imatrix", imatrix, *options, self.base, self.file(name), kind or name, 1)
         return seconds + self.once(f"{name}.seconds", lambda: run(*quantize)[1])
 
-    def kl(self, name: str, text: str) -> float:
-        """The mean KL of a file's predictions from the F16 file's."""
-        judge = ("llama-perplexity", *WINDOW, "--kl-divergence-base", self.folder / f"{text}.kld")
+    def kl(self, name: str, text: str, build_9222: Path | None = None) -> float:
+        """The mean KL of a file's predictions from the F16 file's. `build_9222` has the programs of another judge."""
+        program, key = (build_9222 / JUDGE, f"{text}.9222") if build_9222 else (JUDGE, text)
+        judge = (program, *WINDOW, "--kl-divergence-base", self.folder / f"{key}.kld")
         record = (*judge, "-m", self.base, "-f", self.texts[text], "--chunks", JUDGED_WINDOWS[text])
 
         def measure() -> float:
-            self.once(f"{text}.seconds", lambda: run(*record)[1])
+            self.once(f"{key}.seconds", lambda: run(*record)[1])
             output, _ = run(*judge, "-m", self.file(name), "--kl-divergence")
             return float(re.findall(r"Mean\s+KLD:\s+(\S+)", output)[0])
 
-        return self.once(f"{name}.{text}", measure)
+        return self.once(f"{name}.{key}", measure)
