@@ -30,7 +30,7 @@ class Point(NamedTuple):
 
 
 PANELS = {
-    "smol1700": Panel(("IQ2_XS", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"), [Row("smol1700", "Q2_K")]),
+    "smol1700": Panel(("IQ2_XS", "Q2_K", "Q3_K_M", "Q4_K_M"), [Row("smol1700", "Q2_K")]),
     "gpt2": Panel(
         ("IQ1_M", "IQ2_XS", "Q2_K", "Q3_K_M", "Q4_K_M"),
         [Row("gpt2", "IQ2_XS", bits=2.4), *(Row("gpt2", each) for each in ("IQ1_M", "IQ2_XS", "Q2_K", "Q4_K_M"))],
