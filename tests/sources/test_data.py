@@ -144,7 +144,7 @@ def test_an_endless_factory_with_labels(tmp_path):
         ("data.xlsx", b"", "Cannot tell what"),
         ("data.parquet", b"version https://git-lfs", "not a parquet file.*git lfs"),
         ("data.arrow", b"", "Cannot read"),
-        ("data.jsonl.gz", gzip.compress(b'{"text": "the cat"}\n' * 99)[:-20], "Truncated"),
+        ("data.jsonl.gz", gzip.compress(b'{"text": "the cat"}\n' * 99, mtime=0)[:-20], "Truncated"),
         ("cut.json", b'[{"text": "the cat"},\n', "line 2: .*cut short"),
         ("deep.json", b"[" * 100_000, "nests too deeply"),
         ("empty.csv", b"\n\n", "no text"),
