@@ -36,5 +36,6 @@ def test_writes_a_plan_that_the_other_commands_take(cli, tmp_path):
 )
 def test_bad_input_leaves_an_earlier_plan_alone(cli, tmp_path, arguments, message):
     (tmp_path / "plan.yaml").write_text("earlier")
-    status, _, err = cli("tune", MODEL, "--data", "data.npz", "-o", "plan.yaml", *arguments)
+    data = [] if "--data" in arguments else ["--data", "data.npz"]
+    status, _, err = cli("tune", MODEL, *data, "-o", "plan.yaml", *arguments)
     assert (status, message in err, (tmp_path / "plan.yaml").read_text()) == (2, True, "earlier")
