@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.writers.served import MODELS, errors
 
-SCHEMES = ("w4a16", "asymmetric", "mixed", "w8a8", "fp8", "nvfp4", "mxfp4")
+SCHEMES = ("w4a16", "asymmetric", "mixed", "w8a8", "fp8", "fp8-block", "nvfp4", "nvfp4-w4a4", "mxfp4", "kv")
 
 
 def error_of(family: str, scheme: str) -> str:

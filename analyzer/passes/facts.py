@@ -6,6 +6,7 @@ from typing import Any
 from ..ir import ops
 from ..ir.graph import Graph, Node
 from ..ir.search import upstream
+from .attention import Attention, find_attention
 from .blind_spots import find_blind_spots
 from .boundary import boundary_roles
 from .evidence import Link, evidence
@@ -27,7 +28,7 @@ from .unseen import Unseen, find_unseen
 
 ROLES = (
     "first", "last", "shortcut", "depthwise", "fpn", "rpn", "router", "expert_gate", "expert",
-    "embedding", "tied", "tower", "direct", "unused", "decoding", "head", "selector",
+    "embedding", "tied", "tower", "direct", "unused", "decoding", "head", "selector", "latent",
 )  # fmt: skip
 
 
@@ -39,6 +40,7 @@ class Facts:
     layers: dict[str, Layer]
     roles: dict[str, list[str]]  # by layer
     products: dict[str, Product]
+    attention: list[Attention]
     shared_inputs: list[list[str]]
     ties: dict[str, list[str]]  # layer -> the others that share its weight
     towers: dict[str, str]  # layer -> the one input that reaches it
@@ -105,6 +107,7 @@ def analyze(graph: Graph) -> Facts:
     towers = find_towers(graph, flow, ran)
     towers |= {name: towers[sibling] for name, sibling in inferred.items() if sibling in towers}
 
+    attention = find_attention(flow, ran, products)
     boundary = boundary_roles(graph, flow, ran)
     pyramid = find_pyramid(graph, flow, {call.node for name in boundary["last"] for call in ran[name].calls})
     nodes = {
@@ -122,6 +125,7 @@ def analyze(graph: Graph) -> Facts:
         **mixtures.roles,
         "tied": set(ties),
         "tower": set(towers),
+        "latent": {name for each in attention for name in each.latent_layers},
     }
     # A choice that is acted on in Python leaves no edge to the experts that follow it.
     members["last"] -= mixtures.roles["router"]
@@ -135,6 +139,7 @@ def analyze(graph: Graph) -> Facts:
         layers=layers,
         roles={name: [role for role in present if inferred.get(name, name) in members[role]] for name in layers},
         products=products,
+        attention=attention,
         shared_inputs=mixtures.share_alike(find_shared_inputs(ran), layers),
         ties=ties,
         towers=towers,

@@ -13,7 +13,7 @@ from ..outputs.staging import write_text
 from ..plans.document import dump
 from ..plans.plan import LayerPlan, Plan, load_plan
 from .fallbacks import changed, quantized, reweighted
-from .toolkits import toolkit_named
+from .toolkits import llm_compressor, toolkit_named
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
     wanted = quantized(plan)
     possible = toolkit.adapt({name: _portable(layer) for name, layer in wanted.items()}, plan)
     adapted = plan.model_copy(update={"layers": plan.layers | possible})
-    notes = list(_left_out(plan))
+    notes = list(_left_out(plan, has_cache=toolkit is llm_compressor))
     data = toolkit.write(adapted, notes)
     text = _as_text(data, toolkit.FORMATS[0], Path(path or "").suffix.lower())
     if path is not None:
@@ -78,8 +78,11 @@ def _how(layer: LayerPlan) -> str:
     return f"{layer.weight or 'float'}, input {layer.input or 'float'}" if layer.quantized else "float"
 
 
-def _left_out(plan: Plan) -> Iterator[str]:
-    if products := [name for name, product in plan.matmuls.items() if product.quantized]:
+def _left_out(plan: Plan, has_cache: bool) -> Iterator[str]:
+    products = [
+        name for name, each in plan.matmuls.items() if each.quantized and not (has_cache and each.reads_fp8_cache)
+    ]
+    if products:
         yield f"Products of two activations stay in float: {listed(products)}."
     if names := listed(record.name for record in plan.transforms):
         yield f"The file does not carry the plan's transforms ({names}). Apply them first, with quant.transform."

@@ -47,7 +47,8 @@ def in_formats(layer: LayerPlan, *formats: str) -> LayerPlan:
     """A format that the toolkit lacks gives way to integers with as many bits, in the same groups."""
     if layer.weight is None or layer.weight.format in formats:
         return layer
-    return reweighted(layer, f"it has no {layer.weight.format}", format="int")
+    name = layer.weight.format
+    return reweighted(layer, f"it has no {name}", format="int", asymmetric=name == "affine")
 
 
 def with_scales_in(layer: LayerPlan, dtype: str) -> LayerPlan:
@@ -60,7 +61,7 @@ def with_scales_in(layer: LayerPlan, dtype: str) -> LayerPlan:
 
 def unpacked_size(layers: Iterable[LayerPlan]) -> str | None:
     """What it costs that a toolkit keeps each of these layers' weights in a whole byte."""
-    narrow = [layer for layer in layers if layer.weight and layer.weight.bits < 8]
+    narrow = [layer for layer in layers if layer.weight and layer.weight.bits < 8 and not layer.weight.blocks]
     if not narrow:
         return None
     taken, planned = sum(layer.size.params for layer in narrow), sum(layer.stored_bytes for layer in narrow)

@@ -52,6 +52,7 @@ GGML_FORMATS = {
 
 FORMATS = {
     "int": Format("integer.Integer"),
+    "affine": Format("affine.Affine"),
     "fp8": Format("fp8.Fp8", 8),
     "mxfp4": Format("mxfp4.Mxfp4", 4, Blocks(group_size=32, size=32, bytes=17)),
     "nvfp4": Format("nvfp4.Nvfp4", 4, Blocks(group_size=16, size=16, bytes=9, bytes_per_tensor=4)),

@@ -20,10 +20,7 @@ class Fp4(NumberFormat):
     code_type = FP8
 
     def nearest(self, steps: Tensor) -> Tensor:
-        """The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. A tie goes to the even one."""
-        size = steps.clamp_(-LARGEST_FP4, LARGEST_FP4).abs()
-        spacing = size.div_(2).floor_().clamp_(0.5, 2)
-        return steps.div_(spacing).round_().mul_(spacing)
+        return nearest_fp4(steps)
 
     def pack(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return {"codes": pack_bits(nibbles_of(codes), 4), **scales}
@@ -31,6 +28,13 @@ class Fp4(NumberFormat):
     def unpack(self, packed: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Scales]:
         nibbles = unpack_bits(packed["codes"], 4, layout.height * layout.width, signed=False).view(layout.height, -1)
         return codes_of(nibbles), {name: tensor for name, tensor in packed.items() if name != "codes"}
+
+
+def nearest_fp4(steps: Tensor) -> Tensor:
+    """In place. The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart. A tie goes to the even one."""
+    size = steps.clamp_(-LARGEST_FP4, LARGEST_FP4).abs()
+    spacing = size.div_(2).floor_().clamp_(0.5, 2)
+    return steps.div_(spacing).round_().mul_(spacing)
 
 
 def codes_of(nibbles: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .grid import Grid
 from .layout import Layout
@@ -20,6 +21,12 @@ class Fp8(NumberFormat):
     def nearest(self, steps: Tensor) -> Tensor:
         return steps.clamp_(-LARGEST_FP8, LARGEST_FP8).to(FP8).float()
 
+    def fit(self, rows: Tensor, importance: Tensor | None = None, peak: Tensor | None = None) -> Scales:
+        """Each row of a block has the block's scale, until it is packed."""
+        scale, height = super().fit(rows, importance, peak)["scale"], self.spec.block_height
+        blocks = functional.pad(scale, (0, 0, 0, -len(scale) % height)).unflatten(0, (-1, height))
+        return {"scale": blocks.amax(1).repeat_interleave(height, 0)[: len(scale)]}
+
     def fit_groups(self, groups: Tensor, importance: Tensor | None, peak: Tensor) -> Scales:
         """A float's error is relative, so clipping would gain nothing."""
         return {"scale": as_scale(groups.abs().amax(2) / LARGEST_FP8, self.spec.scale_type)}
@@ -28,7 +35,8 @@ class Fp8(NumberFormat):
         return Grid(scales["scale"].float())
 
     def pack(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
-        return {"codes": codes.flatten(), **scales}
+        return {"codes": codes.flatten(), "scale": scales["scale"][:: self.spec.block_height].contiguous()}
 
     def unpack(self, packed: Mapping[str, Tensor], layout: Layout) -> tuple[Tensor, Scales]:
-        return packed["codes"].view(layout.height, layout.width), {"scale": packed["scale"]}
+        scale = packed["scale"].repeat_interleave(self.spec.block_height, 0)[: layout.height]
+        return packed["codes"].view(layout.height, layout.width), {"scale": scale}

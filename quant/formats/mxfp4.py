@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from .fp4 import Fp4
-from .grid import Grid
+from .grid import TINY, Grid
 from .number_format import Scales
 
 _BIAS = 127  # of the stored exponent (E8M0)
 _LARGEST_POWER = 2  # of two, among the codes
+_MOST_STEPS = 7  # halfway from the largest code to the next power of two
 
 
 class Mxfp4(Fp4):
@@ -25,6 +26,11 @@ class Mxfp4(Fp4):
 
 def mxfp4_scales(exponents: Tensor) -> Tensor:
     return torch.exp2(exponents.float() - _BIAS)
+
+
+def mxfp4_input_scales(reach: Tensor) -> Tensor:
+    """The least power of two that keeps a group's largest magnitude under 7 steps, as compressed-tensors has it."""
+    return torch.exp2(torch.frexp(reach.clamp(min=TINY) / _MOST_STEPS).exponent.float())
 
 
 def mxfp4_values(codes: Tensor, exponents: Tensor) -> Tensor:

@@ -17,10 +17,15 @@ class Nvfp4(Fp4):
         divisor = LARGEST_FP8 * LARGEST_FP4 / peak.clamp(min=TINY)
         reach = groups.abs().amax(2)
         candidates = [
-            {"scale": (reach / steps * divisor).clamp(_LEAST_SCALE, LARGEST_FP8).to(FP8), "global_scale": divisor}
+            {"scale": nvfp4_scales(reach / steps, divisor), "global_scale": divisor}
             for steps in _PEAK_STEPS[: 1 if importance is None else None]
         ]
         return candidates[0] if importance is None else self.best(candidates, groups, importance)
 
     def grid(self, scales: Scales) -> Grid:
         return Grid(scales["scale"].float() / scales["global_scale"])
+
+
+def nvfp4_scales(wanted: Tensor, divisor: Tensor) -> Tensor:
+    """The 8-bit floats that come nearest to the wanted scales, once they are divided."""
+    return (wanted * divisor).clamp(_LEAST_SCALE, LARGEST_FP8).to(FP8)

@@ -85,8 +85,11 @@ class Card:
 
     def _commands(self, outcomes: Sequence[Outcome], home: Path) -> Iterator[str]:
         yield "Download the files, and go to the folder that has this card."
-        usages = [self._writer.usage([_name(file, each.files[0], home) for file in each.files]) for each in outcomes]
-        for ways in zip(*usages, strict=True):
+        usages = [
+            self._writer.usage([_name(file, each.files[0], home) for file in each.files], each.plan)
+            for each in outcomes
+        ]
+        for ways in zip(*usages, strict=False):  # those that all sizes have
             yield f"With {ways[0].runtime}:"
             yield from map(_fenced, ways)
 

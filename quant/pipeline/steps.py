@@ -22,6 +22,7 @@ from ..rounding.streamed import StreamedModel
 from ..rounding.working_copy import WorkingCopy
 from ..runtime.preparation import check_plan
 from ..sources.data.hub_data import is_hub_name
+from ..targets import TARGETS
 from ..transforms import Instrument
 from ..tuning.goals import Goal
 from ..tuning.search import LEAST_BATCHES, Tuned, Tuning
@@ -157,7 +158,8 @@ def _recipe(request: Request, facts: Facts, tell: Tell) -> Recipe:
         tell(f"Using the recipe {name}, as {why}. Choose another with -r.")
         return load_recipe(name)
     target = load_recipe(request.kind.recipe).target
-    if request.goals and target not in (Recipe().target, request.recipe.target):  # or the file could not hold the plan
+    is_foreign = TARGETS[request.recipe.target].file_format != request.kind.name
+    if request.goals and target != Recipe().target and is_foreign:  # or the file could not hold the plan
         tell(f"Tuning for the target {target}, as the format is {request.kind.name}.")
         return request.recipe.model_copy(update={"target": target})
     return request.recipe

@@ -16,6 +16,7 @@ from ..plans.plan import Bounds, Evidence, LayerPlan, MatmulPlan, ModelSummary, 
 from ..plans.recipe import Recipe, Rule, combined
 from ..plans.specs import ActivationSpec, InputSpec, WeightSpec, input_spec
 from ..targets import TARGETS
+from .kv_cache import plan_kv_cache
 
 _REASONS = {
     "first": "first layer: it reads the model's input",
@@ -35,6 +36,7 @@ _REASONS = {
     "decoding": "decoding: it turns a softmax into a coordinate, by fixed weights",
     "head": "head: it comes after the last block",
     "selector": "selector: its result only feeds a ranking",
+    "latent": "latent: it makes keys and values from their compressed form",
 }
 _SLOWER = "faster in float: in 8 bits it would cost more than it saves, with the conversions around it"
 _TORCH_LAYERS = names(
@@ -81,6 +83,8 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[s
         ],
         warnings=facts.warnings,
     )
+    if recipe.kv_cache:
+        plan_kv_cache(plan, facts)
     target = TARGETS[recipe.target]
     target.settle_plan(plan)
     _ungroup_misfits(plan, facts)

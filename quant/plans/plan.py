@@ -145,6 +145,13 @@ class MatmulPlan(Schema):
     def quantized(self) -> bool:
         return self.action == "quantize"
 
+    @property
+    def reads_fp8_cache(self) -> bool:
+        """Whether its keys or values are rounded as an FP8 KV cache holds them, and nothing else is."""
+        given = self.right.input
+        is_static_fp8 = given is not None and (given.format, given.mode) == ("fp8", "static")
+        return self.quantized and self.role != "other" and is_static_fp8 and self.left.input is None
+
 
 class ModelSummary(Schema):
     name: str = ""  # its class
@@ -155,6 +162,11 @@ class ModelSummary(Schema):
     other_bytes: int = 0
     never_ran: list[str] = []  # weighted modules that are in no layer
     kept_in_float: list[str] = []  # names that the model's own class tells transformers not to quantize
+
+    @property
+    def scale_type(self) -> str:
+        """For loaders that keep scales in the model's own type."""
+        return self.dtype if self.dtype in ("float16", "bfloat16") else "float32"
 
 
 class Totals(Schema):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
@@ -37,7 +37,8 @@ def _valid_pattern(pattern: str) -> str:
 
 
 Role = Annotated[str, AfterValidator(_known_role)]
-Inputs = Annotated[ActivationSpec | None, BeforeValidator(lambda value: None if value in ("skip", "none") else value)]
+_OR_NONE = BeforeValidator(lambda value: None if value in ("skip", "none") else value)
+Inputs = Annotated[ActivationSpec | None, _OR_NONE]
 
 
 class Rule(Schema):
@@ -104,6 +105,7 @@ class Recipe(Schema):
     weights: WeightSpec = WeightSpec()
     activations: Inputs = ActivationSpec()
     matmuls: Matmuls = Matmuls()
+    kv_cache: Annotated[Literal["fp8"] | None, _OR_NONE] = None
     skip: Annotated[list[Role], BeforeValidator(lambda value: value or [])] = []
     rules: Annotated[list[Rule], BeforeValidator(lambda value: value or [])] = []
     only_if_faster: bool = False  # what the target would run faster in float stays in float

@@ -14,16 +14,36 @@ Kind = Literal["conv", "conv_transpose", "linear", "embedding", "rnn", "experts"
 IntegerOp = Literal[
     "add", "max_pool", "mul", "hardswish", "silu", "leaky_relu", "global_pool", "cat", "split", "upsample", "copy"
 ]
-TargetName = Literal["any", "onnxruntime", "vllm", "llama.cpp"]
+TargetName = Literal["any", "onnxruntime", "vllm", "vllm-only", "llama.cpp", "mlx"]
 
 DEFAULT_GROUP_SIZE = 128
 FLOAT32_BYTES = 4
+
+# Their groups' scales are found at run time. NVFP4 also has one for the whole input, which is calibrated.
+_FP4_MODES = {"nvfp4": "static", "mxfp4": "dynamic"}
 
 
 def _known_format(name: str) -> str:
     if name.lower() not in FORMATS:
         raise ValueError(f"unknown format.{suggest(name, FORMATS)}")
     return name.lower()
+
+
+def _with_bits(data: dict[str, object]) -> dict[str, object]:
+    """So that a format with a width of its own does not inherit another."""
+    known = FORMATS.get(str(data.get("format")).lower())
+    return {"bits": known.bits, **data} if known and known.bits else data
+
+
+def _with_groups(data: dict[str, object], grouped: tuple[str, ...] = ("group",)) -> dict[str, object]:
+    """Settings with both `granularity` and `group_size`, if they have one of them."""
+    if data.get("group_size") is not None:
+        if data.get("granularity", "group") not in grouped:
+            raise ValueError("group_size needs `granularity: group`. Change or remove one of them")
+        return {"granularity": "group", **data}
+    if "granularity" in data:
+        return {**data, "group_size": DEFAULT_GROUP_SIZE if data["granularity"] in grouped else None}
+    return data
 
 
 class Schema(BaseModel):
@@ -46,13 +66,13 @@ class Spec(Schema):
 
     @property
     def number_type(self) -> str:
-        return f"int{self.bits}" if self.format == "int" else self.format
+        return self.format if FORMATS[self.format].bits else f"{self.format}{self.bits}"
 
 
 class WeightSpec(Spec):
-    """One scale per tensor, per output channel, or per group of a channel's weights."""
+    """One scale per tensor, per output channel, per group of a channel's weights, or per square block of groups."""
 
-    granularity: Literal["tensor", "channel", "group"] = "channel"
+    granularity: Literal["tensor", "channel", "group", "block"] = "channel"
     group_size: Annotated[int, Field(strict=True, gt=0)] | None = None
     rounding: Literal["nearest", "gptq"] = "nearest"
     reduce_range: bool = False  # int8 codes stay within ±64, as the fastest x86 kernels need without VNNI
@@ -65,21 +85,18 @@ class WeightSpec(Spec):
         if not isinstance(data, dict):
             return data
         known = FORMATS.get(str(data.get("format")).lower())
+        data = _with_bits(data)
         if known and known.blocks:
-            data = {"bits": known.bits, "group_size": known.blocks.group_size, **data}
+            data = {"group_size": known.blocks.group_size, **data}
             data = {"asymmetric": False, "scale_type": "float32", **data}  # so that neither is inherited
-        if data.get("group_size") is not None and data.get("granularity", "group") != "group":
-            raise ValueError("group_size needs `granularity: group`. Change or remove one of them")
-        if data.get("group_size") is not None:
-            return {**data, "granularity": "group"}
-        if "granularity" in data:
-            return {**data, "group_size": DEFAULT_GROUP_SIZE if data["granularity"] == "group" else None}
-        return data
+        return _with_groups(data, ("group", "block"))
 
     @model_validator(mode="after")
     def _fits_its_format(self) -> "WeightSpec":
         if self.asymmetric and self.format != "int":
             raise ValueError(f"{self.format} has no zero point. Remove `asymmetric`, or set `format: int`")
+        if self.granularity == "block" and self.format != "fp8":
+            raise ValueError(f"only fp8 has scales per block. For {self.format}, set `granularity: group`")
         if self.blocks and (self.group_size, self.scale_type) != (self.blocks.group_size, "float32"):
             raise ValueError(f"{self.format} has groups and scales of its own. Remove `group_size` and `scale_type`")
         return self
@@ -87,6 +104,11 @@ class WeightSpec(Spec):
     @property
     def blocks(self) -> Blocks | None:
         return FORMATS[self.format].blocks
+
+    @property
+    def block_height(self) -> int:
+        """How many rows share their scales."""
+        return self.width_step if self.granularity == "block" else 1
 
     @property
     def is_lattice(self) -> bool:
@@ -108,13 +130,14 @@ class WeightSpec(Spec):
         scales = 1 if self.granularity == "tensor" else channels
         if self.group_size:
             rows = max(channels, 1)
-            scales = rows * ceil(params / rows / self.group_size)
+            scales = ceil(rows / self.block_height) * ceil(params / rows / self.group_size)
         zero_bytes = ceil(scales * self.bits / 8) if self.asymmetric else 0
         scale_bytes = FLOAT32_BYTES if self.scale_type == "float32" else FLOAT32_BYTES // 2
-        return ceil(params * self.bits / 8) + scales * scale_bytes + zero_bytes
+        minimum_bytes = scale_bytes if self.format == "affine" else 0
+        return ceil(params * self.bits / 8) + scales * (scale_bytes + minimum_bytes) + zero_bytes
 
     def __str__(self) -> str:
-        per = f"group {self.group_size}" if self.group_size else self.granularity
+        per = f"{self.granularity} {self.group_size}" if self.group_size else self.granularity
         notes = {
             "asym": self.asymmetric,
             f"{self.scale_type} scales": self.scale_type != "float32",
@@ -128,9 +151,10 @@ class WeightSpec(Spec):
 class ActivationSpec(Spec):
     """What a recipe says of inputs. The sign is not for it to say: that comes from the proved range."""
 
-    format: Literal["int", "fp8"] = "int"
+    format: Literal["int", "fp8", "nvfp4", "mxfp4"] = "int"
     mode: Literal["static", "dynamic"] = "static"
-    granularity: Literal["tensor", "token"] = "tensor"
+    granularity: Literal["tensor", "token", "group"] = "tensor"
+    group_size: Annotated[int, Field(strict=True, gt=0)] | None = None  # of a token's channels
     observer: Literal["minmax", "percentile", "mse"] = "minmax"
     asymmetric: bool | None = None  # None: only for a lopsided proved range, as after SiLU or GELU
     # For a linear's dynamic input: how much of the spread between channels moves into the weight (SmoothQuant's alpha).
@@ -138,14 +162,32 @@ class ActivationSpec(Spec):
 
     @model_validator(mode="before")
     @classmethod
-    def _tokens_are_dynamic(cls, data: object) -> object:
-        if isinstance(data, dict) and data.get("granularity") == "token":
+    def _fill_in_what_follows(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        if str(data.get("format")) in _FP4_MODES:
+            own = _fixed_by(data["format"])
+            if clash := next((key for key, value in own.items() if data.get(key, value) != value), None):
+                raise ValueError(f"{data['format']} inputs have `{clash}: {own[clash]}`. Set that, or another format")
+            return data | own
+        data = _with_groups(_with_bits(data))
+        if data.get("granularity") in ("token", "group"):
             if data.get("mode", "dynamic") != "dynamic":
-                raise ValueError("per-token scales are computed at run time. Set `mode: dynamic`")
+                raise ValueError(f"per-{data['granularity']} scales are computed at run time. Set `mode: dynamic`")
             return {**data, "mode": "dynamic"}
-        if isinstance(data, dict) and data.get("mode") == "static":
-            return {"granularity": "tensor", **data}
-        return data
+        return _with_groups({"granularity": "tensor", **data}) if data.get("mode") == "static" else data
+
+
+def _fixed_by(fp4: str) -> dict[str, object]:
+    bits, blocks = FORMATS[fp4].bits, FORMATS[fp4].blocks
+    assert blocks
+    return {
+        "bits": bits,
+        "granularity": "group",
+        "group_size": blocks.group_size,
+        "mode": _FP4_MODES[fp4],
+        "observer": "minmax",
+    }
 
 
 class InputSpec(ActivationSpec):
@@ -156,7 +198,9 @@ class InputSpec(ActivationSpec):
 
     def __str__(self) -> str:
         sign = "u" if not self.signed and self.format == "int" else ""
-        notes = ["asym"] * self.asymmetric + [f"dynamic / {self.granularity}"] * (self.mode == "dynamic")
+        per = f"group {self.group_size}" if self.group_size else self.granularity
+        is_dynamic = self.mode == "dynamic" and self.format not in _FP4_MODES
+        notes = ["asym"] * self.asymmetric + [f"dynamic / {per}"] * is_dynamic
         notes += ["balanced"] * (self.mode == "dynamic" and self.balance > 0)
         return " ".join([sign + self.number_type, *notes])
 
@@ -167,7 +211,7 @@ AnySpec = TypeVar("AnySpec", bound=Spec)
 def input_spec(wanted: ActivationSpec, low: float, high: float) -> InputSpec:
     """The quantizer for an input with these proved bounds."""
     settings = wanted.model_dump(exclude={"asymmetric"})
-    if wanted.format == "fp8":
+    if wanted.format != "int":
         return InputSpec(**settings)
     if low >= 0:
         return InputSpec(**settings, signed=False)

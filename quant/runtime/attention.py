@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..execution.interceptor import Call
+
 Quantize = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+QuantizeOne = Callable[[Tensor, int], Tensor]  # given the axis that is summed over
+
+_OPERANDS = ("query", "key", "value")
 
 
 def open_attention(
@@ -37,6 +42,14 @@ def open_attention(
     shares = logits.softmax(-1)
     left, right = context(functional.dropout(shares, dropout_p) if dropout_p else shares, value)
     return left @ right if sees_any is None else left @ right * sees_any
+
+
+def with_keys_and_values(call: Call, keys: QuantizeOne, values: QuantizeOne) -> Call:
+    """The same call with these two passed through a function. It need not be opened for that."""
+    given = dict(zip(_OPERANDS, call.args, strict=False)) | call.kwargs
+    given |= {"key": keys(given["key"], -1), "value": values(given["value"], -2)}
+    operands = [given.pop(name) for name in _OPERANDS]
+    return Call(call.func, [*operands, *call.args[len(operands) :]], given)
 
 
 def _for_each_head(shared: Tensor, heads: int) -> Tensor:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from analyzer.ir import ops
 
 from ..execution.interceptor import Call, Interceptor, Op, tensors_among
-from .attention import open_attention
+from .attention import open_attention, with_keys_and_values
 from .integer_outputs import after_layer, between_layers
 from .labels import Labels
 from .quantization import PreparedLayer, Quantization, Tap, holder_of
@@ -189,6 +189,10 @@ class Interception(Interceptor):
             axis = -1 if op in ("linear", "inner", "einsum") or right.dim() == 1 else -2
             return self.runner.activation(taps[0], left, -1), self.runner.activation(taps[1], right, axis)
 
+        if op == ops.ATTENTION and not any(left.quantizer for left, _ in pairs):  # as for a KV cache
+            return self.runner.product(
+                with_keys_and_values(call, *(partial(self.runner.activation, right) for _, right in pairs))
+            )
         if op == ops.ATTENTION:
             return open_attention(partial(quantized, pairs[0]), partial(quantized, pairs[1]), *call.args, **call.kwargs)
         first = 1 if op in _ADDEND_FIRST else 0

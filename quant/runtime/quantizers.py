@@ -6,21 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from ..formats.fp4 import LARGEST_FP4, nearest_fp4
 from ..formats.fp8 import FP8, LARGEST_FP8
 from ..formats.grid import TINY, Grid
 from ..formats.layout import Layout
+from ..formats.mxfp4 import mxfp4_input_scales
 from ..formats.number_format import Scales, as_scale, format_of
+from ..formats.nvfp4 import nvfp4_scales
 from ..formats.tensor import QuantizedTensor
 from ..plans.plan import Bounds
 from ..plans.specs import InputSpec, WeightSpec
 from .observers import Observer
 
+_LARGEST_FLOAT = {"fp8": LARGEST_FP8, "mxfp4": LARGEST_FP4, "nvfp4": LARGEST_FP4 * LARGEST_FP8}
+
 
 def limits(spec: InputSpec) -> tuple[float, float]:
-    """The lowest and the highest code."""
-    if spec.format == "fp8":
-        return -LARGEST_FP8, LARGEST_FP8
+    """The lowest and the highest multiple of the scale. For NVFP4, that is the scale of the whole tensor."""
+    if spec.format != "int":
+        return -_LARGEST_FLOAT[spec.format], _LARGEST_FLOAT[spec.format]
     if spec.asymmetric or not spec.signed:
         return 0, 2**spec.bits - 1
     return -(2 ** (spec.bits - 1)), 2 ** (spec.bits - 1) - 1
@@ -28,6 +34,9 @@ def limits(spec: InputSpec) -> tuple[float, float]:
 
 def to_codes(steps: Tensor, spec: InputSpec, zero: Tensor | float = 0) -> Tensor:
     """The nearest code to each number of steps, less the zero point, as a float."""
+    if spec.format in ("nvfp4", "mxfp4"):
+        clipped = steps.detach().clamp(-LARGEST_FP4, LARGEST_FP4)
+        return _straight_through(nearest_fp4(clipped.clone()), steps, clipped)
     low, high = limits(spec)
     clipped = steps.detach().clamp(low - zero, high - zero)  # type: ignore[arg-type]
     return _straight_through(clipped.to(FP8).float() if spec.format == "fp8" else clipped.round(), steps, clipped)
@@ -48,7 +57,7 @@ def grid(spec: InputSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     if spec.asymmetric and spec.format == "int":
         scale = ((high - low) / top).clamp(min=TINY)
         return scale, (-low / scale).round()
-    peak = high.maximum(-low) if spec.signed or spec.format == "fp8" else high
+    peak = high.maximum(-low) if spec.signed or spec.format != "int" else high
     return (peak / top).clamp(min=TINY), torch.zeros_like(peak)
 
 
@@ -109,6 +118,8 @@ class ActivationQuantizer(Quantizer):
             return to_codes(values / scale, self.spec, zero) * scale
 
         scale, zero = grid(self.spec, *torch.tensor(observer.range(self.spec.observer, self.bounds, quantize)))
+        if self.spec.format == "fp8":  # a power of two costs a float nothing, leaves room, and is exact in every type
+            scale = scale.log2().ceil().exp2()
         self.set_scale(scale)
         self.zero = zero.to(self.zero.device)
 
@@ -119,13 +130,32 @@ class ActivationQuantizer(Quantizer):
         if balance is not None:
             balance = balance.to(tensor.device).reshape(-1, *[1] * (-1 - channel_axis))
             values = values * balance.reciprocal()
-        if self.spec.mode == "static":
-            scale, zero = self.scale.to(tensor.device), self.zero
+        if size := self.spec.group_size:
+            rows = values.movedim(channel_axis, -1)
+            groups = functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
+            values = self._rounded(groups, -1, tensor.dtype).flatten(-2)[..., : rows.shape[-1]]
+            values = values.movedim(-1, channel_axis)
         else:
-            axes = (channel_axis,) if self.spec.granularity == "token" else ()
-            scale, zero = grid(self.spec, values.detach().amin(axes, True), values.detach().amax(axes, True))
-        values = to_codes(values / scale, self.spec, zero if zero.numel() > 1 else float(zero)) * scale
+            values = self._rounded(values, channel_axis, tensor.dtype)
         return (values if balance is None else values * balance).to(tensor.dtype)
+
+    def _rounded(self, values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+        """The numbers along `axis` share a scale, unless all do."""
+        scale, zero = self._grid(values.detach(), axis, dtype)
+        return to_codes(values / scale, self.spec, zero if zero.numel() > 1 else float(zero)) * scale
+
+    def _grid(self, values: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if self.spec.format == "mxfp4":
+            return mxfp4_input_scales(values.abs().amax(axis, True)), self.zero
+        if self.spec.format == "nvfp4":
+            # compressed-tensors divides in the model's type. Any other way would round a few groups differently.
+            wanted = (values.abs().amax(axis, True) / LARGEST_FP4).to(dtype).float()
+            divisor = self.scale.to(values.device).reciprocal()
+            return nvfp4_scales(wanted, divisor.detach()).float() / divisor, self.zero
+        if self.spec.mode == "static":
+            return self.scale.to(values.device), self.zero
+        axes = () if self.spec.granularity == "tensor" else (axis,)
+        return grid(self.spec, values.amin(axes, True), values.amax(axes, True))
 
     def extra_repr(self) -> str:
         return str(self.spec)

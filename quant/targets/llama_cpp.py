@@ -1,7 +1,5 @@
 """llama.cpp: which of ggml's types a GGUF file can give each layer."""
 
-import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from math import isclose
 
@@ -11,7 +9,7 @@ from ..formats.catalogue import GGML_FORMATS
 from ..plans.name_patterns import named
 from ..plans.plan import LayerPlan, Plan
 from ..plans.specs import WeightSpec
-from .target import Target
+from .weights_only import WeightsOnly, in_float
 
 TYPES = (*GGML_FORMATS, "mxfp4")  # of two with one size, the better comes first
 
@@ -52,10 +50,10 @@ _AS_IT_IS = WeightSpec(format="mxfp4")
 _PADDING = 0.01  # by which two vocabularies of one model may differ
 
 
-class LlamaCpp(Target):
+class LlamaCpp(WeightsOnly):
     name = "llama.cpp"
     file_format = "gguf"
-    allowed_findings = ("head", "tied")  # the embedding and the head are a large part of a small file
+    container = "a GGUF file"
 
     def refusal(self, layer: LayerPlan) -> str | None:
         if reason := _out_of_reach(layer):
@@ -72,29 +70,11 @@ class LlamaCpp(Target):
             return "the converter scales or reorders it, which mxfp4 cannot follow"
         return None
 
-    def fused(self, plan: Plan) -> list[list[str]]:
-        """A tied weight is stored once, and the experts of a block are stacked in one tensor for each projection."""
-        groups = defaultdict(list)
-        for name, layer in plan.layers.items():
-            if layer.in_base.shared_tensor:
-                groups[layer.in_base.shared_tensor].append(name)
-            elif layer.tied_to:
-                groups[min(name, *layer.tied_to)].append(name)
-            elif layer.kind == "linear" and "expert" in layer.roles:
-                groups[re.sub(r"\d+(?=\.[^.]+$)", "*", name)].append(name)
-        return [names for names in groups.values() if len(names) > 1]
-
     def settle(self, layer: LayerPlan) -> LayerPlan:
         if reason := _out_of_reach(layer):
             return in_float(layer, reason)
         assert layer.weight
-        weight = _AS_IT_IS if layer.in_base.is_mxfp4 else _nearest(layer.weight, layer)
-        reasons = [layer.why]
-        if layer.input:
-            reasons = ["weights only, as a GGUF file holds no quantizers for inputs"]
-        if weight.format != layer.weight.format:
-            reasons.append(f"{weight.format}, as {self.refusal(layer.model_copy(update={'input': None}))}")
-        return layer.model_copy(update={"weight": weight, "input": None, "why": "; ".join(reasons)})
+        return self.with_weight(layer, _AS_IT_IS if layer.in_base.is_mxfp4 else _nearest(layer.weight, layer))
 
     def settle_plan(self, plan: Plan) -> None:
         if plan.transforms:
@@ -102,25 +82,9 @@ class LlamaCpp(Target):
                 f"A GGUF file takes its structure and norms from the base, so it cannot follow "
                 f"{plan.transforms[0].name}. Remove the recipe's transforms."
             )
-        super().settle_plan(plan)
         for name in _side_tables(plan):
             plan.layers[name] = in_float(plan.layers[name], "llama.cpp keeps tables of positions and types in float")
-        self.unite(plan)
-        why = "a GGUF file holds no quantizers for products"
-        for name, product in plan.matmuls.items():
-            if product.quantized:
-                plan.matmuls[name] = product.model_copy(update={"action": "skip", "why": why})
-
-    def unite(self, plan: Plan) -> None:
-        """Gives the layers in one tensor the finest of their settings."""
-        for names in self.fused(plan):
-            finest = max((plan.layers[name] for name in names), key=lambda layer: layer.bytes_per_weight)
-            for name in names:
-                if (layer := plan.layers[name]).stored_form != finest.stored_form:
-                    why = f"stored in one tensor with a layer that has {finest.weight or 'float'}"
-                    plan.layers[name] = layer.model_copy(
-                        update={"action": finest.action, "weight": finest.weight, "why": why}
-                    )
+        super().settle_plan(plan)
 
     def warnings(self, plan: Plan) -> list[str]:
         widths = {name: layer.size.width for name, layer in plan.layers.items() if layer.kind in _KINDS}
@@ -214,7 +178,3 @@ def _side_tables(plan: Plan) -> list[str]:
         for name, count in rows.items()
         if plan.layers[name].quantized and not any(isclose(count, each, rel_tol=_PADDING) for each in vocabularies)
     ]
-
-
-def in_float(layer: LayerPlan, why: str) -> LayerPlan:
-    return layer.model_copy(update={"action": "skip", "weight": None, "input": None, "why": why})

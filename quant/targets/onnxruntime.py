@@ -51,6 +51,8 @@ def missing_form(weight: WeightSpec | None, *inputs: InputSpec | None) -> str | 
         return f"{weight.number_type} weights"
     if weight and weight.asymmetric:
         return "asymmetric weights"
+    if any(spec and spec.format == "int" and spec.group_size for spec in inputs):
+        return "inputs in groups"
     return next((f"{spec.number_type} inputs" for spec in inputs if spec and spec.number_type != "int8"), None)
 
 

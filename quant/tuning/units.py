@@ -83,7 +83,9 @@ class Unit:
         yield "planned"
         readers = [layer for layer in self.layers.values() if layer.input]
         given = self.lead.input
-        if not given or "activations" in self.fixed or any(each.kind not in ("linear", "experts") for each in readers):
+        if not given or given.group_size or "activations" in self.fixed:
+            return
+        if any(each.kind not in ("linear", "experts") for each in readers):
             return
         if given.granularity != "token":
             yield "token"

@@ -55,6 +55,7 @@ class FileFormat(NamedTuple):
 
 
 _CONFIGS = ("config.json", "generation_config.json")
+_CHECKPOINT = ("*.safetensors", "*.safetensors.index.json", *_CONFIGS)
 
 FILE_FORMATS = {
     each.name: each
@@ -72,11 +73,9 @@ FILE_FORMATS = {
         ),
         FileFormat("gguf", ".gguf.GgufWriter", "gguf", suffix=".gguf", options=("base", "converter")),
         FileFormat(
-            "compressed-tensors",
-            ".compressed_tensors.CompressedTensorsWriter",
-            "vllm-w4a16",
-            folder_names=("*.safetensors", "*.safetensors.index.json", *_CONFIGS),
+            "compressed-tensors", ".compressed_tensors.CompressedTensorsWriter", "vllm-w4a16", folder_names=_CHECKPOINT
         ),
+        FileFormat("mlx", ".mlx.MlxWriter", "mlx", folder_names=_CHECKPOINT),
     )
 }
 

@@ -70,7 +70,7 @@ class CheckpointWriter(Writer):
         model.quantization.check_calibrated()
         metadata = {"format": FORMAT, "plan": _embedded(model.plan), "replaces": _mark_of(self.path / PLAN)}
         (path / PLAN).write_bytes(model.plan.to_yaml().encode())
-        write_safetensors(path / WEIGHTS, partial(_tensors, model), metadata, with_checksum=True)
+        write_safetensors(path / WEIGHTS, partial(_tensors, model), metadata)
         return []
 
     def written_size(self, path: Path) -> int:
@@ -92,7 +92,7 @@ class CheckpointWriter(Writer):
 
         return FileCheck(trial.decoding(weight_of, lambda name: file.read(name) if name in in_float else None), DECODED)
 
-    def usage(self, files: Sequence[str]) -> list[Usage]:
+    def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         load = f"quantized = quant.load({files[0]!r}, model, example)  # the float model, and an input for it"
         return [Usage("quantplan", "python", f"import quant\n\n{load}")]
 
@@ -228,9 +228,13 @@ def _mark_of(path: Path) -> str:
 
 
 def _extra_tensors(layer: LayerPlan) -> int:
-    """Beside its codes: a scale, and perhaps a zero point or a second scale, and a balance."""
+    """Beside its codes: a scale, and perhaps a zero point, a minimum or a second scale, and a balance."""
     assert layer.weight
-    return 1 + bool(layer.weight.asymmetric or layer.weight.blocks) + bool(layer.input and layer.input.balance)
+    return (
+        1
+        + bool(layer.weight.asymmetric or layer.weight.format not in ("int", "fp8"))
+        + bool(layer.input and layer.input.balance)
+    )
 
 
 def _misfit(path: Path, place: str) -> QuantplanError:

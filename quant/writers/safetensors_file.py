@@ -23,14 +23,13 @@ _TYPES = {
 _ALIGNMENT = 8
 
 
-def write_safetensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], with_checksum: bool = False) -> None:
+def write_safetensors(path: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
+    """With a checksum."""
     outline, sums = {}, []
     for name, tensor in tensors():
         outline[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        if with_checksum:
-            sums.append(tensor_checksum(name, tensor))
-    checksum = {CHECKSUM: file_checksum(sums, metadata)} if with_checksum else {}
-    write_outlined(path, outline, tensors(), {**metadata, **checksum})
+        sums.append(tensor_checksum(name, tensor))
+    write_outlined(path, outline, tensors(), {**metadata, CHECKSUM: file_checksum(sums, metadata)})
 
 
 def write_outlined(

@@ -150,7 +150,7 @@ class Writer(ABC):
         """Judges what is at `path`: on its runtime, or else from its own tensors. It takes no values from `model`."""
 
     @abstractmethod
-    def usage(self, files: Sequence[str]) -> list[Usage]:
+    def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         """How to run a result whose `written_files` have these names."""
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:

@@ -17,6 +17,9 @@ SETTINGS = [
     {"bits": 4, "group_size": 32, "scale_type": "float16"},
     {"bits": 5, "granularity": "tensor", "asymmetric": True},
     {"format": "fp8", "group_size": 64},
+    {"format": "fp8", "granularity": "block", "group_size": 16, "scale_type": "bfloat16"},
+    {"format": "affine", "bits": 8, "group_size": 64, "scale_type": "bfloat16"},
+    {"format": "affine", "bits": 3, "group_size": 32},
     {"format": "mxfp4"},
     {"format": "nvfp4"},
 ]
@@ -38,7 +41,7 @@ def test_packing_takes_the_planned_bytes_and_loses_nothing(weight, setting):
     assert not tensor.dequantize()[3].any()
 
 
-@pytest.mark.parametrize("setting", [{"bits": 3}, {"bits": 3, "asymmetric": True}, *SETTINGS[-2:]], ids=str)
+@pytest.mark.parametrize("setting", [{"bits": 3}, {"bits": 3, "asymmetric": True}, *SETTINGS[-3:]], ids=str)
 def test_a_search_lowers_the_error_that_it_weighs(weight, setting):
     spec, importance = WeightSpec(**setting), torch.rand(1, 128) ** 4
     plain, searched = (
@@ -84,6 +87,7 @@ def test_it_is_what_compressed_tensors_makes(weight, setting):
         ({"format": "mxfp4", "bits": 8}, "mxfp4 has 4 bits"),
         ({"format": "mxfp4", "group_size": 64}, "groups and scales of its own"),
         ({"format": "fp8", "asymmetric": True}, "no zero point"),
+        ({"granularity": "block"}, "only fp8 has scales per block"),
     ],
 )
 def test_settings_that_a_format_lacks_are_refused(weights, message):

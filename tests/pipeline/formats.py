@@ -6,7 +6,7 @@ from torch import nn
 import quant
 from tests import llama_cpp, zoo
 
-FORMATS = {"quantplan": "out", "onnx": "out.onnx", "gguf": "out.gguf", "compressed-tensors": "out"}
+FORMATS = {"quantplan": "out", "onnx": "out.onnx", "gguf": "out.gguf", "compressed-tensors": "out", "mlx": "out"}
 
 
 def language_model():

@@ -13,8 +13,9 @@ from quant.writers import FILE_FORMATS
 from tests import llama_cpp
 from tests.llama_cpp import needs_binding
 from tests.pipeline.formats import data_for, language_model, model_for, windows, written_as
+from tests.writers.on_mlx import needs_mlx
 
-RECIPES = {"compressed-tensors": "vllm-w8a16"}
+RECIPES = {"compressed-tensors": "vllm-w8a16", "mlx": {"extends": "mlx", "weights": {"bits": 6}}}
 
 
 def harm_safetensors(folder, part, change):
@@ -24,7 +25,7 @@ def harm_safetensors(folder, part, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     endings = {
         "norm": "1.input_layernorm.weight",
-        "code": ("0.mlp.down_proj.weight:codes", "0.mlp.down_proj.weight_packed"),
+        "code": ("0.mlp.down_proj.weight:codes", "0.mlp.down_proj.weight_packed", "0.mlp.down_proj.weight"),
     }
     [name] = [name for name in tensors if name.endswith(endings[part])]
     change(tensors[name].numpy())
@@ -57,13 +58,22 @@ def scrambled(values):
 
 
 @pytest.fixture(
-    params=["quantplan", "compressed-tensors", "onnx", "gguf decoded", pytest.param("gguf run", marks=needs_binding)]
+    params=[
+        "quantplan",
+        "compressed-tensors",
+        "onnx",
+        "mlx decoded",
+        pytest.param("mlx run", marks=needs_mlx),
+        "gguf decoded",
+        pytest.param("gguf run", marks=needs_binding),
+    ]
 )
 def checked(request, tmp_path, monkeypatch):
     """Quantizes the same model at each call, and harms the part that is named."""
     format, _, way = request.param.partition(" ")
     if way == "decoded":
         monkeypatch.setattr("quant.writers.gguf.check.installed_version", lambda: None)
+        monkeypatch.setattr("quant.writers.mlx.runtime.is_installed", lambda: False)
     model, batches, writer = model_for(format), data_for(format), FILE_FORMATS[format].writer
     write, harm = writer.write, {"onnx": harm_onnx, "gguf": harm_gguf}.get(format, harm_safetensors)
 

@@ -71,7 +71,7 @@ def test_convolutions_stay_in_float():
 def test_tuning_is_offered_every_type_that_fits():
     plan = plan_for(*widths())
     wide, narrow = ([each.format for each in TARGET.weight_choices(plan.layers[name])] for name in "01")
-    assert set(wide) == FORMATS.keys() - {"int", "fp8", "nvfp4"}
+    assert set(wide) == FORMATS.keys() - {"int", "affine", "fp8", "nvfp4"}
     assert set(narrow) == {"mxfp4", "iq4_nl", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"}
 
 

@@ -4,7 +4,8 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given
+import yaml
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import analyzer
@@ -12,11 +13,14 @@ import quant
 from quant import QuantplanError, load_recipe
 from quant.formats.catalogue import FORMATS
 from quant.planning.decisions import decide
+from quant.plans.document import Document
+from quant.plans.plan import plan_from
 from quant.sources.models.saved_layout import saved_weights
 from quant.targets import TARGETS
 from tests import zoo
 from tests.backends.cases import BUILDERS
 from tests.pipeline.test_shared_state import SPARSE_ATTENTION
+from tests.writers import served
 
 VLLM = TARGETS["vllm"]
 BLOCK = "model.layers.0"
@@ -31,6 +35,7 @@ def in_bfloat16(model, example):
 
 MODELS = BUILDERS | {
     "odd": lambda: in_bfloat16(*zoo.llama(hidden_size=192, intermediate_size=80)),
+    "wide": lambda: zoo.mixtral(hidden_size=256, intermediate_size=128, num_key_value_heads=1, num_attention_heads=4),
     "uneven": lambda: zoo.mixtral(hidden_size=128, intermediate_size=96),
 }
 
@@ -41,9 +46,9 @@ def examined(name):
     return analyzer.analyze(analyzer.capture(model, example, "eager")), saved_weights(model)
 
 
-def plan_for(name, **settings):
+def plan_for(name, **recipe):
     facts, saved = examined(name)
-    return decide(facts, load_recipe({"extends": "vllm-w4a16", **settings}), saved=saved)
+    return decide(facts, load_recipe({"extends": "vllm-w4a16", **recipe}), saved=saved)
 
 
 def weights(plan, *names):
@@ -121,18 +126,31 @@ WEIGHTS = st.one_of(
         lambda bits, asym, per: {"bits": bits, "asymmetric": asym, **per}, st.integers(2, 8), st.booleans(), SCALES
     ),
     SCALES.map(lambda per: {"format": "fp8", **per}),
+    SCALES.map(lambda per: {"format": "affine", "bits": 3, **per}),
+    st.sampled_from([{"format": "fp8", "granularity": "block", "group_size": size} for size in (32, 128)]),
     st.sampled_from([{"format": name} for name, row in FORMATS.items() if row.blocks]),
 )
 INPUTS = st.sampled_from(
-    ["none", {}, {"bits": 4}, {"format": "fp8"}, {"mode": "dynamic"}, {"granularity": "token", "balance": 0.5}]
+    [
+        *("none", {}, {"bits": 4}, {"mode": "dynamic"}, {"granularity": "token", "balance": 0.5}, {"group_size": 32}),
+        *({"format": name} for name in ("fp8", "nvfp4", "mxfp4")),
+    ]
 )
 
 
-@given(st.sampled_from(["odd", "uneven", "mixed", "bert", "Llama4"]), WEIGHTS, INPUTS)
-def test_any_recipe_gives_a_plan_that_is_served(name, weight, inputs):
-    settings = {"extends": "int8", "weights": weight, "activations": inputs, "skip": ["router"]}
-    asked, plan = plan_for(name, **settings), plan_for(name, **settings, target="vllm")
-    assert VLLM.warnings(plan) == []
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["odd", "uneven", "mixed", "bert", "Llama4"]),
+    WEIGHTS,
+    INPUTS,
+    st.sampled_from(["vllm", "vllm-only"]),
+)
+def test_any_recipe_gives_a_plan_that_is_served(name, weight, inputs, target):
+    recipe = {"extends": "int8", "weights": weight, "activations": inputs, "skip": ["router"]}
+    asked, plan = plan_for(name, **recipe), plan_for(name, **recipe, target=target)
+    is_unmeasured = weight.get("format") == "mxfp4" and inputs != {"format": "mxfp4"}
+    assert [each for each in VLLM.warnings(plan) if not (is_unmeasured and "MXFP4 kernels" in each)] == []
+    assert plan_from(Document("plan", yaml.safe_load(plan.to_yaml()))).layers == plan.layers
     assert not any(VLLM.refusal(layer) for layer in plan.layers.values() if layer.quantized)
     bits = weight.get("bits") or FORMATS[weight["format"]].bits
     assert all(layer.weight.bits >= bits for layer in plan.layers.values() if layer.quantized)
@@ -160,3 +178,41 @@ def test_the_layers_that_only_feed_a_top_k_stay_in_float():
     attention = {name: layer for name, layer in plan.layers.items() if "self_attn" in name}
     assert sum("indexer" in name for name in attention) == 6
     assert all(layer.quantized != ("indexer" in name) for name, layer in attention.items())
+
+
+def test_blocks_are_kept_where_they_fit_and_both_loaders_read_them():
+    both, only = (plan_for("wide", extends="vllm-fp8-block", target=each) for each in ("vllm", "vllm-only"))
+
+    def scales(plan, name):
+        return plan.layers[name].weight.granularity, plan.layers[name].input.granularity
+
+    assert scales(both, OUT) == scales(only, STACKS[0]) == ("block", "group")
+    assert scales(both, Q) == scales(both, STACKS[0]) == ("channel", "token")  # k and v have 64 rows each
+
+
+def test_a_rule_can_give_some_layers_fp8_beside_nvfp4():
+    rule = {"match": "*.o_proj", "weights": {"format": "fp8"}, "activations": {"format": "fp8", "granularity": "token"}}
+    layers = plan_for("wide", extends="vllm-nvfp4-w4a4", rules=[rule]).layers
+    assert [str(layers[name].input) for name in (Q, OUT)] == ["nvfp4", "fp8 dynamic / token"]
+    assert str(layers[OUT].weight) == "fp8 / channel, gptq"
+
+
+def test_mxfp4_without_its_inputs_is_warned_of():
+    assert not VLLM.warnings(plan_for("wide", extends="vllm-mxfp4"))
+    assert (
+        "rounds these layers' inputs too"
+        in VLLM.warnings(plan_for("wide", extends="vllm-mxfp4", activations="none"))[0]
+    )
+
+
+@pytest.mark.parametrize("frontend", ["jit", "eager"])
+@pytest.mark.parametrize(
+    ("family", "cached"), [("Llama", 4), ("Phi3", 4), ("GptOss", 4), ("Llava", 4), ("DeepseekV3", 0)]
+)
+def test_the_cache_is_the_keys_and_values_of_the_language_model(family, cached, frontend):
+    plan = quant.make_plan(*served.build(family), {"extends": "vllm-fp8", "kv_cache": "fp8"}, frontend)
+    names = [name for name, product in plan.matmuls.items() if product.reads_fp8_cache]
+    assert len(names) == cached and not any("vision" in name for name in names)
+    latent = [name for name, layer in plan.layers.items() if "latent" in layer.roles]
+    assert latent == [f"model.layers.{block}.self_attn.kv_b_proj" for block in (0, 1) if not cached]
+    assert any("KV cache stays in float" in each for each in plan.warnings) == (not cached)

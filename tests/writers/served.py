@@ -28,26 +28,30 @@ _CHANGES = {
 }
 
 
-def _language(family):
-    return zoo.language(f"{family}ForCausalLM", **{**FAMILIES[family], **_WIDE, **_TOKENS, **_CHANGES.get(family, {})})
+def _language(family, **sizes):
+    settings = {**FAMILIES[family], **_WIDE, **_TOKENS, **_CHANGES.get(family, {}), **sizes}
+    return zoo.language(f"{family}ForCausalLM", **settings)
 
 
-def _with_image(cls, **settings):
+def _with_image(cls, settings, **sizes):
     model = getattr(transformers, cls)
-    config = model.config_class(text_config=dict(_TEXT), vision_config=dict(_VISION), **settings)
+    config = model.config_class(text_config=_TEXT | sizes, vision_config=dict(_VISION), **settings)
     example = zoo.tokens(12)
     example["input_ids"][0, 1:5] = _IMAGE
     return model(config).eval(), {**example, "pixel_values": torch.randn(1, 3, 16, 16)}
 
 
 MODELS = {family: partial(_language, family) for family in FAMILIES} | {
-    "Llava": partial(_with_image, "LlavaForConditionalGeneration", image_token_index=_IMAGE, vision_feature_layer=-1),
+    "Llava": partial(
+        _with_image, "LlavaForConditionalGeneration", {"image_token_index": _IMAGE, "vision_feature_layer": -1}
+    ),
     "Gemma3Vision": partial(
-        _with_image, "Gemma3ForConditionalGeneration", image_token_index=_IMAGE, mm_tokens_per_image=4
+        _with_image, "Gemma3ForConditionalGeneration", {"image_token_index": _IMAGE, "mm_tokens_per_image": 4}
     ),
 }
 
-_IN_BFLOAT16 = ("w4a16", "nvfp4", "mxfp4")
+_IN_BFLOAT16 = ("w4a16", "nvfp4", "nvfp4-w4a4", "mxfp4", "kv")
+IN_BLOCKS = {"hidden_size": 256, "intermediate_size": 384}
 _NEAREST = {"extends": "vllm-w4a16", "weights": {"rounding": "nearest"}}
 _WIDTHS = [
     {"match": "*.0.*", "weights": {"bits": 3, "group_size": 32}},
@@ -67,6 +71,9 @@ RECIPES = {
     "static": {"target": "vllm", "activations": {"asymmetric": True}},
     "fp8": "vllm-fp8",
     "nvfp4": {"extends": "vllm-nvfp4", "weights": {"rounding": "nearest"}},
+    "fp8-block": {"extends": "vllm-fp8-block", "weights": {"rounding": "nearest"}},
+    "kv": {"extends": "vllm-w8a16", "kv_cache": "fp8"},
+    "nvfp4-w4a4": {"extends": "vllm-nvfp4-w4a4", "weights": {"rounding": "nearest"}},
     "mxfp4": {"extends": "vllm-mxfp4", "weights": {"rounding": "nearest"}},
     "towers": {**_NEAREST, "weights": {"rounding": "nearest", "group_size": 32}, "rules": [_TOWERS]},
     "embedding": {"extends": "w4a16", "skip": []},
@@ -74,9 +81,9 @@ RECIPES = {
 }
 
 
-def build(family, dtype=torch.float32):
+def build(family, dtype=torch.float32, **sizes):
     torch.manual_seed(0)
-    model, example = MODELS[family]()
+    model, example = MODELS[family](**sizes)
     with torch.no_grad():
         for parameter in model.parameters():
             if not parameter.any():  # biases, and the projection of Gemma's images
@@ -136,7 +143,8 @@ def scaling_tokens_as_vllm():
 
 def errors(family, recipe, folder):
     """How far the loaded model's logits, and the float model's, are from the prepared model's."""
-    model, example = build(family, torch.bfloat16 if recipe in _IN_BFLOAT16 else torch.float32)
+    sizes = IN_BLOCKS if recipe == "fp8-block" else {}
+    model, example = build(family, torch.bfloat16 if recipe in _IN_BFLOAT16 else torch.float32, **sizes)
     prepared, plan, _ = write(model, example, RECIPES[recipe], folder)
     loaded = load(model, folder)
     stacks = [layer for name, layer in plan.layers.items() if layer.kind == "experts" and name in loaded.state_dict()]

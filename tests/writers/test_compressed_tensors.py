@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import quant
 from quant import QuantplanError
-from quant.writers.compressed_tensors import writer
+from quant.writers import hub_folder
 from tests import zoo
 from tests.backends.cases import relative_error
 from tests.marks import needs_current_loader
@@ -20,6 +20,9 @@ SIZE = 130_000
 CASES = [
     *(("Llama", recipe) for recipe in ("w4a16", "any widths", "w8a8", "static", "fp8", "nvfp4", "mxfp4", "embedding")),
     *(("Mixtral", recipe) for recipe in ("asymmetric", "w8a8", "mxfp4", "float experts")),
+    *((family, recipe) for family in ("Llama", "Qwen3Moe") for recipe in ("fp8-block", "nvfp4-w4a4", "kv")),
+    ("Gemma3Vision", "kv"),
+    ("GptOss", "kv"),
     ("Qwen2Moe", "any widths"),
     ("Qwen3Moe", "fp8"),
     ("DeepseekV3", "mixed"),
@@ -57,7 +60,7 @@ def test_tensors_have_the_checkpoints_names_and_the_config_passes_check(family, 
 
 def test_shards_load(tmp_path, monkeypatch):
     model, example = build("Llama")
-    monkeypatch.setattr(writer, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(hub_folder, "SHARD_BYTES", 40_000)
     prepared, _, _ = write(model, example, RECIPES["w4a16"], tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1 and not (tmp_path / "model.safetensors").exists()
     assert relative_error(logits(load(model, tmp_path), example), logits(prepared, example)) < 1e-5
@@ -81,7 +84,7 @@ def test_a_folder_is_tuned_to_a_size_from_disk_and_keeps_its_tokenizer(tmp_path)
 @pytest.mark.parametrize(
     ("family", "recipe", "dtype", "words"),
     [
-        ("Mixtral", {"extends": "w4a16", "weights": {"group_size": 32, "asymmetric": True}}, "float32", "zero points"),
+        ("Mixtral", RECIPES["asymmetric"] | {"target": "vllm-only"}, "float32", "zero points"),
         ("Mixtral", "int8", "float32", "vLLM refuses static int8 inputs on experts"),
         ("Llama", "w8a8", "bfloat16", "rounded to bfloat16"),
         ("Llama", RECIPES["mxfp4"], "float32", "only in bfloat16"),
@@ -102,6 +105,7 @@ def test_says_what_a_loader_will_not_do(family, recipe, dtype, words, tmp_path):
         (zoo.llama, {"weights": {"format": "q4_0"}}, "no q4_0"),
         (zoo.llama, "int8-attention", "products of two activations"),
         (zoo.llama, {"transforms": ["merge_linears"]}, "merge_linears changes"),
+        (MODELS["Mixtral"], {"extends": "w4a16", "weights": {"group_size": 32, "asymmetric": True}}, "wrong results"),
         (MODELS["GptOss"], "w8a8", "saved as one tensor"),
         (zoo.residual, "int8", "is for models of transformers"),
     ],

@@ -50,11 +50,13 @@ def _nearest(layer: LayerPlan, group_size: int | None) -> LayerPlan:
         elif not can_group:
             rows = weight.model_copy(update={"granularity": "channel", "group_size": None})
             layer = changed(layer, "it has one group size, for integer Linear layers only", weight=rows)
-    if (inputs := layer.input) and inputs.mode == "dynamic":
-        per_token = InputSpec(bits=inputs.bits, format=inputs.format, granularity="token")
+    if (inputs := layer.input) and (inputs.mode == "dynamic" or inputs.group_size):
+        per_token = InputSpec(bits=inputs.bits, format="fp8" if inputs.format == "fp8" else "int", granularity="token")
         if layer.kind == "linear":
             return changed(layer, "its dynamic scales are per token, and symmetric", input=per_token)
-        static = inputs.model_copy(update={"mode": "static", "granularity": "tensor"})
+        static = inputs.model_copy(
+            update={"mode": "static", "granularity": "tensor", "group_size": None, "format": per_token.format}
+        )
         return changed(layer, "a convolution has no tokens to scale", input=static)
     return layer
 

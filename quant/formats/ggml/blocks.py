@@ -10,13 +10,10 @@ from torch import Tensor
 from ..grid import Grid
 from ..layout import Layout, bands
 from ..number_format import NumberFormat, Scales
-from .search import best_scale, best_scale_and_minimum
+from ..search import best_scale, best_scale_and_minimum, floored
 from .stripes import Stripe, unweave, weave
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
-# Inputs that were silent in calibration may not be so later. So no weight counts for less than these shares of the most
-# important one in its group and in its row.
-_LEAST_IN_GROUP, _LEAST_IN_ROW = 1e-3, 1e-8
 
 
 class Block(NumberFormat):
@@ -42,16 +39,11 @@ class Block(NumberFormat):
         shorter = np.linspace(0.9 * self.high, self.high + 0.5, 4)
         return [self.low, *longer, *shorter]
 
-    def spans(self) -> list[tuple[float, float]]:
-        """Where a search tries a group's least and greatest weights."""
-        insets = np.array([0, -0.3, 0.3, -0.6, 0.6]) * (self.high / 15) ** 0.25
-        return [(first, self.high - last) for first, last in product(insets, insets)]
-
     def search(self, groups: Tensor, importance: Tensor) -> Grid:
         """The best grid, if scales could be any float."""
         weights, weighing = (each.flatten(0, 1).T.contiguous() for each in (groups, importance))
         if self.has_minimum:
-            scale, minimum = best_scale_and_minimum(weights, weighing, self.nearest, self.spans())
+            scale, minimum = best_scale_and_minimum(weights, weighing, self.nearest, self.high)
             grid = Grid(scale, minimum=minimum)
         else:
             grid = Grid(best_scale(weights, weighing, self.nearest, self.peak_codes()))
@@ -155,14 +147,6 @@ class SuperBlock(Block):
 
     def _spread(self, unit: Tensor) -> Tensor:
         return unit.float().repeat_interleave(self.group_count, 1)
-
-
-def floored(importance: Tensor | None, groups: Tensor) -> Tensor:
-    if importance is None:
-        return torch.ones_like(groups)
-    greatest = importance.amax((1, 2), keepdim=True).clamp(min=torch.finfo().tiny)
-    shares = (importance / greatest).clamp_(min=_LEAST_IN_ROW)
-    return shares.maximum(_LEAST_IN_GROUP * shares.amax(2, keepdim=True))
 
 
 def half(numbers: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..grid import TINY, Grid
 from ..number_format import Scales
 from ..packing import pack_bits, unpack_bits
-from .blocks import SuperBlock, floored, half
+from ..search import floored
+from .blocks import SuperBlock, half
 from .codebooks import Codebook, points_of
 from .stripes import Bits, in_a_row, in_order, whole
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, read_example
@@ -30,6 +30,10 @@ def token_sample(ids: Sequence[int]) -> Sample:
 
 def are_text_alone(model: nn.Module, batches: Iterable[Arguments]) -> bool:
     return all({"input_ids"} <= dict(batch.named_tensors(model)).keys() <= _TEXT_INPUTS for batch in batches)
+
+
+def tokens_of(model: nn.Module, batch: Arguments) -> Tensor:
+    return dict(batch.named_tensors(model))["input_ids"]
 
 
 def whole_characters(text: str) -> str:

@@ -20,18 +20,20 @@ _CUTS_OF_A_STACK = (["SplitModulelist"], ["Chunk", "SplitModulelist"])  # by exp
 class SavedLayout:
     """The checkpoint as `save_pretrained` lays it out, and as transformers wants it when it is quantized."""
 
-    def __init__(self, model: "PreTrainedModel") -> None:
+    def __init__(self, model: "PreTrainedModel", unstacks: bool = True, has_prefix: bool = True) -> None:
+        """Without `unstacks`, it is the float checkpoint's. Some of those lack the prefix of the base model's names."""
         from transformers.core_model_loading import WeightConverter, rename_source_key
 
-        self._model = model
+        self._model, self._state = model, model.state_dict(keep_vars=True)
         rules = _reversed_rules(model)
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        self._unstacked = set(_unstacked_on_loading(model))
+        self._unstacked = set(_unstacked_on_loading(model) if unstacks else ())
+        self._dropped_prefix = "" if has_prefix else f"{model.base_model_prefix}."
         self.conversions: dict[str, Conversion] = {}  # by name in the model. Tensors that are saved as one share one.
         by_result: dict[str, Conversion] = {}
-        for name in model.state_dict():
+        for name in self._state:
             result, pattern = rename_source_key(name, [], converters)
             self.conversions[name] = by_result.setdefault(result, Conversion(result, by_pattern.get(pattern)))
             self.conversions[name].patterns[name] = pattern or name
@@ -43,7 +45,7 @@ class SavedLayout:
 
     def without_copies(self) -> dict[str, Conversion]:
         """Each conversion once, under the first of its tensors' names. A tied weight is saved once."""
-        ties, state = getattr(self._model, "all_tied_weights_keys", {}), self._model.state_dict(keep_vars=True)
+        ties, state = getattr(self._model, "all_tied_weights_keys", {}), self._state
         copies = {copy for copy, original in ties.items() if state.get(copy) is state.get(original)}
         firsts = {next(iter(conversion.patterns)): conversion for conversion in self.conversions.values()}
         return {name: conversion for name, conversion in firsts.items() if name not in copies}
@@ -75,6 +77,10 @@ class SavedLayout:
             for name, rows in zip(names, matrix.T.chunk(len(names)), strict=True)
         }
 
+    def outline(self, conversion: Conversion) -> dict[str, Tensor]:
+        """Those tensors on the meta device."""
+        return self.tensors(conversion, lambda name: self._state[name].to("meta"))
+
     def reader(self, saved: SavedTensors, names: Iterable[str]) -> Callable[[str], Tensor]:
         """The reverse of `tensors`: reads the model's tensors from those that are saved under these names."""
         made_by = {
@@ -95,7 +101,7 @@ class SavedLayout:
     def renamed(self, name: str) -> str:
         from transformers.core_model_loading import rename_source_key
 
-        return str(rename_source_key(name, self._renamings, [])[0])
+        return str(rename_source_key(name, self._renamings, [])[0]).removeprefix(self._dropped_prefix)
 
     def _projections(self, stack: str) -> list[str]:
         """`gate_up_proj` becomes each expert's `gate_proj` and `up_proj`."""

@@ -1,5 +1,5 @@
-"""vLLM 0.35 on NVIDIA GPUs, serving a compressed-tensors folder."""
+"""vLLM 0.36 on NVIDIA GPUs, serving a compressed-tensors folder."""
 
-from .target import Vllm
+from .target import Vllm, VllmOnly
 
-__all__ = ["Vllm"]
+__all__ = ["Vllm", "VllmOnly"]

@@ -6,6 +6,7 @@ from .schemes import Numbers
 
 GROUP_SIZES = (128, 64, 32)  # Marlin's
 WEIGHT_BITS = (4, 8)  # Marlin's. Only 4 bits may have a zero point.
+BLOCK = 128  # the side of a block of FP8 weights, and the size of a group of their inputs
 
 
 class Objection(NamedTuple):
@@ -65,6 +66,8 @@ def _against_floats(weights: Numbers, inputs: Numbers | None, on_experts: bool) 
         return None
     if number_type != "fp8" or weights.size:
         return _refuses(f"{weights} weights")
+    if inputs and (inputs.number_type != "fp8" or (inputs.per == "group") != (weights.per == "block")):
+        return _unusual(f"fp8 weights per {weights.per} with {_named(inputs)} inputs per {inputs.per}")
     if not on_experts:
         return None
     if inputs is None:

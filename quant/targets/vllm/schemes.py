@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from ...plans.plan import LayerPlan
+from ...plans.plan import LayerPlan, Plan
 from ...plans.specs import InputSpec, WeightSpec
 
 HELD_FORMATS = ("int", "fp8", "nvfp4", "mxfp4")
@@ -23,7 +23,8 @@ class Numbers(BaseModel):
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
-    dynamic: bool | str = False
+    block_structure: tuple[int, ...] | str | None = None
+    dynamic: bool | str = False  # "local" if only the groups' scales are
     scale_dtype: str | None = None
 
     @property
@@ -48,7 +49,7 @@ class Numbers(BaseModel):
         return self.type.lower() == "int"
 
     def as_config(self) -> dict[str, object]:
-        return self.model_dump(exclude_none=True)
+        return self.model_dump(mode="json", exclude_none=True)
 
     def __str__(self) -> str:
         per = f"group {self.size}" if self.size else self.per
@@ -75,22 +76,30 @@ def scheme_of(layer: LayerPlan) -> GroupScheme:
 
 
 def _weight_numbers(spec: WeightSpec) -> Numbers:
-    return Numbers(
-        num_bits=spec.bits,
-        type="int" if spec.format == "int" else "float",
-        symmetric=not spec.asymmetric,
-        strategy="tensor_group" if spec.format == "nvfp4" else spec.granularity,
-        group_size=spec.group_size,
-        scale_dtype=_SCALE_DTYPES.get(spec.format),
-    )
+    numbers = _numbers(spec, symmetric=not spec.asymmetric)
+    if spec.granularity == "block":
+        return numbers.model_copy(update={"group_size": None, "block_structure": (spec.group_size,) * 2})
+    return numbers
 
 
 def _input_numbers(spec: InputSpec) -> Numbers:
     """There is no unsigned type. A zero point gives the same range."""
+    symmetric = spec.format != "int" or (spec.signed and not spec.asymmetric)
+    return _numbers(spec, symmetric, "local" if spec.format == "nvfp4" else spec.mode == "dynamic")
+
+
+def _numbers(spec: WeightSpec | InputSpec, symmetric: bool, dynamic: bool | str = False) -> Numbers:
     return Numbers(
         num_bits=spec.bits,
         type="int" if spec.format == "int" else "float",
-        symmetric=spec.format != "int" or (spec.signed and not spec.asymmetric),
-        strategy=spec.granularity,
-        dynamic=spec.mode == "dynamic",
+        symmetric=symmetric,
+        strategy="tensor_group" if spec.format == "nvfp4" else spec.granularity,
+        group_size=spec.group_size,
+        dynamic=dynamic,
+        scale_dtype=_SCALE_DTYPES.get(spec.format),
     )
+
+
+def kv_cache_scheme(plan: Plan) -> dict[str, object] | None:
+    has_cache = any(product.reads_fp8_cache for product in plan.matmuls.values())
+    return Numbers(type="float", strategy="tensor").as_config() if has_cache else None

@@ -1,10 +1,11 @@
-"""Moves a layer's setting to the nearest that vLLM serves on its usual kernels, and that transformers loads too."""
+"""Moves a layer's setting to the nearest that vLLM serves on its usual kernels."""
 
 from dataclasses import dataclass, field
+from math import gcd
 
 from ...plans.plan import LayerPlan
 from ...plans.specs import InputSpec, WeightSpec
-from .kernels import GROUP_SIZES, WEIGHT_BITS
+from .kernels import BLOCK, GROUP_SIZES, WEIGHT_BITS
 from .schemes import HELD_FORMATS
 
 EXPERT_TILE = 128  # Marlin takes experts per channel only where this divides their width
@@ -74,16 +75,40 @@ class Setting:
             self.reasons.append(reason)
 
 
-def nearest_served(weight: WeightSpec, layer: LayerPlan, width: int) -> Setting:
-    """`width` divides the width of every layer that is fused with this one. No weight gets fewer bits."""
-    setting = Setting(weight, layer.input)
+def nearest_served(layer: LayerPlan, fused: list[LayerPlan], for_transformers: bool) -> Setting:
+    """For the layers that run as one, of which `layer` has the finest setting. No weight or input gets fewer bits."""
+    assert layer.weight
+    setting, width = Setting(layer.weight, layer.input), gcd(*(each.size.width for each in fused))
+    if for_transformers and layer.kind == "experts":
+        _suit_transformers(setting)
+    if setting.weight.granularity == "block":
+        _fit_blocks(setting, fused, width)
     _choose_format(setting, layer, width)
     if setting.weight.format == "int":
-        _fit_integers(setting, layer)
+        _fit_integers(setting)
     _fit_input(setting, layer)
-    if not setting.weight.blocks:
+    if not setting.weight.blocks and setting.weight.granularity != "block":
         _fit_scales(setting, layer, width)
     return setting
+
+
+def _suit_transformers(setting: Setting) -> None:
+    """It reads a stack of experts by less general code than it has for a Linear."""
+    cure = "unlike vLLM (see `target: vllm-only`)"
+    if setting.weight.format == "nvfp4":
+        reason = f"transformers loads nvfp4 experts without their global scale, {cure}"
+        setting.change_weight(reason, format="int", group_size=GROUP_SIZES[-1])
+    if setting.weight.granularity == "block":
+        setting.regroup(f"transformers loads no blocks for experts, {cure}", None)
+    setting.change_weight(f"transformers loads no zero points for experts, {cure}", asymmetric=False)
+
+
+def _fit_blocks(setting: Setting, fused: list[LayerPlan], width: int) -> None:
+    setting.change_weight(f"vLLM's blocks are {BLOCK} by {BLOCK}", group_size=BLOCK)
+    if width % BLOCK:
+        setting.regroup(f"blocks of {BLOCK} do not divide the width, {width}", None)
+    elif len(fused) > 1 and any(each.size.channels % BLOCK for each in fused):
+        setting.regroup(f"a block of {BLOCK} rows would span two layers that vLLM runs as one", None)
 
 
 def _choose_format(setting: Setting, layer: LayerPlan, width: int) -> None:
@@ -94,39 +119,38 @@ def _choose_format(setting: Setting, layer: LayerPlan, width: int) -> None:
         reason = f"{weight.format} blocks do not divide width {width}"
     elif weight.format == "fp8" and is_expert(layer) and not layer.input:
         reason = "vLLM refuses fp8 experts without quantized inputs"
-    elif weight.format == "nvfp4" and layer.kind == "experts":
-        reason = "transformers loads nvfp4 experts without their global scale"
     else:
         return
-    setting.change_weight(reason, format="int", group_size=GROUP_SIZES[-1] if weight.blocks else weight.group_size)
+    size = GROUP_SIZES[-1] if weight.blocks else weight.group_size
+    setting.change_weight(reason, format="int", group_size=size, granularity="group" if size else weight.granularity)
 
 
-def _fit_integers(setting: Setting, layer: LayerPlan) -> None:
+def _fit_integers(setting: Setting) -> None:
     bits = next(bits for bits in WEIGHT_BITS if bits >= setting.weight.bits)
     setting.change_weight("vLLM's usual kernels take 4 or 8 bits", bits=bits)
-    if setting.weight.asymmetric and not takes_zero_points(layer, bits):
-        reason = "transformers loads no zero points for experts"
-        setting.change_weight(
-            reason if layer.kind == "experts" else "vLLM's usual kernels take zero points only with 4 bits",
-            asymmetric=False,
-        )
-
-
-def takes_zero_points(layer: LayerPlan, bits: int) -> bool:
-    return bits == 4 and layer.kind == "linear"
+    if bits != 4:
+        setting.change_weight("vLLM's usual kernels take zero points only with 4 bits", asymmetric=False)
 
 
 def _fit_input(setting: Setting, layer: LayerPlan) -> None:
-    weight = setting.weight
+    weight, given = setting.weight, setting.input
+    if given is None:
+        return
+    setting.change_input("compressed-tensors has no `balance`, for which the `smooth` transform stands in", balance=0.0)
     if weight.bits != 8:
-        setting.drop_input(f"vLLM's usual kernels take {weight.number_type} weights with inputs in float")
-    if setting.input is None:
+        if not (weight.blocks and given.format == weight.format):
+            setting.drop_input(
+                f"vLLM's usual kernels take no {given.number_type} inputs with {weight.number_type} weights"
+            )
         return
     setting.change_input("vLLM's inputs have the type of their weights", bits=8, format=weight.format)
-    setting.change_input("compressed-tensors has no `balance`, for which the `smooth` transform stands in", balance=0.0)
-    if is_expert(layer) or setting.input.mode == "dynamic":
+    at_run_time = {"mode": "dynamic", "signed": True, "asymmetric": False}
+    if weight.granularity == "block":
+        reason = f"vLLM scales the inputs of blocks in groups of {BLOCK}"
+        setting.change_input(reason, granularity="group", group_size=BLOCK, **at_run_time)
+    elif is_expert(layer) or given.mode == "dynamic" or given.group_size:
         reason = "vLLM scales these inputs per token at run time, without a zero point"
-        setting.change_input(reason, mode="dynamic", granularity="token", signed=True, asymmetric=False)
+        setting.change_input(reason, granularity="token", group_size=None, **at_run_time)
 
 
 def _fit_scales(setting: Setting, layer: LayerPlan, width: int) -> None:

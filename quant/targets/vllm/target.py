@@ -1,8 +1,7 @@
-"""The target `vllm`."""
+"""The targets `vllm` and `vllm-only`."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from math import gcd
 
 from analyzer import QuantplanError
 
@@ -13,17 +12,17 @@ from ..target import Target
 from .fusion import expert_blocks, fused_linears
 from .kernels import GROUP_SIZES, WEIGHT_BITS, objection
 from .schemes import HELD_FORMATS, scheme_of
-from .settling import EXPERT_TILE, built_in_float, is_expert, nearest_served, out_of_reach, takes_zero_points
+from .settling import EXPERT_TILE, built_in_float, is_expert, nearest_served, out_of_reach
 
 WEIGHT_ONLY_TRANSFORMS = ("smooth",)  # the others change the model's code, which a checkpoint does not carry
 
-_HALF_TYPES = ("float16", "bfloat16")
+_UNMEASURED_INPUTS = "On GPUs that have MXFP4 kernels, vLLM rounds these layers' inputs too, unlike the plan"
 
 
 class Vllm(Target):
     name = "vllm"
     file_format = "compressed-tensors"
-    shares_settings_by_input = False  # only where it fuses the layers
+    for_transformers = True  # its plans keep to what transformers reads too
 
     def refusal(self, layer: LayerPlan) -> str | None:
         return out_of_reach(layer) or _against_setting(layer)
@@ -36,7 +35,7 @@ class Vllm(Target):
         for names in expert_blocks(roles):
             layers = [plan.layers[name] for name in names]
             settings = tuple((layer.action, layer.weight, layer.input, layer.size.width) for layer in layers)
-            experts[settings if layers[0].kind == "experts" else names[0]] += names
+            experts[settings if self.for_transformers and layers[0].kind == "experts" else names[0]] += names
         linears = fused_linears(plan.shared_inputs, kinds, roles)
         return [*(names for names in linears if "expert" not in roles[names[0]]), *experts.values()]
 
@@ -53,17 +52,14 @@ class Vllm(Target):
             wanted = {name: plan.layers[name] for name in names if plan.layers[name].quantized}
             if not wanted:
                 continue
-            update, reasons = self._common_setting([plan.layers[name] for name in names], plan.model.dtype)
+            update, reasons = self._common_setting([plan.layers[name] for name in names], plan.model.scale_type)
             for name, layer in wanted.items():
                 plan.layers[name] = layer.model_copy(update={**update, "why": "; ".join([layer.why, *reasons])})
                 if reasons:
                     changed[_outcome(plan.layers[name]), "; ".join(reasons)].append(name)
         for (outcome, cause), names in changed.items():
             plan.warnings.append(f"These layers {outcome}: {named(names)}. The reason: {cause}.")
-        if products := [name for name, product in plan.matmuls.items() if product.quantized]:
-            why = "vLLM's attention kernels take no quantizers from a plan"
-            plan.matmuls |= {n: plan.matmuls[n].model_copy(update={"action": "skip", "why": why}) for n in products}
-            plan.warnings.append(f"These products stay in float, as {why}: {named(products)}.")
+        _settle_products(plan)
 
     def warnings(self, plan: Plan) -> list[str]:
         """What it has against the settings of a plan that was edited, or made for another target."""
@@ -71,6 +67,8 @@ class Vllm(Target):
         for name, layer in plan.layers.items():
             if layer.quantized and (reason := built_in_float(layer) or _against_setting(layer)):
                 refused[reason].append(name)
+            elif layer.quantized and layer.weight and layer.weight.format == "mxfp4" and not layer.input:
+                refused[_UNMEASURED_INPUTS].append(name)
         for names in self.fused(plan):
             if len({scheme_of(plan.layers[name]) for name in names}) > 1:
                 refused["vLLM runs these layers as one, and they differ in their settings"] += names
@@ -84,13 +82,14 @@ class Vllm(Target):
             yield planned
             return
         sizes = [None, *(size for size in GROUP_SIZES if layer.size.width % size == 0)]
+        takes_zero_points = layer.kind == "linear" or not self.for_transformers
         for bits in WEIGHT_BITS:
-            for asymmetric in (False, True) if takes_zero_points(layer, bits) else (False,):
+            for asymmetric in (False, True) if takes_zero_points and bits == 4 else (False,):
                 for size in sizes:
                     scales = {"granularity": "group" if size else "channel", "group_size": size}
                     yield planned.model_copy(update={"bits": bits, "asymmetric": asymmetric, **scales})
 
-    def _common_setting(self, layers: list[LayerPlan], dtype: str) -> tuple[dict[str, object], list[str]]:
+    def _common_setting(self, layers: list[LayerPlan], scale_type: str) -> tuple[dict[str, object], list[str]]:
         """What layers that run as one all get, and why that is not what the recipe asked for."""
         in_float: dict[str, object] = {"action": "skip", "weight": None, "input": None}
         if reason := next(filter(None, map(out_of_reach, layers)), None):
@@ -99,18 +98,31 @@ class Vllm(Target):
             alone = "vLLM refuses inputs that are quantized without their weights"
             return in_float, ["vLLM runs it as one with a layer in float" if len(layers) > 1 else alone]
 
-        finest = max(layers, key=_precision)
-        assert finest.weight
-        setting = nearest_served(finest.weight, finest, gcd(*(layer.size.width for layer in layers)))
+        setting = nearest_served(max(layers, key=_precision), layers, self.for_transformers)
         if len({scheme_of(layer).weights for layer in layers}) > 1 or len({bool(layer.input) for layer in layers}) > 1:
             setting.reasons.append("layers that vLLM runs as one share the most precise of their settings")
         weight = setting.weight
-        if not weight.blocks:  # loaders keep scales in the model's own type
-            weight = weight.model_copy(update={"scale_type": dtype if dtype in _HALF_TYPES else "float32"})
+        if not weight.blocks:
+            weight = weight.model_copy(update={"scale_type": scale_type})
         update: dict[str, object] = {"weight": weight, "input": setting.input}
         if reason := next(filter(None, (self.refusal(layer.model_copy(update=update)) for layer in layers)), None):
             return in_float, [reason]
         return update, setting.reasons
+
+
+class VllmOnly(Vllm):
+    name = "vllm-only"
+    for_transformers = False
+
+
+def _settle_products(plan: Plan) -> None:
+    why, dropped = "vLLM's attention kernels take no quantizers from a plan, other than an FP8 KV cache", []
+    for name, product in plan.matmuls.items():
+        if product.quantized and not product.reads_fp8_cache:
+            product.action, product.why = "skip", why
+            dropped.append(name)
+    if dropped:
+        plan.warnings.append(f"These products stay in float, as {why}: {named(dropped)}.")
 
 
 def _against_setting(layer: LayerPlan) -> str | None:

@@ -15,7 +15,7 @@ from torch import nn
 from ...plans.name_patterns import fold
 from ...plans.plan import LayerPlan, Plan
 from ...sources.models.saved_layout import SavedLayout
-from ...targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers, scheme_of
+from ...targets.vllm.schemes import NO_LAYER, GroupScheme, Numbers, kv_cache_scheme, scheme_of
 from .tensors import storage_format
 from .transformers_loading import TransformersLoading
 
@@ -36,8 +36,6 @@ def write_config(folder: Path, model: "PreTrainedModel", dtype: str, quantizatio
         each.dtype = dtype
     config.quantization_config = quantization
     config.to_json_file(folder / "config.json")
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def quantization_config(loading: TransformersLoading, carried: Mapping[str, int]) -> dict[str, object]:
@@ -62,7 +60,7 @@ def quantization_config(loading: TransformersLoading, carried: Mapping[str, int]
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": settings,
         "ignore": [*_ignored(plan, loading.model, layout), *_carried_entries(carried, layout)],
-        "kv_cache_scheme": None,
+        "kv_cache_scheme": kv_cache_scheme(plan),
         **({"dequantize": True} if loading.must_dequantize else {}),
     }
 

@@ -24,7 +24,9 @@ def refuse_what_is_not_held(plan: Plan) -> None:
         raise refuse("the plan quantizes no layer", "It holds Linear, Embedding and experts. Choose another --format.")
     if changes := [each.name for each in plan.transforms if each.edits and each.name not in WEIGHT_ONLY_TRANSFORMS]:
         raise refuse(f"{changes[0]} changes the model's code, which a checkpoint does not carry")
-    if products := [name for name, product in plan.matmuls.items() if product.quantized]:
+    if products := [
+        name for name, product in plan.matmuls.items() if product.quantized and not product.reads_fp8_cache
+    ]:
         raise refuse(f"it has no quantizers for products of two activations ({named(products, 2)})")
     if TARGETS[plan.target].rounds_outputs:
         raise refuse(f"the plan is for {plan.target}, which rounds outputs too")
@@ -49,4 +51,6 @@ def _not_held(layer: LayerPlan) -> str | None:
         return f"it has no {layer.weight.format}"
     if layer.size.width % layer.weight.width_step:
         return f"groups of {layer.weight.width_step} do not divide width {layer.size.width}"
+    if layer.input and layer.size.width % (layer.input.group_size or 1):
+        return f"groups of {layer.input.group_size} inputs do not divide width {layer.size.width}"
     return "it has no `balance`" if layer.input and layer.input.balance else None

@@ -53,7 +53,11 @@ def outline(layer: LayerPlan, height: int, dtype: torch.dtype) -> dict[str, Outl
     """What `module_tensors` gives for `height` of a layer's rows, by the last part of each name."""
     spec, width = layer.weight, layer.size.width
     assert spec
-    scales = (1,) if spec.granularity == "tensor" else (height, width // (spec.group_size or width))
+    scales = (
+        (1,)
+        if spec.granularity == "tensor"
+        else (ceil(height / spec.block_height), width // (spec.group_size or width))
+    )
     if spec.blocks:
         found = {"weight_packed": Outline(torch.uint8, (height, width // 2))}
         found["weight_scale"] = Outline(FP8 if spec.format == "nvfp4" else torch.uint8, scales)
@@ -69,7 +73,9 @@ def outline(layer: LayerPlan, height: int, dtype: torch.dtype) -> dict[str, Outl
         found["weight_zero_point"] = Outline(torch.int32, (_words(height, spec.bits), scales[-1]))
     elif spec.asymmetric:
         found["weight_zero_point"] = Outline(torch.int8, scales)
-    if (inputs := scheme_of(layer).inputs) and not inputs.dynamic:
+    if (inputs := scheme_of(layer).inputs) and inputs.number_type == "nvfp4":
+        found["input_global_scale"] = Outline(torch.float32, (1,))
+    elif inputs and not inputs.dynamic:
         found["input_scale"] = Outline(torch.float32, (1,))
         if not inputs.symmetric:
             found["input_zero_point"] = Outline(torch.int8, (1,))
@@ -96,7 +102,9 @@ def module_tensors(
     if spec.asymmetric:
         zero = scales["zero"]
         found["weight_zero_point"] = _in_words(zero.T, spec.bits).T if _packs_zero_points(layer) else zero
-    if given and (inputs := scheme_of(layer).inputs) and not inputs.dynamic:
+    if given and given.spec.format == "nvfp4":
+        found["input_global_scale"] = given.scale.detach().reciprocal().reshape(1)
+    elif given and (inputs := scheme_of(layer).inputs) and not inputs.dynamic:
         found["input_scale"] = given.scale.detach().reshape(1)
         if not inputs.symmetric:  # our codes start at 0, and theirs are signed
             found["input_zero_point"] = (given.zero - 2 ** (inputs.num_bits - 1)).to(torch.int8).reshape(1)
@@ -113,7 +121,7 @@ def decoded_rows(layer: LayerPlan, part: Callable[[str], Tensor]) -> Tensor:
         scale = scale / part("weight_global_scale") if spec.format == "nvfp4" else mxfp4_scales(scale)
     else:
         codes = _from_words(part("weight_packed"), spec.bits, width) if is_packed(layer) else part("weight")
-    scale = torch.atleast_2d(scale)[..., None]
+    scale = torch.atleast_2d(scale).repeat_interleave(spec.block_height, 0)[: len(codes), :, None]
     groups = codes.float().view(len(codes), scale.shape[1], -1)
     if spec.asymmetric:
         zero = part("weight_zero_point")
@@ -125,7 +133,9 @@ def decoded_rows(layer: LayerPlan, part: Callable[[str], Tensor]) -> Tensor:
 def decoded_input(layer: LayerPlan, given: ActivationQuantizer, part: Callable[[str], Tensor]) -> ActivationQuantizer:
     """A quantizer like the one that was written, with the scale and the zero point that the module has."""
     inputs, quantizer = scheme_of(layer).inputs, copy.deepcopy(given)
-    if inputs and not inputs.dynamic:
+    if given.spec.format == "nvfp4":
+        quantizer.set_scale(part("input_global_scale").reciprocal().reshape(()))
+    elif inputs and not inputs.dynamic:
         quantizer.set_scale(part("input_scale").reshape(()))
         if not inputs.symmetric:
             quantizer.zero.fill_(int(part("input_zero_point")) + 2 ** (inputs.num_bits - 1))
@@ -137,7 +147,7 @@ def _spread(scales: Tensor, rows: slice, spec: WeightSpec, width: int) -> Tensor
     if spec.granularity == "tensor" or scales.dim() < 2:
         return scales.reshape(1)
     groups = width // (spec.group_size or width)
-    return scales[rows] if groups == scales.shape[1] else scales[rows].repeat_interleave(groups // scales.shape[1], 1)
+    return scales[rows][:: spec.block_height].repeat_interleave(groups // scales.shape[1], 1)
 
 
 def _packs_zero_points(layer: LayerPlan) -> bool:

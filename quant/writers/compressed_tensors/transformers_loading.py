@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from analyzer import QuantplanError
+
 from ...plans.name_patterns import named
 from ...plans.plan import LayerPlan, Plan
 from ...sources.models.saved_layout import SavedLayout
+from ...targets.vllm import VllmOnly
 from ...targets.vllm.kernels import GROUP_SIZES
 from ...targets.vllm.schemes import scheme_of
 from .tensors import is_packed
@@ -60,9 +63,22 @@ class TransformersLoading:
         alike = replace(self, plan=self.plan.model_copy(update={"layers": layers}))
         return alike if alike.must_dequantize else self
 
+    @property
+    def fault(self) -> str | None:
+        """Why it cannot run the folder."""
+        return self._unread_experts() or self._unread_modules()
+
+    def refuse_wrong_results(self) -> None:
+        """What it cannot read of the other layers, it fails on."""
+        if self.plan.target != VllmOnly.name and (cause := self._unread_experts()):
+            raise QuantplanError(
+                f"transformers 5.27 would give wrong results from this folder, as it {cause}. Use a built-in vllm "
+                f"recipe. If only vLLM is to load the folder, set `target: {VllmOnly.name}` in the recipe or the plan."
+            )
+
     def warnings(self) -> Iterator[str]:
-        if cause := self._unread_experts() or self._unread_modules():
-            yield f"Do not load this folder in transformers 5.27, as it {cause}. vLLM has no such limit."
+        if self.fault:
+            yield f"Do not load this folder in transformers 5.27, as it {self.fault}. vLLM has no such limit."
         if self.is_for_sentence_transformers and not self.must_dequantize:
             yield "sentence-transformers runs such a folder only if its quantized layers have one scheme. These do not."
         weights = [layer.weight for layer in self._quantized.values() if layer.weight and not layer.weight.blocks]
@@ -99,7 +115,8 @@ class TransformersLoading:
         if any(weights.number_type == "nvfp4" for weights in schemes):
             return "leaves out the global scale of nvfp4 experts"
         if not any(map(is_packed, self._stacks.values())):
-            return "reads no groups for experts that are not packed" if any(each.size for each in schemes) else None
+            is_grouped = any(each.size or each.block_structure for each in schemes)
+            return "reads no groups or blocks for experts that are not packed" if is_grouped else None
         if len(schemes) > 1:
             return "reads all experts by one scheme"
         in_float = [

@@ -7,7 +7,8 @@ from gguf import GGMLQuantizationType as Type
 from torch import nn
 
 from ...plans.plan import InBase, LayerPlan, Plan
-from ...targets.llama_cpp import LlamaCpp, in_float
+from ...targets.llama_cpp import LlamaCpp
+from ...targets.weights_only import in_float
 from .base_file import FLOAT_TYPES, BaseFile, BaseTensor
 from .matching import Piece
 from .tensor_types import stays_in_float

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from analyzer.capture.inputs import Arguments
 
-from ...sources.data.tokens import are_text_alone
+from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.source import generates
 
 _COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
@@ -44,10 +44,7 @@ def on_llama_cpp(
 ) -> Iterator[Callable[[Arguments], dict[str, Tensor]]]:
     """Gives a function from a batch without padding to the file's logits."""
 
-    def tokens_of(batch: Arguments) -> Tensor:
-        return dict(batch.named_tensors(model))["input_ids"]
-
-    longest = max(tokens_of(batch).shape[-1] for batch in batches)
+    longest = max(tokens_of(model, batch).shape[-1] for batch in batches)
     command = [sys.executable, Path(__file__).with_name("llama_worker.py"), path, torch.get_num_threads(), longest]
     with tempfile.TemporaryFile() as log:
         worker = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
@@ -55,7 +52,7 @@ def on_llama_cpp(
         requests, replies = worker.stdin, worker.stdout
 
         def run(batch: Arguments) -> dict[str, Tensor]:
-            tokens = tokens_of(batch)
+            tokens = tokens_of(model, batch)
             logits = torch.empty(*tokens.shape, vocabulary)
             for row, values in zip(tokens.tolist(), logits, strict=True):
                 with suppress(BrokenPipeError):  # the short reply tells of that

@@ -121,17 +121,7 @@ class GgufWriter(Writer):
         self._tensors_read = list(tensors_read(model.facts.graph, self.original))
 
     def check(self, plan: Plan) -> None:
-        target, cure = LlamaCpp(), "Make the plan with the recipe `gguf`, or one that extends it."
-        if plan.transforms:
-            raise QuantplanError(f"A GGUF file cannot follow the transform {plan.transforms[0].name}. {cure}")
-        if products := [name for name, product in plan.matmuls.items() if product.quantized]:
-            raise QuantplanError(f"A GGUF file holds no quantizers for products, such as {products[0]}. {cure}")
-        for name, layer in plan.layers.items():
-            if layer.quantized and (reason := target.refusal(layer)):
-                raise QuantplanError(f"Cannot write {name} to a GGUF file: {reason}. {cure}")
-        for names in target.fused(plan):
-            if len({plan.layers[name].stored_form for name in names}) > 1:
-                raise QuantplanError(f"A GGUF file keeps {named(names)} in one tensor. Give them one setting.")
+        LlamaCpp().check(plan)
 
     def fitted(self, plan: Plan) -> Plan:
         return fitted(plan, self.original.module, self.base, self.pieces)
@@ -176,7 +166,7 @@ class GgufWriter(Writer):
         found = check_file(_parts(path)[0], self.base.path, self.original.module, trial, decoded)
         return replace(found, float_size=self.base.path.stat().st_size)
 
-    def usage(self, files: Sequence[str]) -> list[Usage]:
+    def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         task: Task = "rank" if any(tensor.name.startswith("cls") for tensor in self.base.tensors) else "embed"
         task = "generate" if generates(self.original.module) else task
         return usage(files[:-1], files[-1], task) if self._projector else usage(files, None, task)

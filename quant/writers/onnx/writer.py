@@ -132,7 +132,7 @@ class OnnxWriter(Writer):
         method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
         return FileCheck(check.fidelity, method, check.warnings, check.float_size, figures, check.rows())
 
-    def usage(self, files: Sequence[str]) -> list[Usage]:
+    def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         lines = ["import onnxruntime", ""]
         for name in files[1:] or files:
             session = f"{Path(name).stem.removesuffix('model')}session" if self._as_folder else "session"

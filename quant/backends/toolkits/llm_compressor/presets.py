@@ -33,7 +33,7 @@ PRESETS = {
     "W4AFP8": GroupScheme(_integers(4, 16).weights, _FP8_TOKENS),
     "FP8": GroupScheme(Numbers(type="float", strategy="tensor"), Numbers(type="float", strategy="tensor")),
     "FP8_DYNAMIC": GroupScheme(Numbers(type="float", strategy="channel"), _FP8_TOKENS),
-    "FP8_BLOCK": GroupScheme(Numbers(type="float", strategy="block"), _FP8_GROUPS),
+    "FP8_BLOCK": GroupScheme(Numbers(type="float", strategy="block", block_structure=(128, 128)), _FP8_GROUPS),
     "NVFP4": GroupScheme(_NVFP4, _NVFP4.model_copy(update={"dynamic": "local"})),
     "NVFP4A16": GroupScheme(_NVFP4),
     "MXFP4": GroupScheme(_mx(4), _mx(4, dynamic=True)),

@@ -7,7 +7,7 @@ from typing import Any
 from ....plans.document import Lines
 from ....plans.plan import LayerPlan, Plan
 from ....targets.vllm import Vllm
-from ....targets.vllm.schemes import HELD_FORMATS, scheme_of
+from ....targets.vllm.schemes import HELD_FORMATS, kv_cache_scheme, scheme_of
 from ...fallbacks import (
     changed,
     in_float,
@@ -53,6 +53,8 @@ def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
         modifier["config_groups"][f"group_{index}"] = {**_settings(first), "targets": Lines(_targets(layers))}
     if not alike:
         modifiers["QuantizationModifier"] = {"targets": [], "ignore": Lines(ignore)}
+    if cache := kv_cache_scheme(plan):
+        modifiers[next(reversed(modifiers))]["kv_cache_scheme"] = cache | {"observer": "static_minmax"}
     notes += _serving_notes(plan)
     return {"quant_stage": {"quant_modifiers": modifiers}}
 

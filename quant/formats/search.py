@@ -6,13 +6,28 @@ Weights and their importance are laid out as [weight, group], in which torch sum
 """
 
 from collections.abc import Callable, Iterable
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from ..grid import TINY
+from .grid import TINY
 
 Nearest = Callable[[Tensor], Tensor]
+
+# Inputs that were silent in calibration may not be so later. So no weight counts for less than these shares of the most
+# important one in its group and in its row.
+_LEAST_IN_GROUP, _LEAST_IN_ROW = 1e-3, 1e-8
+_INSETS = (0, -0.3, 0.3, -0.6, 0.6)  # in codes, at 4 bits
+
+
+def floored(importance: Tensor | None, groups: Tensor) -> Tensor:
+    """Both are laid out as [row, group, weight]."""
+    if importance is None:
+        return torch.ones_like(groups)
+    greatest = importance.amax((1, 2), keepdim=True).clamp(min=torch.finfo().tiny)
+    shares = (importance / greatest).clamp_(min=_LEAST_IN_ROW)
+    return shares.maximum(_LEAST_IN_GROUP * shares.amax(2, keepdim=True))
 
 
 def best_scale(weights: Tensor, importance: Tensor, nearest: Nearest, peak_codes: Iterable[float]) -> Tensor:
@@ -30,10 +45,9 @@ def best_scale(weights: Tensor, importance: Tensor, nearest: Nearest, peak_codes
     return slope * peak
 
 
-def best_scale_and_minimum(
-    weights: Tensor, importance: Tensor, nearest: Nearest, spans: Iterable[tuple[float, float]]
-) -> tuple[Tensor, Tensor]:
-    """A trial puts the group's least and greatest weights at the two codes of a span."""
+def best_scale_and_minimum(weights: Tensor, importance: Tensor, nearest: Nearest, high: int) -> tuple[Tensor, Tensor]:
+    """For codes from 0 to `high`. A trial puts the group's least and greatest weights near those two."""
+    insets = [inset * (high / 15) ** 0.25 for inset in _INSETS]
     least = weights.amin(0)
     reach = weights.amax(0) - least
     shares = (weights - least) / torch.where(reach == 0, 1, reach)
@@ -41,7 +55,7 @@ def best_scale_and_minimum(
     middle = (shares * importance).sum(0)
     weighed = (shares - middle) * importance
     means, overlaps, energies = [], [], []
-    for first, last in spans:
+    for first, last in product(insets, (high - inset for inset in insets)):
         codes = nearest((shares * (last - first)).add_(first))
         means.append((codes * importance).sum(0))
         codes -= means[-1]

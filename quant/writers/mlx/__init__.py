@@ -1,0 +1,5 @@
+"""Folders that mlx-lm loads."""
+
+from .writer import MlxWriter
+
+__all__ = ["MlxWriter"]
