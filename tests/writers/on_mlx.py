@@ -36,7 +36,7 @@ FAMILIES = {
     "qwen3": _HEADS,
     "phi3": {},
     "gemma2": _HEADS,
-    "gemma3_text": _HEADS | {"num_hidden_layers": 6, "rope_parameters": _LOCAL_AND_GLOBAL},
+    "gemma3_text": _HEADS | {"sliding_window_pattern": 2, "rope_parameters": _LOCAL_AND_GLOBAL},
     "cohere": {},
     "olmo2": {},
     "gpt_neox": {"intermediate_size": 512, "hidden_act": "gelu_new"},

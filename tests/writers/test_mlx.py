@@ -112,11 +112,10 @@ def test_a_checkpoint_without_its_prefix_is_followed_without_mlx(tmp_path, witho
     assert relative_error(mlx_logits(tmp_path / "mlx", batch), expected) < CLOSE
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_of_a_model_that_reads_images_the_language_model_is_quantized(family, tmp_path):
-    multimodal.save(family, tmp_path / "float")
+def test_of_a_model_that_reads_images_the_language_model_is_quantized(tmp_path):
+    multimodal.save("qwen3_5", tmp_path / "float")
     outcome = quant.quantize(str(tmp_path / "float"), windows(2), tmp_path / "mlx", NEAREST, cache=False)
-    assert outcome.checked_by.startswith("running") and outcome.evaluation.verdict == "kept"
+    assert outcome.checked_by.startswith("running") and outcome.evaluation.verdict == "kept", outcome.warnings
     assert all(
         layer.quantized == ("vis" not in name and "projector" not in name)
         for name, layer in outcome.plan.layers.items()

@@ -48,10 +48,13 @@ def _spelled_out(config: "PreTrainedConfig") -> Settings:
             settings[key] = _spelled_out(part)
     settings |= {alias: settings[name] for alias, name in config.attribute_map.items() if name in settings}
     heads, hidden = settings.get("num_attention_heads"), settings.get("hidden_size")
-    if not hasattr(config, "head_dim") and isinstance(heads, int) and hidden:
-        settings["head_dim"] = hidden // heads
-    if not hasattr(config, "vocab_size") and "vocab_size" in (settings.get("text_config") or {}):
-        settings["vocab_size"] = settings["text_config"]["vocab_size"]
+    implied = {
+        "head_dim": hidden // heads if isinstance(heads, int) and hidden else None,
+        "vocab_size": (settings.get("text_config") or {}).get("vocab_size"),
+        "sliding_window_pattern": settings.get("_sliding_window_pattern"),
+    }
+    # The tokenizer's loader reads this file too, and cannot set what the class computes.
+    settings = {key: value for key, value in implied.items() if value and not hasattr(type(config), key)} | settings
     return settings | _rotary_settings(settings.get("rope_parameters") or {})
 
 
