@@ -17,15 +17,17 @@ import quant
 
 from .prose_and_code import MODEL, Texts
 
+PLAIN, SEARCHED = "memoryless_minmax", "memoryless_mse"
+
+# Our recipe, and the observers that the peer tries for its weights.
 SCHEMES = {
-    "w4a16": {"extends": "vllm-w4a16"},
-    "nvfp4-w4a4": {"extends": "vllm-nvfp4-w4a4"},
-    "mxfp4": {"extends": "vllm-mxfp4"},
-    "fp8-block": {"extends": "vllm-fp8-block"},
-    "fp8-block-kv": {"extends": "vllm-fp8-block", "kv_cache": "fp8"},
-    "w8a16-kv": {"extends": "vllm-w8a16", "kv_cache": "fp8"},
+    "nvfp4-w4a4": ({"extends": "vllm-nvfp4-w4a4"}, [SEARCHED, "nvfp4_expanded_imatrix"]),
+    "fp8-block": ({"extends": "vllm-fp8-block"}, [PLAIN, SEARCHED]),
+    "fp8-block-kv": ({"extends": "vllm-fp8-block", "kv_cache": "fp8"}, [PLAIN, SEARCHED]),
+    "w8a16-kv": ({"extends": "vllm-w8a16", "kv_cache": "fp8"}, [PLAIN, SEARCHED]),
+    "mxfp4": ({"extends": "vllm-mxfp4"}, [PLAIN, "imatrix_mse"]),
+    "w4a16": ({"extends": "vllm-w4a16"}, ["imatrix_mse"]),
 }
-PEER_OBSERVERS = ("memoryless_minmax", "memoryless_mse", "imatrix_mse")
 
 
 def main() -> None:
@@ -33,7 +35,6 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--peer-python", required=True, help="a Python that has llmcompressor")
-    parser.add_argument("--observers", nargs="*", default=PEER_OBSERVERS, help="for the peer's weights")
     parser.add_argument("schemes", nargs="*", default=list(SCHEMES))
     options = parser.parse_args()
     texts, windows = Texts(options.data), options.work / "windows.safetensors"
@@ -48,12 +49,11 @@ def main() -> None:
 
     print("| Scheme | Tool | KL, WikiText | KL, code |\n|---|---|---|---|")
     for scheme in options.schemes:
+        recipe, observers = SCHEMES[scheme]
         if not (ours := options.work / scheme).exists():
-            quant.quantize(
-                MODEL, [{"input_ids": ids[None]} for ids in texts.calibration], ours, SCHEMES[scheme], check=False
-            )
+            quant.quantize(MODEL, [{"input_ids": ids[None]} for ids in texts.calibration], ours, recipe, check=False)
         report(scheme, "quantplan", ours)
-        for observer in options.observers:
+        for observer in observers:
             if not (theirs := options.work / f"{scheme}-{observer}").exists():
                 # -I keeps this folder, whose scripts have names like those of libraries, off the import path.
                 script = Path(__file__).with_name("llm_compressor_folder.py")

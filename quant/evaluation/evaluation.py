@@ -1,6 +1,6 @@
 """The figures and the verdict of a comparison."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import isfinite
 
 from .judge import Verdict
@@ -32,6 +32,10 @@ class Evaluation:
     @property
     def has_collapsed(self) -> bool:
         return self.verdict == "collapsed"
+
+    def in_doubt(self) -> "Evaluation":
+        """For a check that did not see all: it can find a collapse, but cannot rule one out."""
+        return replace(self, verdict="unknown") if self.verdict == "kept" else self
 
     def to_dict(self) -> dict[str, object]:
         """Plain data for JSON, which has no NaN: a figure that is not finite is None."""

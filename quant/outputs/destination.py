@@ -94,8 +94,10 @@ class Destination(ABC):
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Makes the workspace, which no other run can then have. Only Ctrl-C and SIGKILL leave it behind."""
-        # A mistake in the next command must not cost what they have left.
+        """Makes the workspace, which no other run can then have. Only Ctrl-C and SIGKILL leave it behind.
+
+        A refusal keeps what they have left, since a mistake in the next command must not cost that.
+        """
         outlives = (KeyboardInterrupt, QuantplanError) if self.workspace.exists() else (KeyboardInterrupt,)
         with ExitStack() as stack:
             with writing(self.path):

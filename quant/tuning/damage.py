@@ -45,13 +45,9 @@ class WeightDamage:
         if inputs and spec.bits < _LEAST_FINE_BITS:
             feedback = inputs.feedback(self._layout, number_format.together)
             [codes] = compensating_codes([(rows, spread)], number_format, feedback)
-        else:
-            codes = number_format.nearest(spread.steps(rows))
-        errors = spread.values(codes) - rows
-        if inputs and spec.bits >= _LEAST_FINE_BITS:
-            per_row = (errors.square() * by_row(self._after_gptq, len(rows))).sum(1)
-        else:
-            per_row = self._damage_of(errors)
+            return float(self._damage_of(spread.values(codes) - rows) @ shares) / 2
+        errors = spread.values(number_format.nearest(spread.steps(rows))) - rows
+        per_row = (errors.square() * by_row(self._after_gptq, len(rows))).sum(1) if inputs else self._damage_of(errors)
         return float(per_row @ shares) / 2
 
     def _fitted(self, rows: Tensor, spec: WeightSpec, balance: Tensor | None) -> Grid:

@@ -130,18 +130,17 @@ def test_a_model_that_mlx_lm_lacks_is_refused_before_any_work(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_where_mlx_lm_runs_another_model_the_check_blames_it(tmp_path):
-    model = build("llama", hidden_act="tanh", initializer_range=0.3)  # mlx-lm's has SiLU, whatever the config says
-    outcome = quant.quantize(model, windows(4), tmp_path / "mlx", NEAREST | {"weights": {"bits": 8}}, cache=False)
-    assert outcome.has_collapsed and any("another model" in each for each in outcome.warnings)
-
-
-def test_a_large_model_is_loaded_but_not_run_on_a_cpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "is_fast_enough", lambda macs: False)
-    outcome = quant.quantize(build("llama"), windows(2), tmp_path, NEAREST, cache=False)
-    assert outcome.checked_by.startswith("decoding") and outcome.checked_by.endswith(
-        "loads it but is too slow on a CPU"
-    )
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_where_mlx_lm_runs_another_model_the_check_blames_it(is_fast, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "is_fast_enough", lambda macs: is_fast)
+    recipe = {"extends": "mlx", "weights": {"bits": 8, "rounding": "nearest"}}
+    for activation in ("silu", "tanh"):  # mlx-lm's has SiLU, whatever the config says
+        model = build("llama", hidden_act=activation, initializer_range=0.2)
+        outcome = quant.quantize(model, windows(4), tmp_path / activation, recipe, cache=False)
+        assert outcome.checked_by.startswith("running" if is_fast else "decoding")
+        assert (
+            outcome.has_collapsed == any("another model" in each for each in outcome.warnings) == (activation == "tanh")
+        )
 
 
 @pytest.mark.parametrize(

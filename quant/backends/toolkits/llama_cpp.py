@@ -36,7 +36,7 @@ def adapt(layers: dict[str, LayerPlan], plan: Plan) -> dict[str, LayerPlan]:
         elif got.quantized and layer.input:
             got = changed(got.model_copy(update={"input": layer.input}), "it quantizes no input", input=None)
         if (got.kind == "embedding" or "last" in got.roles) and (other := _WITHOUT_IMPORTANCE.get(_type_of(got))):
-            weight = WeightSpec.model_validate({"format": other})
+            weight = WeightSpec(format=other)
             got = changed(
                 got, f"{_type_of(got)} needs an importance matrix, which leaves this layer out", weight=weight
             )

@@ -1,7 +1,6 @@
 """Judges a GGUF file: on llama.cpp if that is installed, and otherwise from its tensors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -48,9 +47,7 @@ def check_file(
     if unseen:
         cure = "Measure the file with llama-perplexity" if version else "Install quantplan[llama-cpp] to run the file"
         doubts.append(f"The check could not find {listed(unseen, 3)} in the file, and used the float model's. {cure}.")
-    if doubts and evaluation.verdict == "kept":
-        evaluation = replace(evaluation, verdict="unknown")
-    return FileCheck(evaluation, f"{DECODED}, as {cause}", doubts)
+    return FileCheck(evaluation.in_doubt() if doubts else evaluation, f"{DECODED}, as {cause}", doubts)
 
 
 def _on_runtime(path: Path, model: nn.Module, trial: SideBySide) -> Evaluation:

@@ -1,16 +1,14 @@
-"""Writes the folder, and judges it: on mlx-lm if that is installed, and otherwise from its tensors."""
+"""Writes the folder, and reads it back."""
 
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments
 
 from ...evaluation import Evaluation
 from ...formats.layout import Layout
@@ -21,23 +19,19 @@ from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
 from ...runtime.layer_reads import layer_place
 from ...runtime.quantization import PreparedLayer
-from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.saved_layout import SavedLayout
 from ...sources.models.shards import Shards
 from ...targets.mlx import Mlx
 from ...targets.weights_only import in_float
 from ..hub_folder import HubFolderWriter, TensorSet
-from ..writer import DECODED, FileCheck, FloatModel, Usage
+from ..writer import FileCheck, FloatModel, Usage
 from . import runtime
+from .check import check_folder
 from .config import model_settings, with_quantization
 from .modules import usual_modules
 from .tensors import Module, Weight
 
 _UNTRIED = "mlx-lm is not installed, so it is not known to take this model. Install quantplan[mlx] to have that tried."
-_ANOTHER_MODEL = (
-    "The folder's tensors are sound, so more bits will not help: mlx-lm runs it as another model than transformers "
-    "does. Upgrade mlx-lm, or choose another --format."
-)
 
 
 class MlxWriter(HubFolderWriter):
@@ -104,23 +98,7 @@ class MlxWriter(HubFolderWriter):
         return [*([] if self._has_mlx else [_UNTRIED]), *self.write_side_files(path)]
 
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        decoded = partial(self._decoded, model.plan, path, trial)
-        if not self._has_mlx:
-            return FileCheck(decoded(), f"{DECODED}, as mlx-lm is not installed")
-        try:
-            logits = runtime.loaded(path)
-            if cause := self._why_not_run(model.plan, trial):
-                return FileCheck(decoded(), f"{DECODED}, as {runtime.name_and_version()} loads it but {cause}")
-            evaluation = trial.running(lambda batch: {"logits": logits(tokens_of(self.model, batch))})
-        except runtime.CannotLoad as error:
-            doubt = (
-                f"{runtime.name_and_version()} cannot run the folder ({error}). Upgrade it, or choose another --format."
-            )
-            found = decoded()
-            found = replace(found, verdict="unknown") if found.verdict == "kept" else found
-            return FileCheck(found, f"{DECODED}, as mlx-lm could not run it", [doubt])
-        doubts = [_ANOTHER_MODEL] if evaluation.has_collapsed and not decoded().has_collapsed else []
-        return FileCheck(evaluation, f"running the folder on {runtime.name_and_version()}", doubts)
+        return check_folder(path, self.model, trial, partial(self._decoded, model.plan, path))
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         return [Usage("mlx-lm", "sh", shlex.join(["mlx_lm.generate", "--model", files[0], "--prompt", "Hello"]))]
@@ -163,13 +141,6 @@ class MlxWriter(HubFolderWriter):
     def _tensors(self, layer: str, model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
         weight = self._weight(layer)
         return weight.tensors(model.only_weight(layer), self._modules[weight.name])
-
-    def _why_not_run(self, plan: Plan, trial: SideBySide) -> str | None:
-        batches: Sequence[Arguments] = trial.batches
-        if not (isinstance(trial.metric.wanted, str) and are_text_alone(self.model, batches)):
-            return "gives only the logits of text"
-        tokens = sum(tokens_of(self.model, batch).numel() for batch in batches)
-        return None if runtime.is_fast_enough(tokens * plan.totals.params) else "is too slow on a CPU"
 
     def _decoded(self, plan: Plan, path: Path, trial: SideBySide) -> Evaluation:
         files, float_of = self.read_back(plan, path)
