@@ -12,7 +12,7 @@ from torch import Tensor
 from ..execution.shelf import Shelf
 from .classes import Classes
 from .detections import Detections
-from .evaluation import Evaluation
+from .evaluation import COLLAPSE, Evaluation
 from .judge import Finding, Judge, Sums
 from .metric import BROKEN, Metric, finite
 from .numbers import MIN_SAME, Labels, energy, squared_gap
@@ -21,10 +21,6 @@ from .ranking import Scores, order_of
 
 ELEMENTS_AT_ONCE = 2**21  # of the logits
 
-_COLLAPSE = (
-    "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it. "
-    "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
-)
 _CHANGED = "The whole numbers in {} have changed in {:.0%} of their places. If they are answers, use more bits."
 _EMPTY = "The model's outputs were empty, so nothing was compared. Give data in which it finds something."
 _FLOAT_NAN = "The float model itself gives NaN on this data. Check its weights, and the data."
@@ -122,11 +118,11 @@ class Comparison(Shelf):
         findings = [self._finding(judge, errors) for judge in self.metric.judges] or [Finding("unknown")]
         if self._scores:
             findings.append(order_of(torch.cat(self._scores)))
-        damage = BROKEN if _COLLAPSE in self._flaws else finite(sum(each.mean for each in self._tallies.values()))
+        damage = BROKEN if COLLAPSE in self._flaws else finite(sum(each.mean for each in self._tallies.values()))
         figures = {name: value for finding in findings for name, value in finding.figures.items()}
         verdict, warnings = findings[0].verdict, [warning for finding in findings for warning in finding.warnings]
         if damage == BROKEN or any(finding.verdict == "collapsed" for finding in findings):
-            verdict, warnings = "collapsed", [_COLLAPSE, *self._flaws & {_FLOAT_NAN}]
+            verdict, warnings = "collapsed", [COLLAPSE, *self._flaws & {_FLOAT_NAN}]
         elif _INFINITE in self._flaws:
             verdict, warnings = "unknown", [*warnings, _INFINITE]
         elif changed := [(name, each.mean) for name, each in self._changed.items() if 1 - each.mean < MIN_SAME]:
@@ -147,9 +143,9 @@ def _in_pieces(logits: Tensor) -> Sequence[Tensor]:
 def _flaws(found: Tensor, expected: Tensor) -> set[str]:
     """What is not finite. Minus infinity that both models give, beside finite numbers, is a mask and no flaw."""
     if expected.isnan().any():
-        return {_COLLAPSE, _FLOAT_NAN}
+        return {COLLAPSE, _FLOAT_NAN}
     if (is_finite := found.isfinite()).all():
         return set()
     if found.shape != expected.shape or not (found == expected)[~is_finite].all():
-        return {_COLLAPSE}
+        return {COLLAPSE}
     return {_INFINITE} if found.amax() == inf or not is_finite.any() else set()

@@ -5,6 +5,12 @@ from math import isfinite
 
 from .judge import Verdict
 
+_DO_NOT_DEPLOY = "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it."
+COLLAPSE = (
+    f"{_DO_NOT_DEPLOY} "
+    "Calibrate on data like the real thing, use more bits, or let `quantplan tune` find the layers that hurt."
+)
+
 # Each figure's line. The counts appear in the lines of their shares.
 _LINES = {
     "agreement": "{agreement:.1%}",
@@ -36,6 +42,11 @@ class Evaluation:
     def in_doubt(self) -> "Evaluation":
         """For a check that did not see all: it can find a collapse, but cannot rule one out."""
         return replace(self, verdict="unknown") if self.verdict == "kept" else self
+
+    def collapsed_by(self, cause: str) -> "Evaluation":
+        """With the cause and its cure in place of the usual advice."""
+        others = [each for each in self.warnings if each != COLLAPSE]
+        return replace(self, verdict="collapsed", warnings=[*others, f"{_DO_NOT_DEPLOY} {cause}"])
 
     def to_dict(self) -> dict[str, object]:
         """Plain data for JSON, which has no NaN: a figure that is not finite is None."""

@@ -1,6 +1,7 @@
 """8-bit floats with four bits of exponent (E4M3)."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,13 +11,19 @@ from .grid import Grid
 from .layout import Layout
 from .number_format import NumberFormat, Scales, as_scale
 
+if TYPE_CHECKING:
+    from ..plans.specs import WeightSpec
+
 FP8 = torch.float8_e4m3fn
 LARGEST_FP8 = 448
 
 
 class Fp8(NumberFormat):
     code_type = FP8
-    has_free_scale = True
+
+    def __init__(self, spec: "WeightSpec") -> None:
+        super().__init__(spec)
+        self.has_free_scale = spec.block_height == 1  # training would give each row of a block its own
 
     def nearest(self, steps: Tensor) -> Tensor:
         return steps.clamp_(-LARGEST_FP8, LARGEST_FP8).to(FP8).float()

@@ -83,10 +83,10 @@ def decide(facts: Facts, recipe: Recipe, fingerprint: str = "", saved: Mapping[s
         ],
         warnings=facts.warnings,
     )
-    if recipe.kv_cache:
-        plan_kv_cache(plan, facts)
     target = TARGETS[recipe.target]
     target.settle_plan(plan)
+    if recipe.kv_cache:
+        plan_kv_cache(plan, facts)
     _ungroup_misfits(plan, facts)
     if recipe.only_if_faster:
         named = [name for name in layers if any(rule.match for rule in rules_for(name, facts, recipe))]

@@ -21,6 +21,7 @@ from ..plans.specs import InputSpec, WeightSpec
 from .observers import Observer
 
 _LARGEST_FLOAT = {"fp8": LARGEST_FP8, "mxfp4": LARGEST_FP4, "nvfp4": LARGEST_FP4 * LARGEST_FP8}
+_LEAST_POWER = -24  # of two, that float16 holds
 
 
 def limits(spec: InputSpec) -> tuple[float, float]:
@@ -119,7 +120,7 @@ class ActivationQuantizer(Quantizer):
 
         scale, zero = grid(self.spec, *torch.tensor(observer.range(self.spec.observer, self.bounds, quantize)))
         if self.spec.format == "fp8":  # a power of two costs a float nothing, leaves room, and is exact in every type
-            scale = scale.log2().ceil().exp2()
+            scale = scale.log2().ceil().clamp(min=_LEAST_POWER).exp2()
         self.set_scale(scale)
         self.zero = zero.to(self.zero.device)
 
@@ -140,22 +141,27 @@ class ActivationQuantizer(Quantizer):
         return (values if balance is None else values * balance).to(tensor.dtype)
 
     def _rounded(self, values: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
-        """The numbers along `axis` share a scale, unless all do."""
+        """The numbers along `axis` share a scale, unless all do.
+
+        Floats are divided in the model's type where compressed-tensors does so. Any other way is as good, but would
+        round a few numbers differently.
+        """
         scale, zero = self._grid(values.detach(), axis, dtype)
-        return to_codes(values / scale, self.spec, zero if zero.numel() > 1 else float(zero)) * scale
+        steps = (values / scale).to(dtype).float() if self.spec.format == "fp8" else values / scale
+        return to_codes(steps, self.spec, zero if zero.numel() > 1 else float(zero)) * scale
 
     def _grid(self, values: Tensor, axis: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.spec.format == "mxfp4":
             return mxfp4_input_scales(values.abs().amax(axis, True)), self.zero
         if self.spec.format == "nvfp4":
-            # compressed-tensors divides in the model's type. Any other way would round a few groups differently.
             wanted = (values.abs().amax(axis, True) / LARGEST_FP4).to(dtype).float()
             divisor = self.scale.to(values.device).reciprocal()
             return nvfp4_scales(wanted, divisor.detach()).float() / divisor, self.zero
         if self.spec.mode == "static":
             return self.scale.to(values.device), self.zero
         axes = () if self.spec.granularity == "tensor" else (axis,)
-        return grid(self.spec, values.amin(axes, True), values.amax(axes, True))
+        scale, zero = grid(self.spec, values.amin(axes, True), values.amax(axes, True))
+        return scale.clamp(min=2.0**_LEAST_POWER).to(dtype).float() if self.spec.format == "fp8" else scale, zero
 
     def extra_repr(self) -> str:
         return str(self.spec)

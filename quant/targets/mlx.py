@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from analyzer import QuantplanError
+from analyzer.errors import listed
 
 from ..plans.name_patterns import named
 from ..plans.plan import LayerPlan, Plan
@@ -30,7 +31,7 @@ class Mlx(WeightsOnly):
         if weight.format != "affine":
             return f"MLX takes `format: affine`, and not {weight.format}"
         if weight.bits not in WIDTHS:
-            return f"MLX has no {weight.bits} bits"
+            return f"MLX takes 2, 3, 4, 5, 6 or 8 bits, and not {weight.bits}"
         if weight.group_size not in _group_sizes(layer):
             return f"MLX takes groups of 32, 64 or 128 that divide the width, {layer.size.width}"
         return None
@@ -54,7 +55,16 @@ class Mlx(WeightsOnly):
                 f"mlx-lm builds the model from its own code, so it cannot follow {plan.transforms[0].name}. "
                 "Remove the recipe's transforms."
             )
+        asked = {name: layer.weight for name, layer in plan.layers.items() if layer.quantized and layer.weight}
         super().settle_plan(plan)
+        unknown = [
+            name for name, each in asked.items() if each.format not in ("affine", "int") or each.bits not in WIDTHS
+        ]
+        if changed := [name for name in unknown if plan.layers[name].quantized]:
+            lacking = listed(asked[name].number_type for name in changed)
+            plan.warnings.append(
+                f"MLX folders have no {lacking}, so these get the nearest that they have: {named(changed)}."
+            )
         for layer in plan.layers.values():
             if layer.weight:  # with scales of another type, MLX would compute in float32
                 layer.weight = layer.weight.model_copy(update={"scale_type": plan.model.scale_type})

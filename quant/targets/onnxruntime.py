@@ -16,6 +16,7 @@ class OnnxRuntime(Target):
     name = "onnxruntime"
     file_format = "onnx"
     rounds_outputs = True
+    has_fp8_cache = False
     allowed_findings = ("head", "tied", "unserved")  # its plans quantize from end to end, and fall back on float
 
     def refusal(self, layer: LayerPlan) -> str | None:

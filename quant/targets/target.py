@@ -20,6 +20,7 @@ class Target:
     name = "any"
     file_format = "quantplan"  # the writer whose files it loads
     rounds_outputs = False  # its integer kernels write integers, and the prepared model does the same
+    has_fp8_cache = True  # its files can ask for one
     allowed_findings: tuple[str, ...] = ()  # what `check` would flag in other plans, but is usual here
 
     def refusal(self, layer: LayerPlan) -> str | None:

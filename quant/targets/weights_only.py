@@ -13,6 +13,7 @@ from .target import Target
 
 class WeightsOnly(Target):
     container: str  # what it loads, in words
+    has_fp8_cache = False
     allowed_findings = ("head", "tied")  # the embedding and the head are a large part of a small file
 
     def fused(self, plan: Plan) -> list[list[str]]:
@@ -56,6 +57,7 @@ class WeightsOnly(Target):
     def check(self, plan: Plan) -> None:
         """Refuses what a file cannot hold of a plan that was edited, or made for another target."""
         cure = f"Make the plan with the recipe `{self.file_format}`, or one that extends it."
+        otherwise = f"A plan from the recipe `{self.file_format}` has only settings that fit."
         subject = self.container[0].upper() + self.container[1:]
         if plan.transforms:
             raise QuantplanError(f"{subject} cannot follow the transform {plan.transforms[0].name}. {cure}")
@@ -63,7 +65,9 @@ class WeightsOnly(Target):
             raise QuantplanError(f"{subject} holds no quantizers for products, such as {products[0]}. {cure}")
         for name, layer in plan.layers.items():
             if layer.quantized and (reason := self.refusal(layer)):
-                raise QuantplanError(f"Cannot write {name} to {self.container}: {reason}. {cure}")
+                raise QuantplanError(
+                    f"Cannot write {name} to {self.container}: {reason}. Change it in the plan. {otherwise}"
+                )
         for names in self.fused(plan):
             if len({plan.layers[name].stored_form for name in names}) > 1:
                 raise QuantplanError(f"{subject} keeps {named(names)} in one tensor. Give them one setting.")

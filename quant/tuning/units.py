@@ -141,12 +141,15 @@ def find_units(facts: Facts, structural: Plan, widest: Plan, recipe: Recipe) -> 
 
     # Weights alone may differ. Layers that share a quantized input cannot, or one would pay for the other's choice.
     quantized_inputs = [group for group in widest.shared_inputs if any(widest.layers[name].input for name in group)]
-    units = []
-    for names in sharing_groups(widest, [*quantized_inputs, *target.fused(widest)]):
+    units, fused = [], target.fused(widest)
+    run_as_one = {name: group for group in fused for name in group}
+    for names in sharing_groups(widest, [*quantized_inputs, *fused]):
         ruled = [structural.layers[name] for name in names if name in pinned] or [widest.layers[name] for name in names]
         inputs = {(each.input and each.input.number_type) for each in ruled if each.kind != "embedding"}
         agree = len({each.weight for each in ruled}) < 2 and len(inputs) < 2
-        units += [unit(names)] if agree else [unit([name]) for name in names]  # rules come before sharing
+        # Rules come before sharing, but not before the target.
+        parts = [names] if agree else dict.fromkeys(tuple(run_as_one.get(name, [name])) for name in names)
+        units += [unit(list(part)) for part in parts]
     return units
 
 

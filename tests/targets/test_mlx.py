@@ -26,6 +26,7 @@ def test_groups_fit_the_width_and_scales_have_the_models_type():
     plan = plan_for("odd", extends="mlx", weights={"bits": 7, "group_size": 128})
     assert str(plan.layers[Q].weight) == "affine8 / group 64, bfloat16 scales, gptq"
     assert not plan.layers[DOWN].quantized and any("multiple of 32" in each for each in plan.warnings)
+    assert any("no affine7" in each for each in plan.warnings)
     offered = {(each.bits, each.group_size) for each in MLX.weight_choices(plan.layers[Q])}
     assert offered == {(bits, size) for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64)}
 

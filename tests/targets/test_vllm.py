@@ -216,3 +216,12 @@ def test_the_cache_is_the_keys_and_values_of_the_language_model(family, cached, 
     latent = [name for name, layer in plan.layers.items() if "latent" in layer.roles]
     assert latent == [f"model.layers.{block}.self_attn.kv_b_proj" for block in (0, 1) if not cached]
     assert any("KV cache stays in float" in each for each in plan.warnings) == (not cached)
+
+
+def test_the_cache_outlasts_other_settings_for_products_and_is_warned_of_where_a_file_has_none():
+    plan = plan_for("wide", kv_cache="fp8", matmuls={"scores": {"bits": 8}})
+    assert all(product.reads_fp8_cache for product in plan.matmuls.values())
+    for recipe in ("mlx", "gguf", "onnx-transformer"):
+        plan = plan_for("wide", extends=recipe, kv_cache="fp8", transforms=[])
+        assert any("KV cache stays in float" in each for each in plan.warnings)
+        assert not any(product.reads_fp8_cache for product in plan.matmuls.values())

@@ -50,8 +50,12 @@ FAMILIES = {
     "deepseek_v3": _ROUTED | _LATENT | {"first_k_dense_replace": 1, "num_key_value_heads": 4},
     "qwen3_next": _EXPERTS | _DELTA | _HEADS | {"shared_expert_intermediate_size": 64},
 }
-# Their modules have other names than the usual ones, so mlx-lm must be there to be asked.
+# mlx-lm renames or rescales their weights in an unusual way, so it must be there to be asked.
 UNUSUAL = {
+    "falcon_h1": {
+        "mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16,
+        "mlp_multipliers": [0.5, 2.0],
+    },
     "gpt2": {"n_ctx": 1024},
     "afmoe": _EXPERTS | _HEADS | {"num_hidden_layers": 4},
     "lfm2_moe": _EXPERTS | {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},

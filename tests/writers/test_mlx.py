@@ -47,7 +47,9 @@ def test_mlx_lm_is_asked_where_the_weights_go_and_runs_the_check(family, tmp_pat
     assert on_mlx < CLOSE and in_float > 0.01
     assert outcome.checked_by.startswith("running the folder on mlx-lm")
     floats = [layer for layer in outcome.plan.layers.values() if not layer.quantized]
-    assert all(layer.kind == "conv" or {"router", "expert_gate"} & {*layer.roles} for layer in floats)
+    is_rescaled = any("drops or changes" in each for each in outcome.plan.warnings)
+    assert is_rescaled == (family == "falcon_h1")
+    assert is_rescaled or all(layer.kind == "conv" or {"router", "expert_gate"} & {*layer.roles} for layer in floats)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe"])
@@ -80,6 +82,11 @@ def test_a_folder_is_tuned_to_a_size_from_disk_in_shards(tmp_path, monkeypatch):
     assert outcome.checked_by.startswith("running") and outcome.evaluation.damage < 0.2
     assert str(tmp_path) not in (folder / "config.json").read_text()
     assert "library_name: mlx" in (folder / "README.md").read_text()
+
+
+def test_a_size_with_room_for_float_gives_a_float_folder(tmp_path):
+    outcome = quant.quantize(build("llama"), windows(6), tmp_path, format="mlx", size="1GB", cache=False)
+    assert outcome.checked_by.startswith("running") and outcome.evaluation.damage < 1e-6
 
 
 def test_the_config_names_each_exception_by_its_path_in_mlx_lm(tmp_path, without_mlx):
@@ -125,14 +132,14 @@ def test_of_a_model_that_reads_images_the_language_model_is_quantized(tmp_path):
 
 def test_a_model_that_mlx_lm_lacks_is_refused_before_any_work(tmp_path):
     model, example = zoo.language("BloomForCausalLM")
-    with pytest.raises(QuantplanError, match=r"cannot load a BloomForCausalLM like this one.*not supported"):
+    with pytest.raises(QuantplanError, match=r"cannot load a BloomForCausalLM like this one,.*not supported"):
         quant.quantize(model, [example], tmp_path / "mlx", format="mlx")
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("is_fast", [True, False])
 def test_where_mlx_lm_runs_another_model_the_check_blames_it(is_fast, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "is_fast_enough", lambda macs: is_fast)
+    monkeypatch.setattr(runtime, "affordable_tokens", lambda parameters: 10_000 * is_fast)
     recipe = {"extends": "mlx", "weights": {"bits": 8, "rounding": "nearest"}}
     for activation in ("silu", "tanh"):  # mlx-lm's has SiLU, whatever the config says
         model = build("llama", hidden_act=activation, initializer_range=0.2)
@@ -141,6 +148,32 @@ def test_where_mlx_lm_runs_another_model_the_check_blames_it(is_fast, tmp_path, 
         assert (
             outcome.has_collapsed == any("another model" in each for each in outcome.warnings) == (activation == "tanh")
         )
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [9.0] * 16}
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+@pytest.mark.parametrize(
+    ("family", "settings", "words"),
+    [
+        ("mistral", {"sliding_window": 20}, "past 20 tokens"),
+        ("phi3", {"rope_parameters": LONGROPE, "max_position_embeddings": 8192}, "longrope"),
+        ("gemma3_text", {"sliding_window": 20}, None),
+    ],
+)
+def test_what_only_long_text_shows_is_told_from_the_config(
+    family, settings, words, is_installed, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(runtime, "affordable_tokens", lambda parameters: 0)
+    monkeypatch.setattr(runtime, "is_installed", lambda: is_installed)
+    model, batches = build(family, **settings), windows(2, 48)
+    recipe = {"extends": "mlx", "weights": {"bits": 8, "rounding": "nearest"}}
+    outcome = quant.quantize(model, batches, tmp_path, recipe, cache=False)
+    expected = quant.prepare(model, outcome.plan, batches[0])(**batches[0]).logits
+    differs = relative_error(mlx_logits(tmp_path, batches[0]), expected) > CLOSE
+    assert differs == (outcome.evaluation.verdict != "kept") == (words is not None)
+    assert words is None or any(words in each for each in outcome.warnings)
 
 
 @pytest.mark.parametrize(

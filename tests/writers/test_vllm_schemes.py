@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,7 +14,7 @@ from quant.writers.compressed_tensors import CompressedTensorsWriter
 from tests import zoo
 from tests.backends.cases import relative_error
 from tests.marks import needs_current_loader
-from tests.writers.served import IN_BLOCKS, RECIPES, build, load, logits, write, writer_for
+from tests.writers.served import IN_BLOCKS, RECIPES, build, load, logits, prepare, write, writer_for
 
 pytestmark = needs_current_loader
 
@@ -140,3 +141,34 @@ def test_a_cache_is_refused_for_an_encoder_and_for_a_part_of_the_blocks(tmp_path
     next(iter(plan.matmuls.values())).action = "skip"
     with pytest.raises(QuantplanError, match=r"none for model\.layers\.0\.self_attn\.k_scale"):
         writer_for(model, tmp_path).check(plan)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8-block"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_too_transformers_gives_the_prepared_models_logits(recipe, dtype, tmp_path):
+    model, example = build("Llama", dtype, **IN_BLOCKS)
+    model.model.layers[0].self_attn.v_proj.weight.data.zero_()  # so that a scale would be zero in float16
+    settings = {"extends": f"vllm-{recipe}", "weights": {"rounding": "nearest"}, "kv_cache": "fp8"}
+    prepared, _, _ = write(model, example, settings, tmp_path)
+    assert relative_error(logits(load(model, tmp_path), example), logits(prepared, example)) < 1e-5
+
+
+@pytest.mark.parametrize("recipe", ["vllm-fp8-block", "vllm-nvfp4-w4a4", "vllm-mxfp4", "mlx"])
+def test_a_trained_model_is_saved_as_it_is(recipe, tmp_path):
+    model, example = build("Llama", **IN_BLOCKS)
+    prepared = prepare(model, quant.make_plan(model, example, {"extends": recipe, "kv_cache": "fp8"}, "eager"), example)
+    before, optimizer = logits(prepared, example), torch.optim.Adam(prepared.parameters(), 1e-3)
+    prepared(**example, labels=example["input_ids"]).loss.backward()
+    optimizer.step()
+    quant.save(prepared, tmp_path / "saved")
+    trained = logits(prepared, example)
+    assert torch.equal(logits(quant.load(tmp_path / "saved", model, example), example), trained)
+    assert relative_error(trained, before) > 0.01
+
+
+def test_tuning_keeps_fused_layers_alike_where_a_router_reads_their_input(tmp_path):
+    model, batches = build("Qwen2Moe")[0], [zoo.tokens(16) for _ in range(6)]
+    whole = sum(each.nbytes for each in model.parameters())
+    for share in np.linspace(0.5, 0.95, 6):
+        plan = quant.tune(model, batches, "vllm-fp8", size=share * whole, cache=tmp_path)
+        assert not any("runs these layers as one" in each for each in plan.warnings)

@@ -50,7 +50,8 @@ def _of_layer(name: str, layer: LayerPlan, plan: Plan) -> dict[str, str]:
 
 def _of_product(product: MatmulPlan) -> dict[str, str]:
     return {
-        side: _range(operand.input_range, operand.single_sided) + (f", {operand.input}" if product.quantized else "")
+        side: _range(operand.input_range, operand.single_sided)
+        + (f", {operand.input}" if product.quantized and operand.input else "")
         for side, operand in (("left", product.left), ("right", product.right))
     }
 

@@ -161,6 +161,10 @@ def _factory(name: str) -> Source:
 
 def _torchscript(path: str) -> Source:
     cure = "Name the model (file.py:factory, torchvision:NAME), and give its weights with --checkpoint."
+    if path.lower().endswith((".yaml", ".yml")):
+        raise QuantplanError(
+            f"{path} is no model. Name the model first, and give a plan with --plan or a recipe with -r."
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             is_script = any(member.endswith("/constants.pkl") for member in archive.namelist())

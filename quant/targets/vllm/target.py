@@ -59,7 +59,10 @@ class Vllm(Target):
                     changed[_outcome(plan.layers[name]), "; ".join(reasons)].append(name)
         for (outcome, cause), names in changed.items():
             plan.warnings.append(f"These layers {outcome}: {named(names)}. The reason: {cause}.")
-        _settle_products(plan)
+        if products := [name for name, product in plan.matmuls.items() if product.quantized]:
+            why = "vLLM's attention kernels take no quantizers from a plan"
+            plan.matmuls |= {n: plan.matmuls[n].model_copy(update={"action": "skip", "why": why}) for n in products}
+            plan.warnings.append(f"These products stay in float, as {why}: {named(products)}.")
 
     def warnings(self, plan: Plan) -> list[str]:
         """What it has against the settings of a plan that was edited, or made for another target."""
@@ -113,16 +116,6 @@ class Vllm(Target):
 class VllmOnly(Vllm):
     name = "vllm-only"
     for_transformers = False
-
-
-def _settle_products(plan: Plan) -> None:
-    why, dropped = "vLLM's attention kernels take no quantizers from a plan, other than an FP8 KV cache", []
-    for name, product in plan.matmuls.items():
-        if product.quantized and not product.reads_fp8_cache:
-            product.action, product.why = "skip", why
-            dropped.append(name)
-    if dropped:
-        plan.warnings.append(f"These products stay in float, as {why}: {named(dropped)}.")
 
 
 def _against_setting(layer: LayerPlan) -> str | None:

@@ -36,7 +36,7 @@ def check_cache(plan: Plan, model: "PreTrainedModel") -> None:
     if missing := [name for name in wanted if name not in scales]:
         raise QuantplanError(
             f"An FP8 KV cache needs scales for all keys and values, and the plan gives none for {named(missing, 2)}. "
-            "Make the plan anew, with an example that reaches them or without `kv_cache`."
+            "Quantize or skip all of those products alike, or plan with an example that reaches them."
         )
 
 

@@ -35,8 +35,9 @@ def check_file(
         try:
             evaluation = _on_runtime(path, model, trial)
             if evaluation.has_collapsed and not decoded()[0].has_collapsed:
-                doubts.append(_BASE_AT_FAULT if _on_runtime(base, model, trial).has_collapsed else _INPUTS_AT_FAULT)
-            return FileCheck(evaluation, f"running the file on llama.cpp (llama-cpp-python {version})", doubts)
+                is_of_the_base = _on_runtime(base, model, trial).has_collapsed
+                evaluation = evaluation.collapsed_by(_BASE_AT_FAULT if is_of_the_base else _INPUTS_AT_FAULT)
+            return FileCheck(evaluation, f"running the file on llama.cpp (llama-cpp-python {version})")
         except CannotRun as error:
             cause = "llama.cpp could not run it"
             doubts.append(

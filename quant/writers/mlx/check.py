@@ -1,7 +1,6 @@
 """Judges an MLX folder: on mlx-lm where that is installed and fast enough, and otherwise from its tensors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -14,8 +13,8 @@ from ...sources.data.tokens import are_text_alone, tokens_of
 from ..writer import DECODED, FileCheck
 from . import runtime
 
-_FEW_TOKENS = 16
-_MOST_SHARE, _NOISE = 1.5, 0.02  # of the decoded tensors' KL on those. The noise is that of 16-bit sums.
+_LEAST_TOKENS = 16
+_MOST_SHARE, _NOISE = 1.5, 0.01  # of the decoded tensors' KL on a few tokens. The noise is that of 16-bit sums.
 
 _ANOTHER_MODEL = (
     "The folder's tensors are sound, so more bits will not help: mlx-lm runs it as another model than transformers "
@@ -44,15 +43,18 @@ def _with_mlx_lm(folder: Path, model: nn.Module, trial: SideBySide, decoded: Jud
     if not (isinstance(trial.metric.wanted, str) and are_text_alone(model, trial.batches)):
         return FileCheck(decoded(trial), f"{DECODED}, as {mlx_lm} gives only the logits of text")
     tokens = [tokens_of(model, batch) for batch in trial.batches]
-    if runtime.is_fast_enough(sum(each.numel() for each in tokens) * sum(each.numel() for each in model.parameters())):
+    affordable = runtime.affordable_tokens(sum(each.numel() for each in model.parameters()))
+    if sum(each.numel() for each in tokens) <= affordable:
         evaluation = ran(trial)
-        doubts = [_ANOTHER_MODEL] if evaluation.has_collapsed and not decoded(trial).has_collapsed else []
-        return FileCheck(evaluation, f"running the folder on {mlx_lm}", doubts)
+        if evaluation.has_collapsed and not decoded(trial).has_collapsed:
+            evaluation = evaluation.collapsed_by(_ANOTHER_MODEL)
+        return FileCheck(evaluation, f"running the folder on {mlx_lm}")
 
-    evaluation, few = decoded(trial), read_example({"input_ids": tokens[0][:1, :_FEW_TOKENS]})
-    short = SideBySide(trial.blockwise, [few], MetricChoice("kl", None))
+    few = read_example({"input_ids": tokens[0][:1, : max(affordable, _LEAST_TOKENS)]})
+    evaluation, short = decoded(trial), SideBySide(trial.blockwise, [few], MetricChoice("kl", None))
     on_mlx, method = ran(short), f"{DECODED}, and running a few tokens on {mlx_lm}, which is slow on a CPU"
     if evaluation.has_collapsed or on_mlx.damage <= _MOST_SHARE * decoded(short).damage + _NOISE:
         return FileCheck(evaluation, method)
-    evaluation = replace(evaluation, verdict="collapsed") if on_mlx.has_collapsed else evaluation.in_doubt()
-    return FileCheck(evaluation, method, [_ANOTHER_MODEL])
+    if on_mlx.has_collapsed:
+        return FileCheck(evaluation.collapsed_by(_ANOTHER_MODEL), method)
+    return FileCheck(evaluation.in_doubt(), method, [_ANOTHER_MODEL])

@@ -3,6 +3,7 @@
 MLX computes nothing until a value is needed, so a whole model of zeros costs no memory.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from analyzer.errors import brief
 from .config import Settings
 from .tensors import Module, Weight
 
-_MOST_MACS_ON_A_CPU = 1e11  # about a minute. Its builds for Linux have no fast matrix product.
+_MOST_MACS_ON_A_CPU = 2e10  # about half a minute. Its builds for Linux have no fast matrix product.
 
 
 class CannotLoad(Exception):
@@ -40,10 +41,20 @@ def name_and_version() -> str:
     return f"mlx-lm {version('mlx-lm')}"
 
 
-def is_fast_enough(macs: float) -> bool:
+def affordable_tokens(parameters: int) -> int:
+    """How many the check can have it run."""
     import mlx.core as mx
 
-    return mx.default_device() != mx.cpu or macs < _MOST_MACS_ON_A_CPU
+    return int(_MOST_MACS_ON_A_CPU / parameters) if mx.default_device() == mx.cpu else sys.maxsize
+
+
+def keeps_a_window(settings: Settings) -> bool:
+    """Whether any layer of its model forgets the tokens that lie far back."""
+    from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
+
+    with _asking():
+        caches = make_prompt_cache(_built(settings))
+    return any(isinstance(each, RotatingKVCache) for cache in caches for each in getattr(cache, "caches", [cache]))
 
 
 def check_loads(settings: Settings, outline: Mapping[str, Tensor]) -> None:
@@ -98,13 +109,18 @@ def loaded(folder: Path) -> Callable[[Tensor], Tensor]:
     return logits
 
 
-def _sanitized(settings: Settings, outline: Mapping[str, Tensor], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The first steps of its loader: the model, and the checkpoint's tensors as the model wants them."""
-    import mlx.core as mx
+def _built(settings: Settings) -> Any:
     from mlx_lm.utils import _decode_tagged_floats, _get_classes
 
     model_class, arguments = _get_classes(settings)
-    model = model_class(arguments.from_dict(_decode_tagged_floats(settings)))
+    return model_class(arguments.from_dict(_decode_tagged_floats(settings)))
+
+
+def _sanitized(settings: Settings, outline: Mapping[str, Tensor], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The first steps of its loader: the model, and the checkpoint's tensors as the model wants them."""
+    import mlx.core as mx
+
+    model = _built(settings)
     tensors = {name: mx.zeros(tuple(each.shape)) for name, each in outline.items()} | given
     return model, model.sanitize(tensors) if hasattr(model, "sanitize") else tensors
 

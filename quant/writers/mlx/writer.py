@@ -3,6 +3,8 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from analyzer import QuantplanError
 
 from ...evaluation import Evaluation
 from ...formats.layout import Layout
+from ...plans.name_patterns import named
 from ...plans.plan import Plan
 from ...plans.specs import WeightSpec
 from ...rounding.rounded import QuantizedModel
@@ -19,19 +22,25 @@ from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
 from ...runtime.layer_reads import layer_place
 from ...runtime.quantization import PreparedLayer
+from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.saved_layout import SavedLayout
 from ...sources.models.shards import Shards
 from ...targets.mlx import Mlx
 from ...targets.weights_only import in_float
 from ..hub_folder import HubFolderWriter, TensorSet
-from ..writer import FileCheck, FloatModel, Usage
+from ..writer import DECODED, FileCheck, FloatModel, Usage
 from . import runtime
 from .check import check_folder
 from .config import model_settings, with_quantization
+from .departures import departures
 from .modules import usual_modules
 from .tensors import Module, Weight
 
-_UNTRIED = "mlx-lm is not installed, so it is not known to take this model. Install quantplan[mlx] to have that tried."
+_LOST = "mlx-lm drops or changes their weights as it loads them"
+_UNTRIED = (
+    "mlx-lm is not installed, so it is not known to load this folder, or to compute what transformers does. "
+    "Install quantplan[mlx] to have that tried."
+)
 
 
 class MlxWriter(HubFolderWriter):
@@ -46,7 +55,8 @@ class MlxWriter(HubFolderWriter):
                 "Choose another --format."
             )
         self._settings, self._has_mlx = model_settings(self.model, original.source), runtime.is_installed()
-        self.layout = self._layout_that_loads()
+        with self._refusing():
+            self.layout, self._departures = self._layout_that_loads(), list(departures(self._settings))
         self._saved_once = {self.state[name]: name for name in self.in_float}  # a tied weight has several names
         self._layouts: dict[str, Layout] = {}  # of each parameter, as the model reads it
         self._modules: dict[str, list[Module]] = {}  # by weight
@@ -58,29 +68,25 @@ class MlxWriter(HubFolderWriter):
 
     def check(self, plan: Plan) -> None:
         Mlx().check(plan)
-        if not any(layer.quantized for layer in plan.layers.values()):
-            raise QuantplanError("The plan quantizes no layer, and mlx-lm loads the float model as it is. Use that.")
 
     def fitted(self, plan: Plan) -> Plan:
         """Finds the modules of mlx-lm for each quantized layer. One that has none stays in float."""
-        weights = {name: self._weight(name) for name, layer in plan.layers.items() if layer.quantized}
-        # mlx-lm stacks experts that are modules of their own with their scales, where it takes them at all.
-        are_listed = {
-            name for name in weights if plan.layers[name].kind == "linear" and "expert" in plan.layers[name].roles
-        }
-        asked = {weights[name].name: weights[name] for name in weights if self._has_mlx and name not in are_listed}
-        self._modules |= {
-            each.name: usual_modules(each, self.model) for each in weights.values() if each.name not in asked
-        }
+        weights, asked = {name: weight for name, weight, _ in self._quantized(plan)}, {}
+        for name, weight in weights.items():
+            # Of experts that are modules of their own, it stacks the scales too, where it takes them at all.
+            is_listed = plan.layers[name].kind == "linear" and "expert" in plan.layers[name].roles
+            if self._has_mlx and not is_listed:
+                asked[weight.name] = weight
+            else:
+                self._modules[weight.name] = usual_modules(weight, self.model)
         if asked:
-            try:
+            with self._refusing():
                 self._modules |= runtime.modules_of(self._settings, self._outline_under(self.layout), [*asked.values()])
-            except runtime.CannotLoad as error:
-                raise self._not_taken(error) from error
-        why = "mlx-lm drops or changes this weight as it loads it"
-        lost = {name: in_float(plan.layers[name], why) for name in weights if weights[name].name not in self._modules}
-        self.check(fitted := plan.model_copy(update={"layers": plan.layers | lost}))
-        return fitted
+        lost = {name: in_float(plan.layers[name], _LOST) for name in weights if weights[name].name not in self._modules}
+        if len(lost) == len(weights):
+            raise QuantplanError("The plan quantizes no layer that MLX can take. Choose another recipe or --format.")
+        warnings = [f"These layers stay in float, as {_LOST}: {named(lost)}."] if lost else []
+        return plan.model_copy(update={"layers": plan.layers | lost, "warnings": plan.warnings + warnings})
 
     def own_tensors(self, plan: Plan) -> dict[str, TensorSet]:
         return {
@@ -93,12 +99,17 @@ class MlxWriter(HubFolderWriter):
         specs = {
             each.path: spec for _, weight, spec in self._quantized(model.plan) for each in self._modules[weight.name]
         }
-        settings = with_quantization(self._settings, specs)
+        settings = with_quantization(self._settings, specs) if specs else self._settings
         (path / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
-        return [*([] if self._has_mlx else [_UNTRIED]), *self.write_side_files(path)]
+        notes = [each.warning for each in self._departures] + [_UNTRIED] * (not self._has_mlx)
+        return [*notes, *self.write_side_files(path)]
 
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        return check_folder(path, self.model, trial, partial(self._decoded, model.plan, path))
+        found = check_folder(path, self.model, trial, partial(self._decoded, model.plan, path))
+        texts = (tokens_of(self.model, batch) for batch in trial.batches if are_text_alone(self.model, [batch]))
+        longest = max((tokens.shape[-1] for tokens in texts), default=1)
+        is_unseen = found.method.startswith(DECODED) and any(each.after < longest for each in self._departures)
+        return replace(found, evaluation=found.evaluation.in_doubt()) if is_unseen else found
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         return [Usage("mlx-lm", "sh", shlex.join(["mlx_lm.generate", "--model", files[0], "--prompt", "Hello"]))]
@@ -117,17 +128,21 @@ class MlxWriter(HubFolderWriter):
                 return layout
             except runtime.CannotLoad as error:
                 errors.append(error)
-        raise self._not_taken(errors[0]) from errors[0]
+        raise errors[0]
 
     def _outline_under(self, layout: SavedLayout) -> dict[str, Tensor]:
         saved = (layout.outline(conversion) for conversion in layout.without_copies().values())
         return {name: tensor for each in saved for name, tensor in each.items()}
 
-    def _not_taken(self, error: runtime.CannotLoad) -> QuantplanError:
-        return QuantplanError(
-            f"{runtime.name_and_version()} cannot load a {type(self.model).__name__} like this one ({error}). "
-            "Upgrade it, or choose another --format."
-        )
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except runtime.CannotLoad as error:
+            raise QuantplanError(
+                f"{runtime.name_and_version()} cannot load a {type(self.model).__name__} like this one, even in float "
+                f"({error}). Add any setting that it names to config.json, upgrade it, or choose another --format."
+            ) from error
 
     def _weight(self, layer: str) -> Weight:
         name = self.weight_of(layer)
