@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 
 import quant
@@ -172,3 +173,18 @@ def test_tuning_keeps_fused_layers_alike_where_a_router_reads_their_input(tmp_pa
     for share in np.linspace(0.5, 0.95, 6):
         plan = quant.tune(model, batches, "vllm-fp8", size=share * whole, cache=tmp_path)
         assert not any("runs these layers as one" in each for each in plan.warnings)
+
+
+@pytest.mark.parametrize("recipe", ["vllm-fp8-block", "vllm-nvfp4-w4a4", "vllm-mxfp4"])
+def test_llm_compressor_gets_the_scheme_and_the_cache_and_other_toolkits_tell_what_they_lack(recipe):
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+    plan = quant.make_plan(*build("Llama", **IN_BLOCKS), {"extends": recipe, "kv_cache": "fp8"}, "eager")
+    export = quant.export_plan(plan, "llm-compressor")
+    modifier = yaml.safe_load(export.text)["quant_stage"]["quant_modifiers"]["GPTQModifier"]
+    assert not export.gaps and not any("Products" in note for note in export.notes)
+    assert QuantizationArgs(**modifier["kv_cache_scheme"]).type == "float"
+    assert all(QuantizationScheme(**group).input_activations.group_size for group in modifier["config_groups"].values())
+    for toolkit in ("torchao", "fms-mo"):
+        export = quant.export_plan(plan, toolkit)
+        assert len(export.gaps) == plan.totals.quantized and any("Products" in note for note in export.notes)

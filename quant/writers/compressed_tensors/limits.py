@@ -24,9 +24,7 @@ def refuse_what_is_not_held(plan: Plan) -> None:
         raise refuse("the plan quantizes no layer", "It holds Linear, Embedding and experts. Choose another --format.")
     if changes := [each.name for each in plan.transforms if each.edits and each.name not in WEIGHT_ONLY_TRANSFORMS]:
         raise refuse(f"{changes[0]} changes the model's code, which a checkpoint does not carry")
-    if products := [
-        name for name, product in plan.matmuls.items() if product.quantized and not product.reads_fp8_cache
-    ]:
+    if products := [name for name, each in plan.matmuls.items() if each.quantized and not each.reads_fp8_cache]:
         raise refuse(f"it has no quantizers for products of two activations ({named(products, 2)})")
     if TARGETS[plan.target].rounds_outputs:
         raise refuse(f"the plan is for {plan.target}, which rounds outputs too")

@@ -53,11 +53,8 @@ def outline(layer: LayerPlan, height: int, dtype: torch.dtype) -> dict[str, Outl
     """What `module_tensors` gives for `height` of a layer's rows, by the last part of each name."""
     spec, width = layer.weight, layer.size.width
     assert spec
-    scales = (
-        (1,)
-        if spec.granularity == "tensor"
-        else (ceil(height / spec.block_height), width // (spec.group_size or width))
-    )
+    blocks = ceil(height / spec.block_height), width // (spec.group_size or width)
+    scales = (1,) if spec.granularity == "tensor" else blocks
     if spec.blocks:
         found = {"weight_packed": Outline(torch.uint8, (height, width // 2))}
         found["weight_scale"] = Outline(FP8 if spec.format == "nvfp4" else torch.uint8, scales)

@@ -73,8 +73,8 @@ class TransformersLoading:
         if self.plan.target != VllmOnly.name and (cause := self._unread_experts()):
             raise QuantplanError(
                 f"transformers 5.27 would give wrong results from this folder, as it {cause}. Give the experts of all "
-                "blocks one setting, under `target: vllm`. "
-                f"If only vLLM is to load the folder, set `target: {VllmOnly.name}` in the recipe or the plan."
+                "blocks one setting, under `target: vllm`. If only vLLM is to load the folder, "
+                f"set `target: {VllmOnly.name}` in the recipe or the plan."
             )
 
     def warnings(self) -> Iterator[str]:

@@ -21,11 +21,10 @@ _OF_ANOTHER_FORMAT = ("quantization", "quantization_config", "torch_dtype")
 def model_settings(model: "PreTrainedModel", source: Source) -> Settings:
     """The source's own file, with what that leaves unsaid, and with what has been changed since it was loaded."""
     settings = _spelled_out(model.config)
-    for repository in source.repositories[-1:]:
-        if (path := repository.find("config.json")) and (loaded := config_of(repository)).model_type == settings[
-            "model_type"
-        ]:
-            settings = _merged(settings, _spelled_out(loaded), read_json(path))
+    if source.repositories and (path := source.repositories[-1].find("config.json")):
+        loaded = _spelled_out(config_of(source.repositories[-1]))
+        if loaded["model_type"] == settings["model_type"]:  # or else the model is only a part of the source's
+            settings = _merged(settings, loaded, read_json(path))
     own = {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
     return {key: value for key, value in settings.items() if key not in _OF_ANOTHER_FORMAT} | own
 
@@ -65,11 +64,8 @@ def _rotary_settings(parameters: Settings) -> Settings:
         return _rotary_settings(parameters["full_attention"] or {}) | ({"rope_local_base_freq": local} if local else {})
     if "rope_theta" not in parameters:
         return {}
-    kind, theta, share = (
-        parameters.get("rope_type", "default"),
-        parameters["rope_theta"],
-        parameters.get("partial_rotary_factor"),
-    )
+    kind, theta = parameters.get("rope_type", "default"), parameters["rope_theta"]
+    share = parameters.get("partial_rotary_factor")
     scaling = None if kind == "default" else {"type": kind, **parameters}
     partial = {"partial_rotary_factor": share, "rotary_pct": share} if share else {}
     return {"rope_theta": theta, "rotary_emb_base": theta, "rope_scaling": scaling, **partial}

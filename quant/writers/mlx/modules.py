@@ -21,9 +21,7 @@ def usual_modules(weight: Weight, model: nn.Module) -> list[Module]:
             f"The experts in {holder} have an unusual form, so mlx-lm must be asked how it takes them. "
             "Install the extra quantplan[mlx], or choose another --format."
         )
-    first = next(
-        iter(weight.saved.tensors(weight.saved.conversions[weight.name], lambda name: stacks[name].to("meta")))
-    )
+    first = next(iter(weight.saved.outline(weight.saved.conversions[weight.name])))
     block = first.rsplit(".", 4 if "*" in saved else 2)[0]  # less `experts.0.up_proj.weight`, or `experts.up_proj`
     if weight.name != next(iter(stacks)):
         return [Module(f"{block}.switch_mlp.down_proj", range(hidden))]
