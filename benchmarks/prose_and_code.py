@@ -20,13 +20,19 @@ class Texts:
         self._tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         self.calibration_file = data / "wikitext2/calib.txt"
-        self.calibration = self._windows(self.calibration_file.read_text("utf-8"), CALIBRATION_WINDOWS, WINDOW)
+        windows = self._windows(self.calibration_file.read_text("utf-8"), CALIBRATION_WINDOWS * 3 // 2, WINDOW)
+        self.calibration, self._spare = windows.split(CALIBRATION_WINDOWS)
         texts = {
             "wikitext": (data / "wikitext2/test.txt").read_text("utf-8"),
             "code": Path(argparse.__file__).read_text()[CODE_START:],
         }
         judged = [self._windows(text, JUDGED_WINDOWS[name], JUDGED_WINDOW) for name, text in texts.items()]
         self._judged = [(windows, _logits(self.model, windows)) for windows in judged]
+
+    def batches(self) -> list[dict[str, Tensor]]:
+        """For `quantize`, which keeps the second of every three for its check, and so calibrates on `calibration`."""
+        threes = torch.stack([self.calibration[::2], self._spare, self.calibration[1::2]], 1)
+        return [{"input_ids": ids[None]} for ids in threes.flatten(0, 1)]
 
     def kl(self, model: torch.nn.Module) -> str:
         """As two cells of a table: on prose, and on code."""

@@ -18,6 +18,10 @@ def error_of(family: str, scheme: str) -> str:
             return f"{errors(family, scheme, Path(folder))[0]:.0e}"
         except AttributeError:  # the model's own code looks for a weight that is packed
             return "does not load"
+        except AssertionError as error:
+            if "_scale" not in str(error):
+                raise
+            return "ignores scales"
 
 
 def main() -> None:

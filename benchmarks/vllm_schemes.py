@@ -51,7 +51,7 @@ def main() -> None:
     for scheme in options.schemes:
         recipe, observers = SCHEMES[scheme]
         if not (ours := options.work / scheme).exists():
-            quant.quantize(MODEL, [{"input_ids": ids[None]} for ids in texts.calibration], ours, recipe, check=False)
+            quant.quantize(MODEL, texts.batches(), ours, recipe, check=False)
         report(scheme, "quantplan", ours)
         for observer in observers:
             if not (theirs := options.work / f"{scheme}-{observer}").exists():

@@ -26,9 +26,10 @@ Targets = Mapping[int, Mapping[str, Tensor]]  # what the float model has, by bat
 
 
 def needs_lane(plan: Plan) -> bool:
-    """Weights of 8 bits leave too little to mend for what that costs."""
+    """Integers of 8 bits leave too little to mend for what that costs. FP8 is as coarse as five or six bits."""
     weights = [layer.weight for layer in plan.layers.values() if layer.quantized and layer.weight]
-    return any(each.rounding == "gptq" for each in weights) and any(each.bits < 8 for each in weights)
+    is_coarse = any(each.bits < 8 or each.format == "fp8" for each in weights)
+    return is_coarse and any(each.rounding == "gptq" for each in weights)
 
 
 def is_own(position: int) -> bool:
