@@ -63,7 +63,7 @@ def test_a_rerun_leaves_nothing_of_the_earlier_result_and_all_of_the_user_s(tmp_
     with_tokenizer(tmp_path / "model", zoo.llama)
     out, (other, example) = tmp_path / "out", zoo.llama()
     with monkeypatch.context() as patch:
-        patch.setattr("quant.writers.compressed_tensors.writer.SHARD_BYTES", 20_000)
+        patch.setattr("quant.writers.hub_folder.SHARD_BYTES", 20_000)
         quant.quantize(str(tmp_path / "model"), None, out, "vllm-w8a16", check=False)
     assert {"tokenizer.json", "model.safetensors.index.json"} <= contents(out).keys()
     (out / "notes.txt").write_text("mine")
