@@ -82,6 +82,13 @@ class Target:
                     yield compact.model_copy(update={"asymmetric": True})
 
 
+def skip_products(plan: Plan, why: str) -> list[str]:
+    """Leaves every product in float. Returns those that were quantized."""
+    names = [name for name, product in plan.matmuls.items() if product.quantized]
+    plan.matmuls |= {name: plan.matmuls[name].model_copy(update={"action": "skip", "why": why}) for name in names}
+    return names
+
+
 def regrouped(layer: LayerPlan, weight: WeightSpec) -> Iterator[WeightSpec]:
     """The same weight with its scales per channel, or in each usual group that fits the layer."""
     if weight.granularity == "tensor" or weight.blocks or layer.kind not in _GROUPED_KINDS:

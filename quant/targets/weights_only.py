@@ -8,7 +8,7 @@ from analyzer import QuantplanError
 from ..plans.name_patterns import named
 from ..plans.plan import LayerPlan, Plan
 from ..plans.specs import WeightSpec
-from .target import Target
+from .target import Target, skip_products
 
 
 class WeightsOnly(Target):
@@ -31,10 +31,7 @@ class WeightsOnly(Target):
     def settle_plan(self, plan: Plan) -> None:
         super().settle_plan(plan)
         self.unite(plan)
-        why = f"{self.container} holds no quantizers for products"
-        for name, product in plan.matmuls.items():
-            if product.quantized:
-                plan.matmuls[name] = product.model_copy(update={"action": "skip", "why": why})
+        skip_products(plan, f"{self.container} holds no quantizers for products")
 
     def unite(self, plan: Plan) -> None:
         """Gives the layers in one tensor the finest of their settings."""

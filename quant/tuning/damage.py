@@ -4,9 +4,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..formats.grid import TINY, Grid
+from ..formats.grid import Grid
 from ..formats.layout import Layout
 from ..formats.number_format import format_of, peak_of
 from ..formats.tensor import fit_scales
@@ -87,14 +86,6 @@ class WeightDamage:
         chosen, times = draws.unique(return_counts=True)
         stands_for = (times * step / expected[chosen]).float().to(rows.device)
         return rows[chosen].float(), shares[chosen] * stands_for
-
-
-def in_8_bit_blocks(data: Tensor, size: int, channel_axis: int) -> Tensor:
-    """With a scale for every so many channels of each token."""
-    rows = data.movedim(channel_axis, -1).float()
-    blocks = functional.pad(rows, (0, -rows.shape[-1] % size)).unflatten(-1, (-1, size))
-    scales = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=TINY)
-    return blocks.div(scales).round_().mul_(scales).flatten(-2)[..., : rows.shape[-1]].movedim(-1, channel_axis)
 
 
 def input_damage(rounded: Tensor, data: Tensor, gradient: Tensor, channel_axis: int) -> float:

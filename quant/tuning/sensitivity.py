@@ -25,7 +25,7 @@ from ..runtime.quantization import PreparedLayer
 from ..runtime.quantizers import ActivationQuantizer
 from ..runtime.runners import running
 from .curvature import PROBE_SEED, Backward, Curvature, NoGradient
-from .damage import WeightDamage, in_8_bit_blocks, input_damage
+from .damage import WeightDamage, input_damage
 from .menus import Menu
 from .scores import LayerScores, Scores, input_key, kernel_key, weight_key
 from .trials import Trials
@@ -174,7 +174,7 @@ class Scorer:
             rounded = self._input_quantizer(layer, spec)(data, channel_axis)
             self._input_damage[layer.name, input_key(spec)] += input_damage(rounded, data, gradient, channel_axis)
         for block in self._wishes[layer.name].blocks:
-            rounded = in_8_bit_blocks(data, block, channel_axis)
+            rounded = self._input_quantizer(layer, InputSpec(group_size=block))(data.float(), channel_axis)
             self._input_damage[layer.name, kernel_key(block)] += input_damage(rounded, data, gradient, channel_axis)
 
     def _input_quantizer(self, layer: PreparedLayer, spec: InputSpec) -> ActivationQuantizer:

@@ -68,7 +68,7 @@ class HubFolderWriter(Writer):
 
     def size(self, plan: Plan) -> int:
         """Of the safetensors files, exactly."""
-        return sum(safetensors_size(_joined(shard), _METADATA) for shard in self._shards(plan).values())
+        return sum(safetensors_size(joined(shard), _METADATA) for shard in self._shards(plan).values())
 
     def written_size(self, path: Path) -> int:
         return sum(file.stat().st_size for file in path.glob(_WEIGHTS))
@@ -80,7 +80,7 @@ class HubFolderWriter(Writer):
         shards = self._shards(model.plan)
         for filename, shard in shards.items():
             tensors = (named for each in shard for named in each.make(model))
-            write_outlined(path / filename, _joined(shard), tensors, _METADATA)
+            write_outlined(path / filename, joined(shard), tensors, _METADATA)
         if len(shards) > 1:
             (path / _INDEX).write_text(json.dumps(_index(shards), indent=2) + "\n")
 
@@ -96,10 +96,10 @@ class HubFolderWriter(Writer):
     def read_back(self, plan: Plan, path: Path) -> tuple[Shards, FindFloat]:
         """The tensors that were written, and a way to those of the model that are in float there."""
         files, own = Shards(path.glob(_WEIGHTS)), self.own_tensors(plan)
-        in_float = [each for name, each in self.layout.without_copies().items() if name not in own]
-        read = self.layout.reader(files, [name for each in in_float for name in self.layout.outline(each)])
+        in_float = {name: each for name, each in self.in_float.items() if name not in own}
+        read = self.layout.reader(files, joined(in_float.values()))
         # A tied tensor is saved under one of its names.
-        saved_as = {self.state[name]: name for conversion in in_float for name in conversion.patterns}
+        saved_as = {self.state[name]: name for first in in_float for name in self.layout.conversions[first].patterns}
         return files, lambda name: read(saved_as[self.state[name]]) if self.state.get(name) in saved_as else None
 
     @cached_property
@@ -128,12 +128,12 @@ class HubFolderWriter(Writer):
         return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
 
 
-def _joined(shard: list[TensorSet]) -> dict[str, Tensor]:
-    return {name: tensor for entry in shard for name, tensor in entry.outline.items()}
+def joined(sets: Iterable[TensorSet]) -> dict[str, Tensor]:
+    return {name: tensor for entry in sets for name, tensor in entry.outline.items()}
 
 
 def _index(shards: dict[str, list[TensorSet]]) -> dict[str, object]:
-    outlines = {filename: _joined(shard) for filename, shard in shards.items()}
+    outlines = {filename: joined(shard) for filename, shard in shards.items()}
     return {
         "metadata": {"total_size": sum(tensor.nbytes for each in outlines.values() for tensor in each.values())},
         "weight_map": {name: filename for filename, each in outlines.items() for name in each},

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .repository import Repository
 from .shards import SavedTensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Library = Literal["transformers", "diffusers", "timm", "torchvision", "user"]
 Weights = Literal["trained", "random", "none"]
@@ -18,6 +21,10 @@ Weights = Literal["trained", "random", "none"]
 def generates(model: nn.Module) -> bool:
     """By transformers' convention."""
     return bool(getattr(model, "can_generate", bool)())
+
+
+def is_decoder_alone(model: "PreTrainedModel") -> bool:
+    return generates(model) and not model.config.is_encoder_decoder
 
 
 @dataclass

@@ -8,7 +8,7 @@ from analyzer import QuantplanError
 from ...plans.name_patterns import named
 from ...plans.plan import LayerPlan, Plan
 from ...plans.specs import WeightSpec
-from ..target import Target
+from ..target import Target, skip_products
 from .fusion import expert_blocks, fused_linears
 from .kernels import GROUP_SIZES, WEIGHT_BITS, objection
 from .schemes import HELD_FORMATS, scheme_of
@@ -59,9 +59,8 @@ class Vllm(Target):
                     changed[_outcome(plan.layers[name]), "; ".join(reasons)].append(name)
         for (outcome, cause), names in changed.items():
             plan.warnings.append(f"These layers {outcome}: {named(names)}. The reason: {cause}.")
-        if products := [name for name, product in plan.matmuls.items() if product.quantized]:
-            why = "vLLM's attention kernels take no quantizers from a plan"
-            plan.matmuls |= {n: plan.matmuls[n].model_copy(update={"action": "skip", "why": why}) for n in products}
+        why = "vLLM's attention kernels take no quantizers from a plan"
+        if products := skip_products(plan, why):
             plan.warnings.append(f"These products stay in float, as {why}: {named(products)}.")
 
     def warnings(self, plan: Plan) -> list[str]:

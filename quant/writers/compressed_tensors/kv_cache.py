@@ -7,6 +7,7 @@ from analyzer import QuantplanError
 from ...plans.name_patterns import named
 from ...plans.plan import Plan
 from ...sources.models.saved_layout import SavedLayout
+from ...sources.models.source import is_decoder_alone
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -23,7 +24,7 @@ def check_cache(plan: Plan, model: "PreTrainedModel") -> None:
     """Loaders round the whole cache or none of it, and a module without scales would get made-up ones."""
     if not (scales := set(_scales(plan).values())):
         return
-    if not model.can_generate() or model.config.is_encoder_decoder:
+    if not is_decoder_alone(model):
         raise QuantplanError(
             f"`kv_cache` is for a language model that is a decoder alone, and {type(model).__name__} is none. "
             "Remove it from the recipe."

@@ -1,4 +1,4 @@
-"""Settings of a model that mlx-lm does not follow. They show only on text that is longer than a short run."""
+"""Settings of a model that mlx-lm does not follow. A run on a few tokens would not show them."""
 
 from collections.abc import Iterator
 from math import inf

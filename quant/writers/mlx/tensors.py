@@ -72,9 +72,8 @@ class Weight:
         order = torch.tensor([row for module in modules for row in module.rows]).argsort()
         packed = {"codes": rows.flatten().view(torch.uint8)}
         for name, part in _PARTS.items():
-            packed[name] = torch.cat([read(f"{each.path}.{part}") for each in modules], -2)[..., order, :].flatten(
-                0, -2
-            )
+            by_module = torch.cat([read(f"{each.path}.{part}") for each in modules], -2)
+            packed[name] = by_module[..., order, :].flatten(0, -2)
         return QuantizedTensor.unpack(spec, self.layout, packed).dequantize()
 
     def _with_width(self, width: int) -> Layout:

@@ -4,7 +4,6 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,10 +24,11 @@ from ...runtime.quantization import PreparedLayer
 from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.saved_layout import SavedLayout
 from ...sources.models.shards import Shards
+from ...sources.models.source import is_decoder_alone
 from ...targets.mlx import Mlx
 from ...targets.weights_only import in_float
-from ..hub_folder import HubFolderWriter, TensorSet
-from ..writer import DECODED, FileCheck, FloatModel, Usage
+from ..hub_folder import HubFolderWriter, TensorSet, joined
+from ..writer import FileCheck, FloatModel, Usage
 from . import runtime
 from .check import check_folder
 from .config import model_settings, with_quantization
@@ -49,7 +49,7 @@ class MlxWriter(HubFolderWriter):
 
     def __init__(self, path: Path, original: FloatModel) -> None:
         super().__init__(path, original)
-        if not self.model.can_generate() or self.model.config.is_encoder_decoder:
+        if not is_decoder_alone(self.model):
             raise QuantplanError(
                 f"mlx-lm runs language models that are a decoder alone, and {type(self.model).__name__} is none. "
                 "Choose another --format."
@@ -81,7 +81,7 @@ class MlxWriter(HubFolderWriter):
                 self._modules[weight.name] = usual_modules(weight, self.model)
         if asked:
             with self._refusing():
-                self._modules |= runtime.modules_of(self._settings, self._outline_under(self.layout), [*asked.values()])
+                self._modules |= runtime.modules_of(self._settings, joined(self.in_float.values()), [*asked.values()])
         lost = {name: in_float(plan.layers[name], _LOST) for name in weights if weights[name].name not in self._modules}
         if len(lost) == len(weights):
             raise QuantplanError("The plan quantizes no layer that MLX can take. Choose another recipe or --format.")
@@ -105,11 +105,7 @@ class MlxWriter(HubFolderWriter):
         return [*notes, *self.write_side_files(path)]
 
     def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        found = check_folder(path, self.model, trial, partial(self._decoded, model.plan, path))
-        texts = (tokens_of(self.model, batch) for batch in trial.batches if are_text_alone(self.model, [batch]))
-        longest = max((tokens.shape[-1] for tokens in texts), default=1)
-        is_unseen = found.method.startswith(DECODED) and any(each.after < longest for each in self._departures)
-        return replace(found, evaluation=found.evaluation.in_doubt()) if is_unseen else found
+        return check_folder(path, self.model, trial, partial(self._decoded, model.plan, path))
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         return [Usage("mlx-lm", "sh", shlex.join(["mlx_lm.generate", "--model", files[0], "--prompt", "Hello"]))]
@@ -158,6 +154,7 @@ class MlxWriter(HubFolderWriter):
         return weight.tensors(model.only_weight(layer), self._modules[weight.name])
 
     def _decoded(self, plan: Plan, path: Path, trial: SideBySide) -> Evaluation:
+        """In doubt where mlx-lm is known to compute something else on this data."""
         files, float_of = self.read_back(plan, path)
         codes = self.layout.reader(
             files, [name for _, weight, _ in self._quantized(plan) for name in self.in_float[weight.name].outline]
@@ -167,4 +164,7 @@ class MlxWriter(HubFolderWriter):
             weight = self._weight(layer.name)
             return weight.decoded(layer.weights[name].spec, self._modules[weight.name], codes(weight.name), files.read)
 
-        return trial.decoding(weight_of, float_of)
+        evaluation = trial.decoding(weight_of, float_of)
+        texts = (tokens_of(self.model, batch) for batch in trial.batches if are_text_alone(self.model, [batch]))
+        longest = max((tokens.shape[-1] for tokens in texts), default=1)
+        return evaluation.in_doubt() if any(each.after < longest for each in self._departures) else evaluation
