@@ -28,6 +28,7 @@ class Drawing:
     """Has `svg`, `png` and `dot`, and shows itself in Jupyter."""
 
     def __init__(self, picture: Picture, wording: Wording, fold: bool = True) -> None:
+        self.order = [name for box in picture.boxes for name in box.names]  # of the layers, as they run
         self._picture, root = arrange(picture, fold)
         if _edge_steps(self._picture) > MAX_EDGE_STEPS:
             self._picture = with_inputs_named(self._picture)

@@ -14,7 +14,7 @@ from analyzer.draw.boxes import INK, PLAIN, Style
 
 from ..plans.measured import Measured
 from ..plans.plan import LayerPlan, Plan
-from .labels import STYLES, settings, style_of
+from .labels import STYLES, bits_text, settings, stored_bits, style_of
 from .scores import Score, what_was_scored
 
 _NUMBER = re.compile("[0-9]+")
@@ -90,9 +90,9 @@ def _bits_map(plan: Plan, layout: BlockGrid) -> BlockMap:
 
 
 def _bits_cell(layer: LayerPlan) -> Cell:
-    bits = 8 * layer.stored_bytes / max(layer.size.params, 1)
+    bits = stored_bits(layer)
     about = f"{settings(layer)['weight'] or 'float'}, {bits:.3g} bits a weight"
-    return Cell(f"{bits:.1f}" if bits < 10 else f"{bits:.0f}", style_of(layer), about)
+    return Cell(bits_text(bits), style_of(layer), about)
 
 
 def _sensitivity_map(plan: Plan, measured: Measured, scores: dict[str, Score], layout: BlockGrid) -> BlockMap:

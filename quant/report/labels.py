@@ -32,10 +32,23 @@ def settings(entry: Decision) -> dict[str, Spec | None]:
     return specs if entry.quantized else dict.fromkeys(specs)
 
 
+def bits_of(entry: Decision) -> int | None:
+    """The weight's, or the input's where no weight is quantized."""
+    return next((spec.bits for spec in settings(entry).values() if spec), None)
+
+
 def style_of(entry: Decision) -> Style:
-    """By the weight's bits, or by the input's where no weight is quantized."""
-    spec = next(filter(None, settings(entry).values()), None)
-    return next(style for least, style in _BY_BITS.items() if spec.bits >= least) if spec else FLOAT
+    bits = bits_of(entry)
+    return next(style for least, style in _BY_BITS.items() if bits >= least) if bits else FLOAT
+
+
+def stored_bits(layer: LayerPlan) -> float:
+    """For each weight, scales included."""
+    return 8 * layer.stored_bytes / max(layer.size.params, 1)
+
+
+def bits_text(bits: float) -> str:
+    return f"{bits:.1f}" if bits < 10 else f"{bits:.0f}"
 
 
 def range_text(bounds: Bounds, digits: int = 4) -> str:

@@ -6,7 +6,7 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from analyzer import Facts, Opaque
-from analyzer.draw.drawing import NotDrawable
+from analyzer.draw.drawing import Drawing, NotDrawable
 from analyzer.draw.text import printable
 from analyzer.draw.views import View
 from analyzer.errors import listed
@@ -20,9 +20,9 @@ from ..plans.summary import in_bytes, in_units
 from .measures import Spread, activation_ranges, weight_ranges
 from .pictures import draw_planned
 from .planned_model import PlannedModel, planned_model
-from .rows import layer_rows, product_rows
+from .rows import NUMBER_TYPES, layer_rows, product_rows
 from .scores import scores_of
-from .warning_lists import known_lists, whole_list
+from .warning_lists import whole_lists
 
 if TYPE_CHECKING:
     from torch import nn
@@ -56,14 +56,20 @@ def write_report(
         warnings.append(f"These layers have weights that are NaN or infinite: {listed(broken)}.")
     try:
         drawing = draw_planned(replace(planned, quantization=None), View(module=module), heading=False)
-        svg, boxes = drawing.svg, drawing.boxes
+        svg, boxes = drawing.svg, _boxes_for_script(drawing)
     except NotDrawable as error:
-        svg, boxes = "", {}
+        svg, boxes = "", []
         warnings.append(f"The graph is left out. {error}")
 
     title = title or planned.plan.model.name
     write_text(path, _page(planned, weights, activations, svg, boxes, title, [*notes, *warnings]))
     return warnings
+
+
+def _boxes_for_script(drawing: Drawing) -> list[object]:
+    """From input to output. Each layer in a box has its turn in the model's run."""
+    turns = {name: turn for turn, name in enumerate(drawing.order)}
+    return [(box, [(name, turns[name]) for name in names]) for box, names in drawing.boxes.items()]
 
 
 def _not_finite(weights: Mapping[str, Spread]) -> list[str]:
@@ -75,7 +81,7 @@ def _page(
     weights: Mapping[str, Spread],
     activations: Mapping[str, Bounds],
     svg: str,
-    boxes: Mapping[str, list[str]],
+    boxes: list[object],
     title: str,
     warnings: list[str],
 ) -> str:
@@ -89,7 +95,6 @@ def _page(
     scores = scores_of(plan)
     rows = [*layer_rows(planned, weights, activations, scores), *product_rows(planned)]
     maps = list(block_maps(plan, scores))
-    lists = [_not_finite(weights), *known_lists(plan)]
     decisions = sorted({row.style for row in rows})
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.filters |= {"bytes": in_bytes, "units": in_units, "commas": "{:,}".format, "text": printable}
@@ -97,12 +102,13 @@ def _page(
         title=title,
         plan=plan,
         totals=plan.totals,
-        warnings={warning: whole_list(warning, lists) for warning in warnings},
+        warnings=whole_lists(warnings, plan, _not_finite(weights)),
         svg=svg,
         rows=rows,
+        scores=scores,
         decisions=decisions,
         styles=sorted({*decisions, *(style for each in maps for style in each.legend)}),
-        data={"boxes": boxes, "rows": [row.for_script() for row in rows]},
+        data={"boxes": boxes, "rows": [row.for_script() for row in rows], "types": NUMBER_TYPES},
         maps=maps,
         charts=[*tuning_charts(plan, scores), *plan_charts(plan, weights, activations)],
         missing={"weights": not weights, "activations": not activations, "tuning": not plan.measured},

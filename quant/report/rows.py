@@ -6,15 +6,18 @@ from typing import NamedTuple
 from analyzer.draw.boxes import Style
 from analyzer.errors import listed
 
+from ..formats.catalogue import FORMATS
 from ..plans.plan import Bounds, LayerPlan
 from ..plans.sharing import own_bytes
 from ..plans.summary import in_bytes
-from .labels import FLOAT, range_text, settings, style_of
+from .labels import FLOAT, Decision, bits_of, bits_text, range_text, settings, stored_bits, style_of
 from .measures import Spread
 from .planned_model import PlannedModel
 from .scores import Score
 
 _SKIPPED = "skipped: it stays in float"
+NUMBER_TYPES = [name for name, each in FORMATS.items() if each.bits]
+NUMBER_TYPES += [f"{name}{bits}" for name, each in FORMATS.items() if not each.bits for bits in range(2, 9)]
 
 
 class Row(NamedTuple):
@@ -22,22 +25,31 @@ class Row(NamedTuple):
 
     name: str
     kind: str
-    style: Style
     roles: Sequence[str]
     weight: str
     input: str
     reason: str
     macs: int
     details: dict[str, str]
+    decision: Decision
     bytes: int = 0  # what it adds to the plan's size
     tied: bool = False  # its weight is counted in an earlier row
 
+    @property
+    def style(self) -> Style:
+        return style_of(self.decision)
+
     def for_script(self) -> dict[str, object]:
         words = [self.name, *self.roles, self.kind, self.weight, self.input, self.reason]
+        widths = [str(bits)] if (bits := bits_of(self.decision)) else []
+        if isinstance(self.decision, LayerPlan):
+            widths.append(bits_text(stored_bits(self.decision)))
         return {
             "name": self.name,
             "isProduct": self.kind == "product",
             "quantized": self.style is not FLOAT,
+            "types": [spec.number_type for spec in settings(self.decision).values() if spec],
+            "bits": widths,
             "searched": "\n".join(words),
             "details": [(label, text) for label, text in self.details.items() if text],
         }
@@ -73,13 +85,13 @@ def layer_rows(
         yield Row(
             name=name,
             kind=layer.kind,
-            style=style_of(layer),
             roles=layer.roles,
             weight=weight,
             input=data,
             reason=layer.why,
             macs=layer.size.macs,
             details=details,
+            decision=layer,
             bytes=sizes[name].after,
             tied=tied,
         )
@@ -99,13 +111,13 @@ def product_rows(planned: PlannedModel) -> Iterator[Row]:
         yield Row(
             name=name,
             kind="product",
-            style=style_of(product),
             roles=[product.role],
             weight="none",
             input=operands if product.quantized else "float",
             reason=product.why,
             macs=product.macs,
             details=details,
+            decision=product,
         )
 
 

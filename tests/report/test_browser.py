@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import contextmanager
 from itertools import combinations
 
 import pytest
@@ -12,12 +13,14 @@ from playwright.sync_api import expect, sync_playwright
 import quant
 from analyzer.draw import drawing
 from quant.plans.measured import Measured, Point
+from quant.plans.specs import WeightSpec
 from quant.plans.summary import in_bytes
 from tests import zoo
 from tests.draw.reading import AWKWARD_NAMES, Block, awkward, stack
 
 NAMES = "#layers tbody tr:visible bdi"
 DOWN = "model.layers.{}.mlp.down_proj"
+ATTENTION = "model.layers.{}.self_attn{}"
 LONG_WARNING = "This warning goes on, " * 30 + "and ends here."
 
 
@@ -31,8 +34,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture
-def visit(browser):
+@contextmanager
+def visitor(browser):
     """Opens a file offline. Any error, dialog or request for something else fails the test."""
     page = browser.new_page(offline=True, viewport={"width": 1400, "height": 900})
     faults, requests, files = [], [], []
@@ -41,9 +44,9 @@ def visit(browser):
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("request", lambda request: requests.append(request.url))
 
-    def go(path, width=1400):
+    def go(path, width=1400, height=900):
         files.append(path.as_uri())
-        page.set_viewport_size({"width": width, "height": 900})
+        page.set_viewport_size({"width": width, "height": height})
         page.goto(files[-1])
         return page
 
@@ -51,6 +54,12 @@ def visit(browser):
     page.close()
     assert faults == []
     assert set(requests) == set(files)
+
+
+@pytest.fixture
+def visit(browser):
+    with visitor(browser) as go:
+        yield go
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +89,38 @@ def tuned(llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("tuned") / "report.html"
     quant.write_report(model, example, path, plan, frontend="eager")
     return path
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    """Only `down_proj` is wide enough for K-quants. As after tuning, some blocks differ: only 12 to 19 fold."""
+    model, example = zoo.llama(num_hidden_layers=20, intermediate_size=256, tie_word_embeddings=True)
+    example["attention_mask"][0, 0] = 0  # so every block reads the mask, whose edges make the graph wide
+    plan = quant.make_plan(model, example, "gguf", frontend="eager")
+    kinds = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_0", "q5_0", "q8_0", "q4_1", "q5_1", "q4_0", "q8_0"]
+    for block, kind in enumerate(kinds):
+        plan.layers[f"model.layers.{block}.mlp.up_proj"].weight = WeightSpec(format=kind)
+    scores = {name: 0.7**index for index, name in enumerate(plan.layers) if name != DOWN.format(0)}
+    scores["lm_head"] = scores["model.embed_tokens"]
+    scores[ATTENTION.format(0, ".k_proj")] = scores[ATTENTION.format(0, ".q_proj")]  # by chance
+    point = Point(weight_bits=4, float_macs=0, bytes=1000, damage=0.25)
+    plan.measured = Measured(metric="KL", goal="weight_bits", budget=4, tuned=point, sensitivity=scores)
+    path = tmp_path_factory.mktemp("gguf") / "report.html"
+    quant.write_report(model, example, path, plan, frontend="eager")
+    return path, plan
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser, gguf):
+    with visitor(browser) as go:
+        yield go(gguf[0], 1366, 768)
+
+
+@pytest.fixture
+def laptop(shared_page):
+    """One page for many tests, as opening it is slow. Leaving a search brings back the first view."""
+    shared_page.evaluate("location.hash = 'search=x'; location.hash = ''")
+    return shared_page
 
 
 def search(page, text):
@@ -315,6 +356,83 @@ def test_a_bar_is_named_on_hover_and_selects_its_layer(visit, tuned, title):
     bar.click(force=True)
     assert selection(page) == [DOWN.format(9)]
     expect(page.locator("#details h2")).to_be_in_viewport()
+
+
+def test_a_click_stays_in_the_block_whatever_the_box_holds(laptop):
+    laptop.fill("#search", "17 q_proj")
+    laptop.click(NAMES)
+    attention = laptop.locator("#graph .layer", has=laptop.get_by_text("attention", exact=True)).last
+    attention.click()  # it holds two products for each block
+    assert selection(laptop) == [ATTENTION.format(17, "/attention_0.scores")]
+    laptop.locator("#graph .layer", has=laptop.get_by_text("k_proj", exact=True)).last.click()
+    assert selection(laptop) == [ATTENTION.format(17, ".k_proj")]
+
+
+def test_enter_goes_from_input_to_output(laptop):
+    laptop.focus("#graph")
+    seen = []
+    for _ in range(17):
+        laptop.keyboard.press("Enter")
+        seen.append(laptop.text_content("#details h2"))
+    parts = [".q_proj", ".k_proj", ".v_proj", "/attention_0.scores", ".o_proj"]
+    steps = [*(f"self_attn{part}" for part in parts), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+    assert seen == ["model.embed_tokens", *(f"model.layers.{block}.{step}" for block in (0, 1) for step in steps)]
+
+
+def test_a_warning_of_the_target_opens_to_every_layer(laptop):
+    laptop.get_by_text("K-quants").click()
+    names = laptop.inner_text("#warnings p")
+    laptop.get_by_text("K-quants").click()
+    assert names.removeprefix("All of them: ").split(", ") == [
+        "model.embed_tokens",
+        *(ATTENTION.format("{0-19}", f".{letter}_proj") for letter in "qkvo"),
+        *(f"model.layers.{{0-19}}.mlp.{name}_proj" for name in ("gate", "up")),
+        "lm_head",
+    ]
+
+
+def test_back_undoes_one_kind_of_step_at_a_time(laptop):
+    search(laptop, "down")
+    laptop.locator(NAMES).nth(3).click()
+    laptop.keyboard.press("ArrowDown")
+    laptop.keyboard.press("ArrowDown")
+    search(laptop, "up")
+    for block in (5, 3):
+        laptop.go_back()
+        assert (laptop.input_value("#search"), selection(laptop)) == ("down", [DOWN.format(block)])
+
+
+def test_a_search_for_a_type_a_block_or_a_width(laptop, gguf):
+    def found(text):
+        laptop.fill("#search", text)
+        return laptop.locator(NAMES).all_inner_texts()
+
+    plan = gguf[1]
+    assert found("q4_k") == [DOWN.format(block) for block in range(20)]  # the others' reasons name it
+    assert found("q5") == found("5-bit") == [f"model.layers.{block}.mlp.up_proj" for block in (2, 3, 6, 9)]
+    assert found("4 bits") == [name for name, layer in plan.layers.items() if layer.weight.bits == 4]
+    assert found("8.5 bits") == found("q8_0") != []
+    assert found("Block 17") == [name for name in (*plan.layers, *plan.matmuls) if ".17." in name]
+    assert found("layer 0 4 bits down") == [DOWN.format(0)]
+    assert found("block 20") == []
+
+
+def test_layers_rank_by_sensitivity(laptop, gguf):
+    plan = gguf[1]
+    scores = plan.measured.sensitivity
+    for descending in (False, True):
+        laptop.get_by_role("button", name="Sensitivity").click()
+        ranked = sorted((name for name in plan.layers if name in scores), key=scores.get, reverse=descending)
+        assert laptop.locator(NAMES).all_inner_texts() == [*ranked, DOWN.format(0), *plan.matmuls]
+    assert laptop.locator("figcaption", has_text="the same setting: model.embed_tokens, lm_head.").count() == 2
+
+
+@pytest.mark.parametrize("text", ["", "mlp"])
+def test_names_in_a_large_graph_are_legible(laptop, text):
+    laptop.fill("#search", text)
+    name = laptop.locator("#graph .layer:not(.faded) text").first
+    assert name.bounding_box()["height"] > 10.5
+    assert in_graph(laptop, name)
 
 
 def test_names_stay_text(visit, tmp_path):

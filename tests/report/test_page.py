@@ -13,6 +13,7 @@ from quant.plans.measured import Measured, Point
 from quant.plans.specs import WeightSpec
 from quant.plans.summary import in_bytes
 from quant.report.block_maps import lay_out
+from quant.report.warning_lists import whole_lists
 from tests import zoo
 from tests.draw.reading import AWKWARD_NAMES, awkward, texts
 
@@ -150,6 +151,16 @@ def test_an_opened_warning_names_all_of_its_layers(report):
         *(f"model.layers.{{0-2}}.self_attn.{letter}_proj" for letter in "qkvo"),
         *(f"model.layers.{{0-2}}.mlp.{name}_proj" for name in ("gate", "up")),
     ]
+
+
+@pytest.mark.parametrize(
+    "recipe", ["mlx", "gguf", {"activations": {"mode": "dynamic"}}, {"target": "vllm", "weights": {"group_size": 8}}]
+)
+def test_every_cut_list_of_layers_is_found(recipe):
+    recipe = quant.Recipe(**recipe) if isinstance(recipe, dict) else recipe
+    plan = quant.make_plan(*zoo.llama(hidden_size=40, intermediate_size=40), recipe, frontend="eager")
+    cut = [names for warning, names in whole_lists(plan.warnings, plan, []).items() if " more" in warning]
+    assert cut and all(cut)
 
 
 def test_broken_weights_are_named(report):

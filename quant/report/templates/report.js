@@ -10,15 +10,19 @@ const viewport = byId("graph") && viewportOf(byId("graph"));
 // In the table's order. `alike` has the layers that are folded into the same box.
 const layers = data.rows.map((each, index) => ({ ...each, index, row: tableBody.rows[index], box: null, alike: [] }));
 const named = new Map(layers.map((layer) => [layer.name, layer]));
-const boxes = Object.entries(data.boxes)
-  .map(([id, names]) => ({ box: byId(id), held: names.map((name) => named.get(name)).filter(Boolean) }))
+// From input to output.
+const boxes = data.boxes
+  .map(([id, names]) => ({ box: byId(id), held: names.map(([name]) => named.get(name)).filter(Boolean) }))
   .filter(({ held }) => held.length);
+const turns = new Map(data.boxes.flatMap(([, names]) => names));
 const isShown = (layer) => !layer.row.hidden;
+const elementsOf = (some) => some.map(({ box }) => box);
 const litBoxes = () => boxes.filter(({ held }) => held.some(isShown));
 
 // ---- The page shows one state, which the address keeps.
 
 let state = {};
+let lastRun = null; // what made the last entry of the history
 const selected = () => named.get(state.layer);
 
 function show(next) {
@@ -33,11 +37,13 @@ function show(next) {
   stop?.row.setAttribute("tabindex", 0);
 }
 
-// Typing and arrow keys would flood the history, so they replace its last entry.
-function go(change, { replace = false } = {}) {
+// Typing and arrow keys would flood the history, so an unbroken `run` of one kind is one entry.
+function go(change, run = null) {
   const before = addressOf(state);
   show({ ...state, ...change });
-  if (addressOf(state) !== before) history[replace ? "replaceState" : "pushState"](null, "", addressOf(state));
+  if (addressOf(state) === before) return;
+  history[run && run === lastRun ? "replaceState" : "pushState"](null, "", addressOf(state));
+  lastRun = run;
 }
 
 function addressOf({ layer, search, sort }) {
@@ -49,6 +55,7 @@ function addressOf({ layer, search, sort }) {
 }
 
 function followAddress() {
+  lastRun = null;
   const address = new URLSearchParams(location.hash.slice(1));
   show({ layer: address.get("layer"), search: address.get("search") ?? "", sort: Number(address.get("sort")) || 0 });
   if (selected()) find(selected());
@@ -60,9 +67,14 @@ function showOrder() {
   const direction = sign > 0 ? "ascending" : "descending";
   headers.forEach((header, index) => (header.ariaSort = index === column ? direction : null));
   const natural = new Intl.Collator(undefined, { numeric: true });
-  const keyOf = ({ row }) => row.cells[column]?.dataset.value ?? row.cells[column]?.textContent;
-  const keys = new Map(layers.map((layer) => [layer, keyOf(layer)]));
-  layers.sort((a, b) => sign * natural.compare(keys.get(a), keys.get(b)) || a.index - b.index);
+  const cells = new Map(layers.map((layer) => [layer, layer.row.cells[column]]));
+  function compare(a, b) {
+    if (!a) return 0;
+    const [left, right] = [a.dataset.value, b.dataset.value];
+    if (left === undefined) return sign * natural.compare(a.textContent, b.textContent);
+    return !left - !right || sign * (left - right); // rows with no figure come last, either way
+  }
+  layers.sort((a, b) => compare(cells.get(a), cells.get(b)) || a.index - b.index);
   tableBody.replaceChildren();
   for (const { row } of layers) tableBody.append(row);
 }
@@ -76,9 +88,9 @@ function showMatches() {
   byId("search").value = state.search;
   byId("count").textContent = [countOf("layer", false), countOf("product", true)].filter(Boolean).join(", ");
   if (selected()) findInTable(selected());
-  if (narrowed && litBoxes().length) viewport.showBoxes(litBoxes().map(({ box }) => box));
+  if (narrowed && litBoxes().length) viewport.showBoxes(elementsOf(litBoxes()));
   else if (selected()) findInGraph(selected());
-  else viewport?.showTop();
+  else viewport?.showTop(elementsOf(boxes));
 }
 
 function countOf(noun, isProduct) {
@@ -106,12 +118,12 @@ function showSelection() {
 // ---- Selecting a layer
 
 // A search that hides the layer is dropped, so that the graph and the table always agree.
-function select(layer, options) {
-  go({ layer: layer.name, search: isShown(layer) ? state.search : "" }, options);
+function select(layer, run) {
+  go({ layer: layer.name, search: isShown(layer) ? state.search : "" }, run);
 }
 
-function selectAndFind(layer, options) {
-  select(layer, options);
+function selectAndFind(layer, run) {
+  select(layer, run);
   find(layer);
 }
 
@@ -136,11 +148,15 @@ function keepUncovered(element) {
 }
 
 // Of a folded box's layers: the selected one, else a match of the search, in the same repeat if possible.
+// A repeat runs to its end before the next starts, so its layer is the nearest to run in that box's direction.
 function choiceAmong(held) {
   const current = selected();
   if (held.includes(current)) return current;
-  const sameRepeat = current?.alike.length === held.length ? held[current.alike.indexOf(current)] : held[0];
-  return isShown(sameRepeat) ? sameRepeat : (held.find(isShown) ?? sameRepeat);
+  const choices = held.some(isShown) ? held.filter(isShown) : held;
+  if (!current?.box) return choices[0];
+  const runsAfter = (a, b) => turns.get(a.name) > turns.get(b.name);
+  if (runsAfter(held[0], current.alike[0])) return choices.find((each) => runsAfter(each, current)) ?? choices.at(-1);
+  return choices.findLast((each) => runsAfter(current, each)) ?? choices[0];
 }
 
 // The item `step` places on, going round. With no current item, it is the first or the last.
@@ -159,8 +175,8 @@ function onKeys(target, actions) {
   });
 }
 
-function selectRow(layer, options) {
-  select(layer, options);
+function selectRow(layer, run) {
+  select(layer, run);
   findInGraph(layer);
   keepUncovered(layer.row);
 }
@@ -171,7 +187,7 @@ function moveFocus(step) {
   const layer = shown[Math.max(0, Math.min(index, shown.length - 1))];
   layer.row.focus({ preventScroll: true });
   layer.row.scrollIntoView({ block: "nearest" });
-  selectRow(layer, { replace: true });
+  selectRow(layer, "rows");
 }
 
 for (const layer of layers) layer.row.onclick = () => selectRow(layer);
@@ -193,11 +209,11 @@ document.addEventListener("copy", (event) => {
   event.preventDefault();
 });
 headers.forEach((header, index) => {
-  header.onclick = () => go({ sort: state.sort === index + 1 ? -state.sort : index + 1 }, { replace: true });
+  header.onclick = () => go({ sort: state.sort === index + 1 ? -state.sort : index + 1 }, "sort");
 });
 
-// A new search is one step of the history, however many keys it takes.
-byId("search").oninput = ({ target }) => go({ search: target.value }, { replace: state.search !== "" });
+byId("search").oninput = ({ target }) => go({ search: target.value }, "search");
+byId("search").onblur = () => (lastRun = null);
 onKeys(byId("search"), {
   Enter: ({ target, shiftKey }) => {
     const shown = layers.filter(isShown);
@@ -232,8 +248,10 @@ if (viewport) {
     0: viewport.showAll,
     Enter: ({ target, shiftKey }) => {
       const lit = litBoxes();
+      if (!lit.length) return;
       const index = lit.findIndex(({ held }) => held.includes(selected()));
-      if (lit.length) selectAndFind(choiceAmong(stepFrom(lit, index, shiftKey ? -1 : 1).held), { replace: true });
+      const { held } = stepFrom(lit, index, shiftKey ? -1 : 1);
+      selectAndFind(choiceAmong(held), "boxes");
       keepUncovered(target);
     },
   });

@@ -1,6 +1,6 @@
 // Pans and zooms the SVG in a frame.
 function viewportOf(frame) {
-  const [READABLE, CLOSEST, MARGIN] = [1.3, 6, 24]; // two scales, and points to leave around what is shown
+  const [LEGIBLE, READABLE, CLOSEST, MARGIN] = [0.85, 1.3, 6, 24]; // three scales, and points to leave around what is shown
   const svg = frame.querySelector("svg");
   const { width, height } = svg.viewBox.baseVal;
   const scaleFor = (across, down) => Math.min(READABLE, frame.clientWidth / across, frame.clientHeight / down);
@@ -22,9 +22,27 @@ function viewportOf(frame) {
     return [pointAt(left, top), pointAt(right, bottom)];
   }
 
-  function showTop() {
-    const scale = Math.min(READABLE, frame.clientWidth / width);
-    look({ x: width / 2, y: Math.min(height, frame.clientHeight / scale) / 2, scale });
+  // Around as many of the boxes, from the first on, as fit while their names are legible.
+  function areaOf(boxes) {
+    let [corners, area] = [[], null];
+    for (const box of boxes) {
+      corners = [...corners, ...cornersOf(box)];
+      const [xs, ys] = [corners.map(({ x }) => x), corners.map(({ y }) => y)];
+      const [left, right, top, bottom] = [Math.min(...xs), Math.max(...xs), Math.min(...ys), Math.max(...ys)];
+      const scale = scaleFor(right - left + 2 * MARGIN, bottom - top + 2 * MARGIN);
+      if (area && scale < LEGIBLE) break;
+      area = { x: (left + right) / 2, y: (top + bottom) / 2, scale };
+    }
+    return area;
+  }
+
+  function middleFor(area, scale) {
+    return area && frame.clientWidth / width < scale ? area.x : width / 2;
+  }
+
+  function showTop(boxes) {
+    const scale = Math.max(LEGIBLE, Math.min(READABLE, frame.clientWidth / width));
+    look({ x: middleFor(areaOf(boxes), scale), y: Math.min(height, frame.clientHeight / scale) / 2, scale });
   }
 
   function showAll() {
@@ -32,12 +50,9 @@ function viewportOf(frame) {
   }
 
   function showBoxes(boxes) {
-    const corners = boxes.flatMap(cornersOf);
-    const [xs, ys] = [corners.map(({ x }) => x), corners.map(({ y }) => y)];
-    const [left, right, top, bottom] = [Math.min(...xs), Math.max(...xs), Math.min(...ys), Math.max(...ys)];
-    const scale = Math.min(1, scaleFor(right - left + 2 * MARGIN, bottom - top + 2 * MARGIN));
-    const fitsAcross = width * scale <= frame.clientWidth;
-    look({ x: fitsAcross ? width / 2 : (left + right) / 2, y: (top + bottom) / 2, scale });
+    const area = areaOf(boxes);
+    const scale = Math.min(1, area.scale);
+    look({ x: middleFor(area, scale), y: area.y, scale });
   }
 
   function pan(across, down) {
@@ -67,6 +82,5 @@ function viewportOf(frame) {
     look({ x: grip.x - across / view.scale, y: grip.y - down / view.scale });
   };
   new ResizeObserver(() => look()).observe(frame);
-  showTop();
   return { showTop, showAll, showBoxes, pan, zoom };
 }
