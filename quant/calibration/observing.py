@@ -114,7 +114,7 @@ class Observing(Float):
         """A proof holds for the example's path, and a plan may be edited, so the data has the last word."""
         strays = []
         for tap in self.quantization.taps():
-            if tap.point in self.quantization.runs.results:
+            if (result := self.quantization.runs.results.get(tap.point)) and result.op != "shortcut":
                 continue  # that tensor is observed before its clamp
             if tap.quantizer and (seen := self.observers.get(tap.point)):
                 (low, high), spec = tap.quantizer.bounds, tap.quantizer.spec

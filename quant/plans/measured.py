@@ -27,7 +27,7 @@ class Measured(Schema):
     budget: float
     tuned: Point  # this plan as a whole, on data kept aside from the search
     uniform: Point | None = None  # the same for the best untuned plan within the budget, if there is one
-    # By layer: the damage at `setting` when only it, and the layers that share its input or weight, are quantized.
+    # By layer: the damage at `setting` when only it, and the layers that must have the same setting, are quantized.
     sensitivity: dict[str, float] = {}
     setting: str = ""
     method: str = "Each score comes from a run of the model, with all other layers in float."

@@ -16,7 +16,7 @@ from .document import Document, Inline, Lines, dump, read_document
 from .edits import Smoothing, TransformRecord
 from .measured import Measured
 from .notebook import plan_html
-from .specs import FLOAT32_BYTES, Action, InputSpec, IntegerOp, Kind, Schema, TargetName, WeightSpec
+from .specs import FLOAT32_BYTES, WIDE_BITS, Action, InputSpec, IntegerOp, Kind, Schema, TargetName, WeightSpec
 
 FORMAT = "quantplan/1"
 # Comments, so that a program which edits the YAML drops both.
@@ -95,6 +95,11 @@ class LayerPlan(Schema):
     @property
     def quantized(self) -> bool:
         return self.action == "quantize"
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it computes in float or in 16 bits."""
+        return not self.quantized or (self.input is not None and self.input.bits == WIDE_BITS)
 
     @property
     def torch_class(self) -> str:

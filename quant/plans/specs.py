@@ -12,12 +12,14 @@ from ..formats.catalogue import FORMATS, LATTICE_FORMATS, Blocks
 Action = Literal["quantize", "skip"]
 Kind = Literal["conv", "conv_transpose", "linear", "embedding", "rnn", "experts"]
 IntegerOp = Literal[
-    "add", "max_pool", "mul", "hardswish", "silu", "leaky_relu", "global_pool", "cat", "split", "upsample", "copy"
-]
-TargetName = Literal["any", "onnxruntime", "vllm", "vllm-only", "llama.cpp", "mlx"]
+    "add", "max_pool", "mul", "hardswish", "silu", "leaky_relu", "global_pool", "cat", "split", "upsample", "copy",
+    "reshape",
+]  # fmt: skip
+TargetName = Literal["any", "onnxruntime", "tensorrt", "qnn", "vllm", "vllm-only", "llama.cpp", "mlx"]
 
 DEFAULT_GROUP_SIZE = 128
 FLOAT32_BYTES = 4
+WIDE_BITS = 16  # only integer inputs may have them
 
 # Their groups' scales are found at run time. NVFP4 also has one for the whole input, which is calibrated.
 _FP4_MODES = {"nvfp4": "static", "mxfp4": "dynamic"}
@@ -58,8 +60,10 @@ class Spec(Schema):
 
     @model_validator(mode="after")
     def _bits_are_possible(self) -> "Spec":
-        if not 2 <= self.bits <= 8:
-            raise ValueError(f"bits must be from 2 to 8, not {self.bits}. To keep a layer in float, skip it")
+        may_be_wide = isinstance(self, ActivationSpec)
+        if not (2 <= self.bits <= 8 or (may_be_wide and self.bits == WIDE_BITS)):
+            widths = f"from 2 to 8, or {WIDE_BITS}" if may_be_wide else "from 2 to 8"
+            raise ValueError(f"bits must be {widths}, not {self.bits}. To keep a layer in float, skip it")
         if (own := FORMATS[self.format].bits) not in (None, self.bits):
             raise ValueError(f"{self.format} has {own} bits, not {self.bits}. For other widths, set `format: int`")
         return self

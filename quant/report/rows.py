@@ -17,7 +17,7 @@ from .scores import Score
 
 _SKIPPED = "skipped: it stays in float"
 NUMBER_TYPES = [name for name, each in FORMATS.items() if each.bits]
-NUMBER_TYPES += [f"{name}{bits}" for name, each in FORMATS.items() if not each.bits for bits in range(2, 9)]
+NUMBER_TYPES += [f"{name}{bits}" for name, each in FORMATS.items() if not each.bits for bits in (*range(2, 9), 16)]
 
 
 class Row(NamedTuple):

@@ -15,7 +15,7 @@ _GATES = {"hardswish": functional.hardsigmoid, "silu": functional.sigmoid}
 
 def after_layer(runner: Runner, layer: PreparedLayer, result: Tensor) -> Tensor:
     quantization, name = runner.quantization, output_of(layer.name)
-    if not (name in quantization.outputs and quantization.outputs[name].quantizer):
+    if name not in quantization.followed:
         return result
     if quantization.runs.results[name].after_norm:
         name = before_norm(name)
@@ -33,7 +33,7 @@ def between_layers(runner: Runner, op: Op, call: Call) -> Any:
         return call()
     in_place = op.in_place or bool(call.kwargs.get("inplace"))
     step = quantization.runs.steps.get(key_of(op.name, operands))
-    if step is None or not quantization.outputs[step.result].quantizer:
+    if step is None or step.result not in quantization.followed:
         if in_place:
             labels.drop(tensors[0])
         return call()
@@ -44,7 +44,7 @@ def between_layers(runner: Runner, op: Op, call: Call) -> Any:
     else:
         result = _rounded(runner, step, op, call, operands)
     for each in tensors_among(result):
-        labels.set(each, step.result)
+        labels.drop(each) if step.ends_run else labels.set(each, step.result)
     return result
 
 
@@ -57,4 +57,4 @@ def _rounded(runner: Runner, step: Step, op: Op, call: Call, operands: list[str 
     else:
         gate = operands.index(None)
         result = call.replacing({gate: runner.output(outputs[step.gate], tensors[gate])})()
-    return runner.output(outputs[step.result], result) if isinstance(result, Tensor) else result
+    return runner.output(outputs[step.result], result) if isinstance(result, Tensor) and not step.ends_run else result

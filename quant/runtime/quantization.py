@@ -17,7 +17,6 @@ from ..formats.layout import Layout
 from ..plans.plan import UNBOUNDED, Bounds, LayerPlan, Plan
 from ..plans.specs import InputSpec, WeightSpec
 from ..targets import TARGETS
-from ..targets.integer_runs import find_runs, writes_integers
 from .labels import Labels
 from .layer_reads import LayerPlace, layer_place
 from .observers import Observer
@@ -65,7 +64,7 @@ class Quantization(nn.Module):
         self.__dict__["model"] = model  # not a child: it is the other way round
         self.opaque, self.target = opaque, TARGETS[plan.target]
         self.observers: dict[str, Observer] = {}  # by point, from the last calibration
-        self.runs = find_runs(facts, plan.integer_ops)
+        self.runs = self.target.runs(facts, plan)
         self.outputs = {name: Tap(name, name) for name in self.runs.results}
 
         points = {name: group[0] for group in plan.shared_inputs for name in group}
@@ -172,19 +171,15 @@ class Quantization(nn.Module):
                 layer.weights[name] = made.weight(self._first_names[name], weight, layout, layer.balancer)
 
     def _set_outputs(self, made: "_Quantizers") -> None:
-        written = self.runs.written({name for name, layer in self.layers.items() if _writes_integers(layer)})
+        self.followed = self.target.rounded_results(self.runs, self.plan)
         for name, result in self.runs.results.items():
-            spec = None
-            if name in written and (given := self.layers[result.layer].input.quantizer):
-                # A head's confident scores are rare, and a gate is bounded anyway, so neither is clipped.
-                is_whole = result.op == "gate" or "last" in self.plan.layers[result.layer].roles
-                signed = result.bounds[0] < 0
-                spec = InputSpec(
-                    observer="minmax" if is_whole else given.spec.observer, signed=signed, asymmetric=signed
-                )
-            self.outputs[name].quantizer = made.activation(self.outputs[name], spec, result.bounds)
-            if (quantizer := self.outputs[name].quantizer) and not self.target.rounds_outputs:
-                quantizer.log_gain = None  # only the exported model has it, so there is nothing to learn from
+            tap, spec = self.outputs[name], self.followed.get(name)
+            # Where a layer rounds the same tensor in the same way, one quantizer serves both, also in training.
+            inputs = (self.layers[reader].input.quantizer for reader in result.readers if result.op == "shortcut")
+            shared = next((each for each in inputs if each and each.spec == spec), None)
+            tap.quantizer = shared or made.activation(tap, spec, result.bounds)
+            if tap.quantizer and not self.target.rounds_outputs:
+                tap.quantizer.log_gain = None  # only the exported model has it, so there is nothing to learn from
 
 
 class _Quantizers:
@@ -221,11 +216,6 @@ def _check_width(name: str, spec: WeightSpec, layout: Layout) -> None:
         )
     if layout.runs and layout.width % len(layout.runs):
         raise QuantplanError(f"The column_order of {name} does not fit its width of {layout.width}. Remove it.")
-
-
-def _writes_integers(layer: PreparedLayer) -> bool:
-    given = layer.input.quantizer.spec if layer.input.quantizer else None
-    return any(writes_integers(layer.place.kind, weight.spec, given) for weight in layer.weights.values())
 
 
 def find_quantization(model: nn.Module) -> Quantization | None:

@@ -17,11 +17,12 @@ from ..formats.number_format import Scales, as_scale, format_of
 from ..formats.nvfp4 import nvfp4_scales
 from ..formats.tensor import QuantizedTensor
 from ..plans.plan import Bounds
-from ..plans.specs import InputSpec, WeightSpec
+from ..plans.specs import WIDE_BITS, InputSpec, WeightSpec
 from .observers import Observer
 
 _LARGEST_FLOAT = {"fp8": LARGEST_FP8, "mxfp4": LARGEST_FP4, "nvfp4": LARGEST_FP4 * LARGEST_FP8}
 _LEAST_POWER = -24  # of two, that float16 holds
+_WIDE_HEADROOM = 2  # 16 bits can spare one, for what calibration did not see
 
 
 def limits(spec: InputSpec) -> tuple[float, float]:
@@ -118,7 +119,11 @@ class ActivationQuantizer(Quantizer):
             scale, zero = grid(self.spec, torch.tensor(low), torch.tensor(high))
             return to_codes(values / scale, self.spec, zero) * scale
 
-        scale, zero = grid(self.spec, *torch.tensor(observer.range(self.spec.observer, self.bounds, quantize)))
+        if self.spec.bits == WIDE_BITS:
+            ends = (_WIDE_HEADROOM * torch.tensor([observer.low, observer.high])).clamp(*self.bounds)
+        else:
+            ends = torch.tensor(observer.range(self.spec.observer, self.bounds, quantize))
+        scale, zero = grid(self.spec, *ends)
         if self.spec.format == "fp8":  # a power of two costs a float nothing, leaves room, and is exact in every type
             scale = scale.log2().ceil().clamp(min=_LEAST_POWER).exp2()
         self.set_scale(scale)

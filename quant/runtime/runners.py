@@ -66,7 +66,9 @@ class Runner:
         """Of input, weight and output, if the layer is one integer convolution of its weight as it is stored."""
         name, stored = f"{layer.name}/output", list(layer.weights.values())
         output = name in self.quantization.outputs and self.quantization.outputs[name].quantizer
-        if not (output and output.is_ready and layer.input.quantizer and len(stored) == 1):
+        if not (
+            layer.place.kind == "conv" and output and output.is_ready and layer.input.quantizer and len(stored) == 1
+        ):
             return None
         layout = stored[0].layout
         is_stored = weight.shape == layout.shape and 0 not in layout.summed_axes and not layer.place.computed

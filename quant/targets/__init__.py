@@ -2,10 +2,20 @@
 
 from .llama_cpp import LlamaCpp
 from .mlx import Mlx
+from .onnx_target import OnnxTarget
 from .onnxruntime import OnnxRuntime
+from .qnn import Qnn
 from .target import Target
+from .tensorrt import TensorRt
 from .vllm import Vllm, VllmOnly
 
-TARGETS = {target.name: target for target in (Target(), OnnxRuntime(), Vllm(), VllmOnly(), LlamaCpp(), Mlx())}
+TARGETS = {each.name: each() for each in (Target, OnnxRuntime, TensorRt, Qnn, Vllm, VllmOnly, LlamaCpp, Mlx)}
 
-__all__ = ["TARGETS", "Target"]
+
+def onnx_target(name: str) -> OnnxTarget:
+    """What an ONNX file is written for, if its plan has this target."""
+    target = TARGETS[name]
+    return target if isinstance(target, OnnxTarget) else OnnxRuntime()
+
+
+__all__ = ["TARGETS", "Target", "onnx_target"]

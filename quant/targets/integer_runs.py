@@ -1,4 +1,4 @@
-"""Follows integer convolutions through the graph, and finds what can stay in 8 bits from one to the next.
+"""Follows integer layers through the graph, and finds what can stay in integers from one to the next.
 
 The rules are all here. While the model runs, each op is only looked up in the table of steps that they give.
 """
@@ -12,7 +12,7 @@ from analyzer import Facts, Node, Value
 from analyzer.ir import ops
 from analyzer.passes.ranges.interval import Interval, hull
 
-from ..plans.plan import UNBOUNDED, Bounds
+from ..plans.plan import UNBOUNDED, Bounds, Plan
 from ..plans.specs import InputSpec, IntegerOp, WeightSpec
 
 # Activations that multiply by a gate, each with the input below which its result is zero, or under 0.003.
@@ -26,9 +26,10 @@ _FAMILIES = {
     **dict.fromkeys(ops.names("interpolate upsample_nearest2d"), "upsample"),
     **dict.fromkeys((ops.SPLITS - {"unbind"}) | ops.names("slice narrow index"), "split"),
     **dict.fromkeys(ops.DROPOUTS | ops.names("clone contiguous detach"), "copy"),
+    **dict.fromkeys(ops.RESHAPES | ops.PERMUTES, "reshape"),
     "imul": "mul",
 }
-_KEEP_GRID = ("max_pool", "upsample", "split", "copy")  # each element of the result is one of the operand's
+_KEEP_GRID = ("max_pool", "upsample", "split", "copy", "reshape")  # each element of the result is one of the operand's
 
 Key = tuple[str, tuple[str, ...]]
 
@@ -37,8 +38,8 @@ Key = tuple[str, tuple[str, ...]]
 class Result:
     """A tensor that an integer kernel would write."""
 
-    op: str  # "convolution", "gate", or the family of the op that makes it from other results
-    layer: str  # the convolution, or the first one behind it
+    op: str  # "layer", "gate", "shortcut", or the family of the op that makes it from other results
+    layer: str  # the one that writes it, or the first one behind it
     elements: int
     operands: tuple[str, ...] = ()
     bounds: Bounds = UNBOUNDED  # beyond which nothing is lost, as with a clamp that follows
@@ -51,6 +52,7 @@ class Step(NamedTuple):
     result: str
     rounds: bool = True  # or else it only hands the name on
     gate: str | None = None  # the result that its float operand becomes first
+    ends_run: bool = False  # the op's own result is in float
 
 
 @dataclass
@@ -58,23 +60,46 @@ class IntegerRuns:
     results: dict[str, Result] = field(default_factory=dict)  # in execution order
     steps: dict[Key, Step] = field(default_factory=dict)
 
-    def written(self, layers: Collection[str]) -> set[str]:
-        """The results that are in 8 bits if these layers are on integer kernels.
-
-        Between two layers, that pays only on the way to another such layer. A sum always stays.
-        """
+    def possible(self, layers: Collection[str]) -> set[str]:
+        """The results that can be integers if these layers are on integer kernels."""
         possible: set[str] = set()
         for name, result in self.results.items():
             if result.layer in layers and possible.issuperset(result.operands):
                 possible.add(name)
-        written = {name for name in possible if self.results[name].op in ("convolution", "add")}
+        return possible
+
+    def written(self, layers: Collection[str]) -> set[str]:
+        """Those for which it pays on a CPU: a layer's own, a sum, and whatever is on the way to another such layer."""
+        possible = self.possible(layers)
+        kept = {name for name in possible if self.results[name].op in ("layer", "add")}
+        return self.behind(kept | (possible & self.read_by(layers)))
+
+    def read_by(self, layers: Collection[str]) -> set[str]:
+        return {name for name, result in self.results.items() if any(reader in layers for reader in result.readers)}
+
+    def behind(self, names: Iterable[str]) -> set[str]:
+        """These results and those that they are made from, back to the layers."""
+        found = set(names)
         for name, result in reversed(self.results.items()):
-            if name in possible and (name in written or any(reader in layers for reader in result.readers)):
-                written |= {name, *result.operands}
-        return written
+            if name in found:
+                found.update(result.operands)
+        return found
+
+    def spec_of(self, name: str, plan: Plan, bits: int = 8) -> InputSpec:
+        """A head's confident scores are rare, and a gate is bounded anyway, so neither is clipped."""
+        result = self.results[name]
+        layer, signed = plan.layers[result.layer], result.bounds[0] < 0
+        assert layer.input
+        observer = "minmax" if result.op == "gate" or "last" in layer.roles else layer.input.observer
+        return InputSpec(bits=bits, observer=observer, signed=signed, asymmetric=signed)
 
 
-def writes_integers(kind: str, weight: WeightSpec | None, given: InputSpec | None) -> bool:
+def integer_convolutions(plan: Plan) -> list[str]:
+    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    return [name for name, layer in layers.items() if _writes_integers(layer.kind, layer.weight, layer.input)]
+
+
+def _writes_integers(kind: str, weight: WeightSpec | None, given: InputSpec | None) -> bool:
     """Whether a layer with these settings is one integer convolution."""
     if not (kind == "conv" and weight and given and (given.number_type, given.mode) == ("int8", "static")):
         return False
@@ -95,12 +120,20 @@ def before_norm(result: str) -> str:
     return f"{result}/before norm"
 
 
-def find_runs(facts: Facts, allowed: Collection[IntegerOp]) -> IntegerRuns:
-    """Two ops with one key look alike while the model runs. So if either must be in float, both are."""
+def find_runs(facts: Facts, allowed: Collection[IntegerOp], kinds: Collection[str] = ("conv",)) -> IntegerRuns:
+    """They start at layers of these kinds.
+
+    Two ops with one key look alike while the model runs. So if either must be in float, both are.
+    """
     first = _Finder(facts, allowed, set())
-    runs = first.find()
+    runs = first.find(kinds)
     doubtful = first.refused & runs.steps.keys()
-    return _Finder(facts, allowed, doubtful).find() if doubtful else runs
+    return _Finder(facts, allowed, doubtful).find(kinds) if doubtful else runs
+
+
+def sole_user(facts: Facts, value: Value, families: Collection[str]) -> Node | None:
+    sole = value.users[0] if len(value.users) == 1 and value not in facts.graph.outputs else None
+    return sole if sole and key_of(sole.op, ())[0] in families and sole.inputs[0] is value else None
 
 
 class _Finder:
@@ -111,14 +144,12 @@ class _Finder:
         self.inside: set[Node] = set()
         self.counts: dict[str, int] = {}
 
-    def find(self) -> IntegerRuns:
+    def find(self, kinds: Collection[str]) -> IntegerRuns:
         layers = self.facts.layers
-        convolutions = {
-            call.node: name for name in layers if layers[name].kind == "conv" for call in layers[name].calls
-        }
+        writers = {call.node: name for name in layers if layers[name].kind in kinds for call in layers[name].calls}
         for node in self.facts.graph.nodes:
-            if node in convolutions and node.op == "convolution":
-                self._convolution(node, convolutions[node])
+            if node in writers and not node.declared:
+                self._layer(node, writers[node])
             elif node not in self.inside and any(value in self.held for value in node.inputs):
                 self._between(node)
         for name, layer in layers.items():
@@ -130,10 +161,10 @@ class _Finder:
             self.runs.results[name].leaves_run |= bool(others) or value in self.facts.graph.outputs
         return self.runs
 
-    def _convolution(self, node: Node, layer: str) -> None:
+    def _layer(self, node: Node, layer: str) -> None:
         name, value = output_of(layer), node.output
-        result = Result("convolution", layer, value.numel)
-        if norm := self._sole_user(value, ("batch_norm",)):
+        result = Result("layer", layer, value.numel)
+        if norm := sole_user(self.facts, value, ("batch_norm",)):
             result.after_norm, value = True, norm.output
             self._step(norm, [before_norm(name)], Step(name))
         self._add(name, result, value, Interval())
@@ -177,10 +208,10 @@ class _Finder:
         return True
 
     def _add(self, name: str, result: Result, value: Value, covered: Interval) -> None:
-        if (clamp := self._sole_user(value, ("clamp",))) and len(clamp.inputs) == 1:
+        if (clamp := sole_user(self.facts, value, ("clamp",))) and len(clamp.inputs) == 1:
             value, covered = clamp.output, self.facts.ranges[clamp.output]
             self._step(clamp, [name], Step(name, rounds=False))
-        elif gated := self._sole_user(value, [op for op in GATED if op in self.allowed]):
+        elif gated := sole_user(self.facts, value, [op for op in GATED if op in self.allowed]):
             covered = Interval(max(covered.low, GATED[gated.op]), inf)
         if earlier := self.runs.results.get(name):  # another call of the same layer
             covered = hull([covered, Interval(*earlier.bounds)])
@@ -196,7 +227,3 @@ class _Finder:
     def _name(self, node: Node, word: str) -> str:
         number = self.counts[word] = self.counts.get(word, -1) + 1
         return f"{node.scope}/{word}_{number}"
-
-    def _sole_user(self, value: Value, families: Collection[str]) -> Node | None:
-        sole = value.users[0] if len(value.users) == 1 and value not in self.facts.graph.outputs else None
-        return sole if sole and key_of(sole.op, ())[0] in families and sole.inputs[0] is value else None

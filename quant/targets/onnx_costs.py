@@ -54,7 +54,7 @@ def faster_in_float(facts: Facts, runs: IntegerRuns, layers: Collection[str], pi
     sources = {output_of(reader): name for name, result in runs.results.items() for reader in result.readers}
     users: dict[str, list[str]] = defaultdict(list)
     for name, result in runs.results.items():
-        if result.op == "convolution":
+        if result.op == "layer":
             own, elements = _convolution(facts.layers[result.layer]), _inputs(facts.layers[result.layer])
             operands = [sources[name]] if name in sources else []
         else:
@@ -62,9 +62,7 @@ def faster_in_float(facts: Facts, runs: IntegerRuns, layers: Collection[str], pi
             operands, elements = [each for each in result.operands if runs.results[each].op != "gate"], 0
         for operand in operands:
             users[operand].append(name)
-        costs[_INTEGER, name] += (
-            _NEVER if result.op == "convolution" and result.layer in pinned else _units(own.in_float)
-        )
+        costs[_INTEGER, name] += _NEVER if result.op == "layer" and result.layer in pinned else _units(own.in_float)
         costs[name, _FLOAT] += _units(own.in_8_bits) if name in written else _NEVER
         if elements and not operands:
             costs[name, _FLOAT] += _conversion(elements)
@@ -75,7 +73,7 @@ def faster_in_float(facts: Facts, runs: IntegerRuns, layers: Collection[str], pi
             share = _conversion(result.elements) // len(readers)  # they convert it once for all
             costs[name, reader] += share
             if reader != _FLOAT:
-                costs[reader, name] += share if runs.results[reader].op == "convolution" else _NEVER
+                costs[reader, name] += share if runs.results[reader].op == "layer" else _NEVER
 
     def total(integer: set[str]) -> int:
         return sum(cost for (one, other), cost in costs.items() if one in integer and other not in integer)

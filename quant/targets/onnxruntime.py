@@ -7,61 +7,48 @@ from analyzer import Facts
 
 from ..plans.plan import LayerPlan, Plan
 from ..plans.specs import InputSpec, IntegerOp, WeightSpec
-from .integer_runs import find_runs, writes_integers
+from .integer_runs import integer_convolutions
 from .onnx_costs import faster_in_float
-from .target import Target, regrouped
+from .onnx_target import OnnxTarget
 
 
-class OnnxRuntime(Target):
+class OnnxRuntime(OnnxTarget):
     name = "onnxruntime"
-    file_format = "onnx"
-    rounds_outputs = True
-    has_fp8_cache = False
-    allowed_findings = ("head", "tied", "unserved")  # its plans quantize from end to end, and fall back on float
+    title = "ONNX Runtime"
+    takes = "int8 or int4 weights and int8 inputs"
+
+    def missing_form(self, kind: str, weight: WeightSpec | None, given: InputSpec | None) -> str | None:
+        if kind == "experts":
+            return "fused experts"
+        if weight and weight.number_type not in ("int4", "int8"):
+            return f"{weight.number_type} weights"
+        if given and given.format == "int" and given.group_size:
+            return "inputs in groups"
+        return f"{given.number_type} inputs" if given and given.number_type != "int8" else None
 
     def refusal(self, layer: LayerPlan) -> str | None:
-        if reason := missing_form(layer.weight, layer.input):
-            return f"ONNX Runtime has no form for {reason}"
-        if layer.input and not has_integer_kernel(layer.kind, layer.weight, layer.input):
-            return "ONNX Runtime has no integer kernel for it"
-        return None
+        is_slow = layer.input and not _has_integer_kernel(layer.kind, layer.weight, layer.input)
+        return super().refusal(layer) or ("ONNX Runtime has no integer kernel for it" if is_slow else None)
 
     def weight_choices(self, layer: LayerPlan) -> Iterator[WeightSpec]:
-        assert layer.weight
-        for bits in (4, 8):
-            yield (weight := layer.weight.model_copy(update={"bits": bits}))
-            yield from regrouped(layer, weight)
+        return (weight for weight in super().weight_choices(layer) if weight.bits in (4, 8))
+
+    def input_block(self, layer: LayerPlan) -> int | None:
+        is_packed = layer.quantized and layer.kind == "linear" and layer.weight and not layer.input
+        return layer.weight.group_size if is_packed and layer.weight else None
 
     def settle_plan(self, plan: Plan) -> None:
-        if _integer_convolutions(plan):
-            plan.integer_ops = list(get_args(IntegerOp))
+        if integer_convolutions(plan):
+            plan.integer_ops = [op for op in get_args(IntegerOp) if op != "reshape"]
 
     def faster_in_float(self, plan: Plan, facts: Facts, pinned: Collection[str]) -> list[str]:
-        layers = _integer_convolutions(plan)
-        return faster_in_float(facts, find_runs(facts, plan.integer_ops), layers, pinned) if layers else []
+        layers = integer_convolutions(plan)
+        return faster_in_float(facts, self.runs(facts, plan), layers, pinned) if layers else []
 
 
-def _integer_convolutions(plan: Plan) -> list[str]:
-    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
-    return [name for name, layer in layers.items() if writes_integers(layer.kind, layer.weight, layer.input)]
-
-
-def missing_form(weight: WeightSpec | None, *inputs: InputSpec | None) -> str | None:
-    """Which of these settings cannot be exported, if any."""
-    if weight and weight.number_type not in ("int4", "int8"):
-        return f"{weight.number_type} weights"
-    if weight and weight.asymmetric:
-        return "asymmetric weights"
-    if any(spec and spec.format == "int" and spec.group_size for spec in inputs):
-        return "inputs in groups"
-    return next((f"{spec.number_type} inputs" for spec in inputs if spec and spec.number_type != "int8"), None)
-
-
-def has_integer_kernel(kind: str, weight: WeightSpec | None, given: InputSpec | None) -> bool:
-    if weight is None or missing_form(weight, given):
-        return False
-    if kind == "embedding":
-        return True
-    if given is None or weight.granularity == "group":
+def _has_integer_kernel(kind: str, weight: WeightSpec | None, given: InputSpec) -> bool:
+    if weight is None or kind == "embedding":
+        return weight is not None
+    if weight.group_size or weight.asymmetric:
         return False
     return kind == "linear" or (kind == "conv" and given.mode == "static")

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from analyzer import Facts
 
 from ..plans.plan import LayerPlan, Plan
-from ..plans.specs import WeightSpec
+from ..plans.specs import InputSpec, WeightSpec
+from .integer_runs import IntegerRuns, find_runs, integer_convolutions
 
 WIDTHS = range(2, 9)
 
@@ -20,6 +21,7 @@ class Target:
     name = "any"
     file_format = "quantplan"  # the writer whose files it loads
     rounds_outputs = False  # its integer kernels write integers, and the prepared model does the same
+    has_wide_inputs = False  # a fragile layer gets 16-bit inputs, where other targets leave it in float
     has_fp8_cache = True  # its files can ask for one
     allowed_findings: tuple[str, ...] = ()  # what `check` would flag in other plans, but is usual here
 
@@ -41,6 +43,14 @@ class Target:
     def settle_plan(self, plan: Plan) -> None:
         """Settles a new plan in place. A runtime whose layers depend on each other overrides this."""
         plan.layers |= {name: self.settle(layer) for name, layer in plan.layers.items() if layer.quantized}
+
+    def runs(self, facts: Facts, plan: Plan) -> IntegerRuns:
+        """The tensors, other than the layers' inputs, that it may hold in integers."""
+        return find_runs(facts, plan.integer_ops)
+
+    def rounded_results(self, runs: IntegerRuns, plan: Plan) -> dict[str, InputSpec | None]:
+        """Those of them that this plan puts there. One without a setting is only followed."""
+        return {name: runs.spec_of(name, plan) for name in runs.written(integer_convolutions(plan))}
 
     def faster_in_float(self, plan: Plan, facts: Facts, pinned: Collection[str]) -> list[str]:
         """The quantized layers that make the model slower on it, apart from those that are pinned."""

@@ -27,7 +27,8 @@ def weight_count(plan: Plan) -> int:
 
 
 def float_macs(layers: Mapping[str, LayerPlan]) -> int:
-    return sum(layer.size.macs for layer in layers.values() if not layer.quantized)
+    """Those in 16 bits count too: on an NPU, they take the place of float."""
+    return sum(layer.size.macs for layer in layers.values() if layer.is_wide)
 
 
 def float_product_macs(plan: Plan) -> int:

@@ -13,6 +13,7 @@ from .units import FLOAT, Setting, Unit
 USUAL_BITS = 4
 
 _WIDEST_BITS = 8
+_WIDE_EXTRAS = 10  # 16-bit inputs double a layer's time, which a goal on the weights does not count
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ def menu_for(unit: Unit, widths_are_free: bool) -> Menu:
     extras = {setting: count for setting, count in offers.items() if unit.runs(setting)}
     if not (extras or unit.skipped):
         extras = {asked: 0}
-    return Menu(unit, unit.skipped or not held, extras)
+    can_widen = any(setting.inputs == "wide" for setting in extras)
+    return Menu(unit, unit.skipped or not (held or can_widen), extras)
 
 
 def _free_widths(unit: Unit) -> Iterator[tuple[Setting, int]]:
@@ -85,7 +87,7 @@ def _free_widths(unit: Unit) -> Iterator[tuple[Setting, int]]:
         departures = is_regrouped + (weight.asymmetric != planned.asymmetric)
         for rank, inputs in enumerate(unit.input_choices()):
             if inputs != "balanced" or weight.bits == _WIDEST_BITS:  # narrow weights cannot take on more range
-                yield Setting(weight, inputs), departures + rank
+                yield Setting(weight, inputs), departures + (_WIDE_EXTRAS if inputs == "wide" else rank)
 
 
 def _fixed_widths(unit: Unit) -> Iterator[tuple[Setting, int]]:

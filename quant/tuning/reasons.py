@@ -71,6 +71,10 @@ def _finding(unit: Unit, option: Option, usual: Option, scores: Scores) -> str:
     if option.setting == FLOAT:
         setting = _label(unit, usual.setting)
         return f"kept in float: {scores.metric} {usual.damage:.2g} {whose} at {setting}, measured by {how}"
+    if option.setting.inputs == "wide":
+        return (
+            f"fragile: {scores.metric} {usual.damage:.2g} {whose} at {_label(unit, usual.setting)}, measured by {how}"
+        )
     return f"{scores.metric} {option.damage:.2g} {whose}, measured by {how}"
 
 

@@ -10,10 +10,10 @@ from ..planning.decisions import reason_for, rules_for
 from ..plans.plan import LayerPlan, Plan
 from ..plans.recipe import Recipe, Rule, built_in_recipes, load_recipe
 from ..plans.sharing import sharing_groups
-from ..plans.specs import InputSpec, WeightSpec
+from ..plans.specs import WIDE_BITS, InputSpec, WeightSpec
 from ..targets import TARGETS, Target
 
-Inputs = Literal["float", "planned", "token", "balanced"]
+Inputs = Literal["float", "planned", "token", "balanced", "wide"]
 
 BALANCE = 0.5
 
@@ -75,6 +75,8 @@ class Unit:
             return None
         if inputs == "planned":
             return planned
+        if inputs == "wide":
+            return planned.model_copy(update={"bits": WIDE_BITS})
         balance = BALANCE if inputs == "balanced" else planned.balance
         return planned.model_copy(update={"mode": "dynamic", "granularity": "token", "balance": balance})
 
@@ -85,12 +87,13 @@ class Unit:
         given = self.lead.input
         if not given or given.group_size or "activations" in self.fixed:
             return
-        if any(each.kind not in ("linear", "experts") for each in readers):
-            return
-        if given.granularity != "token":
-            yield "token"
-        if not given.balance and all(each.kind == "linear" for each in readers):
-            yield "balanced"
+        if self.target.has_wide_inputs:
+            yield "wide"
+        elif all(each.kind in ("linear", "experts") for each in readers):
+            if given.granularity != "token":
+                yield "token"
+            if not given.balance and all(each.kind == "linear" for each in readers):
+                yield "balanced"
 
 
 def plan_with(base: Plan, settings: Mapping[Unit, Setting]) -> Plan:

@@ -54,7 +54,7 @@ def test_a_plan_says_which_ops_stay_and_one_that_does_not_keeps_to_sums(tmp_path
         return {result.op for result in quantization_of(quant.prepare(model, plan, images)).runs.results.values()}
 
     assert ops_of(plan) >= {"hardswish", "silu", "mul", "cat", "global_pool", "leaky_relu", "add"}
-    assert ops_of(quant.Plan(**plan.model_dump(exclude={"integer_ops"}))) == {"convolution"}
+    assert ops_of(quant.Plan(**plan.model_dump(exclude={"integer_ops"}))) == {"layer"}
 
 
 def test_a_factor_that_is_no_gate_is_not_taken_for_one():

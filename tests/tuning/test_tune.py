@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import quant
 from quant import QuantplanError
 from quant.formats.catalogue import LATTICE_FORMATS
-from quant.targets.onnxruntime import has_integer_kernel
+from quant.targets import TARGETS
 from quant.tuning import search
 from quant.tuning.damage import WeightDamage
 from tests import zoo
@@ -152,7 +152,7 @@ def test_only_what_onnx_runtime_runs_is_offered(recipe, make):
     )
     layers = [layer for layer in plan.layers.values() if layer.quantized]
     assert {layer.weight.bits for layer in layers} == {4, 8}
-    assert all(has_integer_kernel(layer.kind, layer.weight, layer.input) for layer in layers)
+    assert not any(TARGETS["onnxruntime"].refusal(layer) for layer in layers)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ...files import PathLike
 from ...outputs.destination import FileDestination, FolderDestination
 from ...outputs.staging import writing
 from ...plans.plan import Plan
-from ...targets.onnxruntime import missing_form
+from ...targets import onnx_target
 from .. import file_format
 
 if TYPE_CHECKING:
@@ -73,19 +73,21 @@ def require_libraries() -> None:
 
 def check_exportable(plan: Plan) -> None:
     """Refuses, by layer, what ONNX cannot express."""
+    target = onnx_target(plan.target)
     refused: dict[str | None, list[str]] = defaultdict(list)
     for record in plan.transforms:
         if record.name == "to_nhwc":
             refused["the ops of to_nhwc"] += [name for edit in record.edits or () for name in edit]
     for name, layer in plan.layers.items():
         if layer.quantized:
-            reason = "fused experts" if layer.kind == "experts" else missing_form(layer.weight, layer.input)
-            refused[reason].append(name)
+            refused[target.missing_form(layer.kind, layer.weight, layer.input)].append(name)
     for name, product in plan.matmuls.items():
-        if product.quantized:
-            refused[missing_form(None, product.left.input, product.right.input)].append(name)
-    if faults := [f"{reason} ({listed(names)})" for reason, names in refused.items() if reason and names]:
+        for side in (product.left, product.right) if product.quantized else ():
+            refused[target.missing_form("product", None, side.input)].append(name)
+    if faults := [
+        f"{reason} ({listed(dict.fromkeys(names))})" for reason, names in refused.items() if reason and names
+    ]:
         raise QuantplanError(
-            f"ONNX Runtime has no form for {'; '.join(faults)}. It takes int8 or int4 weights and int8 inputs: "
+            f"{target.title} has no form for {'; '.join(faults)}. It takes {target.takes}: "
             "change or skip these layers, or choose another format."
         )

@@ -15,12 +15,13 @@ from analyzer.errors import brief, listed, raise_if_out_of_memory
 from ...rounding.spool import Weights
 from ...runtime.quantization import find_quantization
 from ...sources.models.source import generates
+from ...targets import onnx_target
 from .generation import NoCache, signatures_of
 from .lowering import lower
+from .lowering.respelling import pool_globally
 from .names import LIMITS_KEY, MODEL, SETTINGS_KEY
-from .respelling import pool_globally
 from .session import Session
-from .signature import SUBMODULE, DynamicAxes, Signature, signature_of
+from .signature import EVERY_INPUT, SUBMODULE, DynamicAxes, Signature, signature_of
 from .tracing import ExportError, Traced, in_float32, trace
 
 _MAX_BYTES_IN_ONE_FILE = 2 * 10**9  # protobuf's limit, with room for the graph
@@ -33,6 +34,19 @@ class Settings:
     dynamic_axes: DynamicAxes = field(default_factory=dict)
     outputs: Sequence[str] | None = None
     as_folder: bool = False
+    target: str = "any"
+
+    @property
+    def is_fixed(self) -> bool:
+        return onnx_target(self.target).fixes_shapes
+
+    def for_target(self, name: str) -> "Settings":
+        target = onnx_target(name)
+        if target.fixes_shapes and any(self.dynamic_axes.values()):
+            raise QuantplanError(
+                f"{target.title} takes only fixed shapes. Drop --dynamic-axes, and give them with --input."
+            )
+        return replace(self, target=name, dynamic_axes={EVERY_INPUT: []} if target.fixes_shapes else self.dynamic_axes)
 
     @staticmethod
     def of(session: Session) -> "Settings":
@@ -49,10 +63,12 @@ def write_model(
 
     Returns what the user should know of the result, with `{path}` for its name.
     """
-    model = in_float32(model)
+    model, quantization = in_float32(model), find_quantization(model)
+    if quantization:
+        settings = settings.for_target(quantization.plan.target)
     file = path / MODEL if settings.as_folder else path
     file.parent.mkdir(exist_ok=True)
-    write = _write_with_cache if settings.as_folder and generates(model) else _write_whole
+    write = _write_with_cache if settings.as_folder and generates(model) and not settings.is_fixed else _write_whole
     notes = write(model, call.for_model(model), file, settings, weights or {})
     for name, attribute in _CONFIGS.items():
         if settings.as_folder and hasattr(config := getattr(model, attribute, None), "to_json_file"):
@@ -126,7 +142,7 @@ def _save(traced: Traced, signature: Signature, file: Path, settings: Settings, 
     model = traced.model
     pool_globally(model.graph)
     if traced.marks:
-        lower(model, traced.marks, weights)
+        lower(model, traced.marks, weights, onnx_target(settings.target))
     model.metadata_props[SETTINGS_KEY] = json.dumps(asdict(settings), default=list)
     if traced.limits:
         model.metadata_props[LIMITS_KEY] = " and ".join(traced.limits)

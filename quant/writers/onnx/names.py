@@ -2,6 +2,8 @@
 
 from ...outputs.declarations import ONNX_SETTINGS_KEY
 
+OPSET = 21  # the first with 4-bit weights and scales per group
+
 MODEL = "model.onnx"
 ENCODER = "encoder_model.onnx"
 DECODER = "decoder_model.onnx"
@@ -13,4 +15,4 @@ ENCODER_MASK = "encoder_attention_mask"
 
 WEIGHTS_KEY = "quantplan.weights"  # for each layer, the names of its integer weights
 LIMITS_KEY = "quantplan.limits"  # the sizes for which the file is right
-SETTINGS_KEY = ONNX_SETTINGS_KEY  # the dynamic axes and outputs that it was exported with
+SETTINGS_KEY = ONNX_SETTINGS_KEY  # the dynamic axes, outputs and target that it was exported with

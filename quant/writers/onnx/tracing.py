@@ -27,10 +27,9 @@ from ...runtime.attention import open_attention
 from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
 from .counts import FewAreFound, SymbolicLengths, may_stop_early
 from .marks import Mark, mark_in_onnx, marking
+from .names import OPSET
 from .signature import Signature
 from .simplification import simplify
-
-OPSET = 21  # the first with 4-bit weights and scales per group
 
 
 class ExportError(QuantplanError):

@@ -1,13 +1,14 @@
-"""Activation quantizers in ONNX. Codes are always uint8, since ONNX Runtime's fast kernels want that."""
+"""Input quantizers for the CPU provider. Codes are always uint8, since its fast kernels want that."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ...formats.grid import TINY
-from ...runtime.quantizers import ActivationQuantizer
+from ....formats.grid import TINY
+from ....runtime.quantizers import ActivationQuantizer
 from .editor import GraphEditor
+from .grids import unsigned_grid
 
 
 class Quantized(NamedTuple):
@@ -23,11 +24,6 @@ class Quantized(NamedTuple):
     shift: ir.Value | None = None
 
 
-def static_grid(quantizer: ActivationQuantizer) -> tuple[np.float32, np.uint8]:
-    spec = quantizer.spec
-    return np.float32(quantizer.scale.item()), np.uint8(128 if spec.signed and not spec.asymmetric else quantizer.zero)
-
-
 def balance_of(quantizer: ActivationQuantizer, axis: int) -> np.ndarray | None:
     return None if quantizer.balance is None else quantizer.balance.numpy().reshape(-1, *[1] * (-1 - axis))
 
@@ -35,7 +31,7 @@ def balance_of(quantizer: ActivationQuantizer, axis: int) -> np.ndarray | None:
 def quantize(op: GraphEditor, tensor: ir.Value, quantizer: ActivationQuantizer, axis: int) -> Quantized:
     spec = quantizer.spec
     if spec.mode == "static":
-        scale, zero = static_grid(quantizer)
+        scale, zero = unsigned_grid(quantizer).operands
         return Quantized(op("QuantizeLinear", tensor, scale, zero), scale, zero)
     if (balance := balance_of(quantizer, axis)) is not None:
         tensor = op("Mul", tensor, 1 / balance)

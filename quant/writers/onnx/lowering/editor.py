@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+_FLOAT_TYPES = {"float32": ir.DataType.FLOAT, "float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
+
 
 class GraphEditor:
     """Nodes go in before `self.before`. An operand may be an array or a number, which becomes a constant."""
@@ -36,22 +38,30 @@ class GraphEditor:
         self.graph.register_initializer(value)
         return value
 
-    def codes(self, array: np.ndarray, bits: int, name: str) -> ir.Value:
-        """Integer weights. A matrix that is already in the file, as it is or transposed, is not stored again."""
-        if (key := _key(array, bits)) not in self._constants:
-            if bits == 8 and array.ndim == 2 and (other := self._constants.get(_key(array.T, bits))):
+    def codes(self, array: np.ndarray, bits: int, name: str, may_transpose: bool = True) -> ir.Value:
+        return self._stored(array, ir.DataType.INT4 if bits == 4 else ir.DataType.INT8, name, may_transpose)
+
+    def floats(self, array: np.ndarray, stored_type: str, name: str) -> ir.Value:
+        """Narrow ones become float32 when the file is loaded."""
+        value = self._stored(array, _FLOAT_TYPES[stored_type], name, may_transpose=True)
+        return value if stored_type == "float32" else self("Cast", value, to=ir.DataType.FLOAT)
+
+    def _stored(self, array: np.ndarray, dtype: ir.DataType, name: str, may_transpose: bool) -> ir.Value:
+        """An array that is already in the file, as it is or transposed, is not stored again."""
+        if (key := _key(array, dtype)) not in self._constants:
+            if may_transpose and array.ndim == 2 and (other := self._constants.get(_key(array.T, dtype))):
                 turned = self("Transpose", other)
                 turned.name = self._name(name)
                 return turned
-            self._constants[key] = self.constant(array.astype(ir.DataType.INT4.numpy() if bits == 4 else np.int8), name)
+            self._constants[key] = self.constant(array.astype(dtype.numpy()), name)
         return self._constants[key]
 
     def _name(self, stem: str) -> str:
         return f"{stem}#{next(self._numbers)}#"  # closed, so that no name is part of another
 
 
-def _key(array: np.ndarray, bits: int) -> Any:
-    return array.shape, bits, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+def _key(array: np.ndarray, dtype: ir.DataType) -> Any:
+    return array.shape, dtype, hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
