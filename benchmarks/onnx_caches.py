@@ -15,8 +15,8 @@ from torch import Tensor, nn
 import quant
 from benchmarks.small_models import small_config, stirred
 from quant.sources.models.config_examples import example_for
-from quant.writers.onnx.check import opened
 from quant.writers.onnx.decoding import Decoder
+from quant.writers.onnx.feeding import opened
 
 FAMILIES = """
 bloom falcon gemma2 gemma3_text gpt2 gpt_bigcode gpt_neo gpt_neox gptj llama mistral opt phi3 qwen3

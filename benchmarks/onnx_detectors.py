@@ -23,9 +23,9 @@ from torch import Tensor, nn
 
 import quant
 from benchmarks.drawn_shapes import Scene, scenes, train
-from quant.writers.onnx.check import export_float
-from quant.writers.onnx.files import Settings
+from quant.writers.onnx.files import export_float
 from quant.writers.onnx.session import Session
+from quant.writers.onnx.settings import Settings
 from quant.writers.onnx.signature import Selection
 from quant.writers.onnx.timing import relative_times
 

@@ -17,7 +17,7 @@ from onnxruntime import quantization as theirs
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.writers.onnx.check import export_float, size_of
+from quant.writers.onnx.files import export_float, size_of
 from quant.writers.onnx.session import Session, integer_layers
 from quant.writers.onnx.timing import relative_times
 

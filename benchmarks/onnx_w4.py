@@ -20,9 +20,9 @@ from onnxruntime.quantization import matmul_nbits_quantizer as theirs
 from torch import Tensor
 
 import quant
-from quant.writers.onnx.check import export_float, size_of
 from quant.writers.onnx.decoding import Decoder
-from quant.writers.onnx.files import Settings
+from quant.writers.onnx.files import export_float, size_of
+from quant.writers.onnx.settings import Settings
 from quant.writers.onnx.timing import relative_times
 
 from .prose_and_code import MODEL, Texts
@@ -70,7 +70,7 @@ def routes(texts: Texts, work: Path) -> dict[str, Callable[[Path], None]]:
         "theirs, nearest, 32": partial(from_float, None, 32),
         "theirs, k_quant, 32": partial(from_float, theirs.KQuantWeightOnlyQuantConfig(), 32),
         "theirs, HQQ, 32": partial(from_float, theirs.HQQWeightOnlyQuantConfig(32), 32),
-        "theirs, k_quant, 64": partial(from_float, theirs.KQuantWeightOnlyQuantConfig(), 64),
+        "theirs, nearest, 64": partial(from_float, None, 64),
         "onnx-w4": partial(write_ours, texts, None),
     }
 

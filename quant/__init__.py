@@ -43,8 +43,8 @@ __all__ = [
 # These need torch, which takes seconds to import, so they load on first use.
 if TYPE_CHECKING:
     from .backends import check, export_plan
-    from .evaluation import Evaluation, evaluate
-    from .pipeline import Outcome, quantize, tune
+    from .evaluation import Evaluation
+    from .pipeline import Outcome, evaluate, quantize, tune
     from .report import draw, write_report
     from .rounding import calibrate
     from .runtime import prepare
@@ -53,10 +53,10 @@ if TYPE_CHECKING:
     from .writers.onnx import export_onnx
 else:
     _HOMES = {
-        ".pipeline": ("Outcome", "quantize", "tune"),
+        ".pipeline": ("Outcome", "evaluate", "quantize", "tune"),
         ".backends": ("check", "export_plan"),
         ".rounding": ("calibrate",),
-        ".evaluation": ("Evaluation", "evaluate"),
+        ".evaluation": ("Evaluation",),
         ".writers.onnx": ("export_onnx",),
         ".report": ("draw", "write_report"),
         ".runtime": ("prepare",),

@@ -17,7 +17,7 @@ from .guard import GuardedCommand
 from .results import reporting
 
 BAD_INPUT = 2
-_ORDER = ["plan", "explain", "diff", "draw", "report", "quantize", "apply", "tune", "export", "check"]
+_ORDER = ["plan", "explain", "diff", "draw", "report", "quantize", "apply", "evaluate", "tune", "export", "check"]
 
 
 def build() -> typer.Typer:

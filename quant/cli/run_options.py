@@ -25,6 +25,8 @@ ConverterOption = Annotated[
     Path | None,
     Option(metavar="DIR", help="For GGUF: a checkout of llama.cpp. By default $LLAMA_CPP, or one is fetched."),
 ]
+MetricOption = Annotated[str, Option(metavar="auto|kl|error|cosine|boxes", help="What judges the damage.")]
+DeviceOption = Annotated[str | None, Option(help="Where each block runs, such as cuda or mps.")]
 CacheOption = Annotated[Path | None, Option(metavar="FOLDER", help="Keep scores here, not in ~/.cache/quantplan.")]
 
 
@@ -66,8 +68,8 @@ class RunOptions:
         float | None,
         Option(metavar="SHARE", help="How much of the samples a language model writes itself. Usually a third."),
     ] = None
-    metric: Annotated[str, Option(metavar="auto|kl|error|cosine|boxes", help="What judges the damage.")] = "auto"
-    device: Annotated[str | None, Option(help="Where each block runs, such as cuda or mps.")] = None
+    metric: MetricOption = "auto"
+    device: DeviceOption = None
     cache: CacheOption = None
 
     @property

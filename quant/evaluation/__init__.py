@@ -4,6 +4,5 @@ from .comparison import Comparison
 from .evaluation import Evaluation
 from .metric import Distance, Metric, MetricChoice, choose_metric
 from .outputs import outputs_of
-from .whole_models import evaluate
 
-__all__ = ["Comparison", "Distance", "Evaluation", "Metric", "MetricChoice", "choose_metric", "evaluate", "outputs_of"]
+__all__ = ["Comparison", "Distance", "Evaluation", "Metric", "MetricChoice", "choose_metric", "outputs_of"]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..execution.shelf import Shelf
-from .classes import Classes
+from .classes import Classes, has_classes
 from .detections import Detections
-from .evaluation import COLLAPSE, Evaluation
+from .evaluation import COLLAPSE, Choices, Evaluation
 from .judge import Finding, Judge, Sums
 from .metric import BROKEN, Metric, finite
 from .numbers import MIN_SAME, Labels, energy, squared_gap
@@ -65,6 +65,7 @@ class Comparison(Shelf):
         self._changed: dict[str, _Tally] = defaultdict(_Tally)  # the whole numbers that no judge reads
         self._flaws: set[str] = set()
         self._scores: list[Tensor] = []
+        self._choices: Choices | None = None
 
     def add(self, run: Callable[[], object], run_in_float: Callable[[], object]) -> None:
         """Runs one batch through both models, with only one's logits in memory at a time."""
@@ -78,10 +79,24 @@ class Comparison(Shelf):
             del expected[name]
             for piece in _in_pieces(found[name]):
                 self._count([classes], {name: piece}, {name: pieces.pop(0)})
+        else:
+            self._note_choices(found, expected)
         self._count(judges, found, expected)
         if metric.function:
             samples = next((len(tensor) for tensor in expected.values() if tensor.dim()), 1)
             self._tallies[id(metric.function)].add(metric(output, float_output), samples or 1, {})
+
+    def _note_choices(self, found: Outputs, expected: Outputs) -> None:
+        name = next(iter(expected), "")
+        if (
+            name
+            and expected[name].dim() == 2
+            and has_classes(expected[name])
+            and found[name].shape == expected[name].shape
+        ):
+            self._choices = choices = self._choices or Choices([], [], expected[name].shape[1])
+            choices.found.extend(found[name].float().argmax(1).tolist())
+            choices.expected.extend(expected[name].float().argmax(1).tolist())
 
     def _reference(self, result: object) -> tuple[Metric, _Reference]:
         self.metric = metric = self.metric or self._choose(result)
@@ -129,7 +144,9 @@ class Comparison(Shelf):
             verdict, warnings = "unknown", [*warnings, _CHANGED.format(*changed[0])]
         elif not (errors or figures or self.metric.function):
             warnings = [_EMPTY]
-        return Evaluation(self.metric.name, self.metric.why, damage, verdict, figures, errors, warnings)
+        return Evaluation(
+            self.metric.name, self.metric.why, damage, verdict, figures, errors, warnings, choices=self._choices
+        )
 
     def _finding(self, judge: Judge, errors: dict[str, float]) -> Finding:
         tally = self._tallies[id(judge)]

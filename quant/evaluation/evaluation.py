@@ -1,7 +1,8 @@
 """The figures and the verdict of a comparison."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import isfinite
+from typing import NamedTuple
 
 from .judge import Verdict
 
@@ -13,6 +14,7 @@ COLLAPSE = (
 
 # Each figure's line. The counts appear in the lines of their shares.
 _LINES = {
+    "accuracy": "{accuracy:.1%} of {labelled samples:,.0f} labelled samples (float: {float accuracy:.1%})",
     "agreement": "{agreement:.1%}",
     "pixel agreement": "{pixel agreement:.1%} of {pixels:,.0f} pixels",
     "KL": "{KL:.3g} nats per prediction",
@@ -25,6 +27,14 @@ _LINES = {
 }
 
 
+class Choices(NamedTuple):
+    """The top class of each sample, in order."""
+
+    found: list[int]
+    expected: list[int]  # by the float model
+    classes: int  # how many there are
+
+
 @dataclass(frozen=True)
 class Evaluation:
     metric: str
@@ -34,6 +44,7 @@ class Evaluation:
     figures: dict[str, float]  # the task's own, such as agreement, KL, cosine or IoU
     errors: dict[str, float]  # by output: relative, in the Euclidean norm. Detections have none.
     warnings: list[str]
+    choices: Choices | None = field(default=None, repr=False, compare=False, kw_only=True)  # of a classifier
 
     @property
     def has_collapsed(self) -> bool:
@@ -51,10 +62,15 @@ class Evaluation:
     def to_dict(self) -> dict[str, object]:
         """Plain data for JSON, which has no NaN: a figure that is not finite is None."""
         tables = {"figures": self.figures, "errors": self.errors}
-        return asdict(self) | {
-            key: {name: value if isfinite(value) else None for name, value in table.items()}
-            for key, table in tables.items()
-        }
+        plain = {key: getattr(self, key) for key in ("metric", "why", "damage", "verdict")}
+        return (
+            plain
+            | {"warnings": list(self.warnings)}
+            | {
+                key: {name: value if isfinite(value) else None for name, value in table.items()}
+                for key, table in tables.items()
+            }
+        )
 
     def rows(self) -> dict[str, str]:
         """The figures in words, by label."""

@@ -32,7 +32,7 @@ class Delivery:
         outcome.size, outcome.float_size = writer.written_size(staged), product.plan.totals.bytes_before
         if self._check:
             self._tell(f"Wrote the result. Checking it on {product.trial_data}.")
-            _record(writer.measure(model, staged, product.trial), product, outcome)
+            _record(writer.measure(staged, product.trial), product, outcome)
         outcome.calibrated_on, outcome.blocks = product.calibration, product.streamed.block_count
         outcome.warnings += product.streamed.blockwise.warnings
         self._put_in_place(destination, writer.written_files(staged), outcome)

@@ -118,9 +118,10 @@ class Job:
     def digest(self) -> str:
         return self._reader.model_digest()
 
-    def read_data(self) -> None:
+    def read_data(self, samples: int | None = None) -> None:
+        """By default, enough to set some aside."""
         if self.settings.data_path:
-            self.batches = self._read(self.tell)
+            self.batches = self._read(self.tell, samples)
         elif self.batches:
             check_tokens(self.source, self.batches)
 
@@ -191,8 +192,8 @@ class Job:
         if self.cache:
             trim(self.cache)
 
-    def _read(self, tell: Tell) -> list[Arguments]:
-        settings, wanted = self.settings, with_those_aside(self.settings.samples)
+    def _read(self, tell: Tell, samples: int | None = None) -> list[Arguments]:
+        settings, wanted = self.settings, samples or with_those_aside(self.settings.samples)
         assert settings.data_path
         read = partial(read_batches, length=settings.length, columns=settings.columns, normalize=settings.normalize)
         return list(Batches(read(settings.data_path, self.source, wanted, tell=tell)))

@@ -21,7 +21,7 @@ class Outcome:
     evaluation: Evaluation | None = None  # None if the check was skipped
     checked_by: str = ""  # how the file was run, in words
     checked_on: str = ""  # and on which data
-    figures: dict[str, float] = field(default_factory=dict)  # from the real runtime, such as the share of float's time
+    figures: dict[str, object] = field(default_factory=dict)  # from the real runtime, such as the share of float's time
     runtime_rows: dict[str, str] = field(default_factory=dict)  # the same in words
     warnings: list[str] = field(default_factory=list)
 

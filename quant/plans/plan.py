@@ -213,6 +213,13 @@ class Plan(Schema):
             raise QuantplanError(f"The plan has no layer {name!r}.{suggest(name, self.layers)}")
         return self.layers[name]
 
+    def in_float(self) -> "Plan":
+        """With every layer and product skipped."""
+        skip = {"action": "skip"}
+        layers = {name: layer.model_copy(update=skip) for name, layer in self.layers.items()}
+        products = {name: product.model_copy(update=skip) for name, product in self.matmuls.items()}
+        return self.model_copy(update={"layers": layers, "matmuls": products})
+
     def in_need_of_data(self) -> list[str]:
         """The layers, products and transforms that cannot be carried out without calibration."""
         layers = {name: layer for name, layer in self.layers.items() if layer.quantized}

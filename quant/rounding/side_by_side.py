@@ -1,12 +1,12 @@
 """Takes the float model through its blocks, and holds another version of it to the result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from analyzer.capture.inputs import Arguments
 from analyzer.passes.blocks import Block
@@ -14,7 +14,9 @@ from analyzer.passes.blocks import Block
 from ..evaluation import Comparison, Evaluation, MetricChoice
 from ..execution.driver import Driver
 from ..execution.lanes import Lane
-from ..runtime.runners import Decoding, Find, Float, Runner, running
+from ..runtime.quantization import Quantization, Tap
+from ..runtime.quantizers import ActivationQuantizer
+from ..runtime.runners import Decoding, Find, FindWeight, Float, Reading, Runner, running
 from .blockwise import Blockwise
 
 FindFloat = Callable[[str], Tensor | None]  # a parameter or buffer by name, if the version has one of its own
@@ -32,9 +34,26 @@ class SideBySide:
         self._float_lane = Lane()
 
     def decoding(self, find_weight: Find, find_float: FindFloat = lambda name: None) -> Evaluation:
-        """Against the model with these quantized weights, and these tensors in place of its others."""
+        """Against the model under its plan, with these quantized weights, and these tensors in place of its others."""
+        return self._with_runner(partial(Decoding, find=find_weight), find_float)
+
+    def reading(
+        self, find_weight: FindWeight, find_float: FindFloat, inputs: Mapping[Tap, ActivationQuantizer] | None = None
+    ) -> Evaluation:
+        """Against a file that has every layer's weight, and rounds these inputs. No plan has a say in it."""
         quantization = self.blockwise.quantization
-        own = dict(chain(quantization.model.named_parameters(), quantization.model.named_buffers()))
+        quantization.configure(quantization.plan.in_float())
+        for tap, quantizer in (inputs or {}).items():
+            tap.quantizer = quantizer
+        weights = set(map(quantization.parameter_of, quantization.holders))
+        others = {name for name, each in _tensors_of(quantization.model).items() if each not in weights}
+        return self._with_runner(
+            partial(Reading, find=find_weight), lambda name: find_float(name) if name in others else None
+        )
+
+    def _with_runner(self, runner: Callable[[Quantization], Runner], find_float: FindFloat) -> Evaluation:
+        quantization = self.blockwise.quantization
+        own = _tensors_of(quantization.model)
 
         def steps(driver: Driver) -> Callable[[Block], Step]:
             lane, buffers = Lane(), _differing(dict(quantization.model.named_buffers()), find_float)
@@ -42,7 +61,7 @@ class SideBySide:
             def step_of(block: Block) -> Step:
                 needed = set(map(quantization.model.get_parameter, driver.parameters_of(block)))
                 others = buffers | _differing({name: each for name, each in own.items() if each in needed}, find_float)
-                return partial(_run, driver, block, lane, Decoding(quantization, find_weight), others)
+                return partial(_run, driver, block, lane, runner(quantization), others)
 
             return step_of
 
@@ -76,6 +95,10 @@ class SideBySide:
                 return comparison.result()
 
         return self.blockwise.drive(self.batches, work)
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
 def _run(

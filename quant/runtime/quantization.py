@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from analyzer import Facts, Opaque, QuantplanError
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import listed
+from analyzer.ir.search import search
 
 from ..formats.catalogue import GGML_FORMATS
 from ..formats.layout import Layout
@@ -81,6 +82,12 @@ class Quantization(nn.Module):
         self.sites: dict[tuple[str, str, int], list[str]] = {}  # fused attention has two products
         for name, product in facts.products.items():
             self.sites.setdefault((product.module, product.op, product.ordinal), []).append(name)
+
+        ends = set(search(facts.graph.outputs, "backward", target=facts.flow.is_layer, first_match=True))
+        # Their results reach the model's outputs through no other layer.
+        self.final_layers = {
+            name for name, each in facts.layers.items() if any(call.node in ends for call in each.calls)
+        }
 
         # These outlive a run, since a model may cache what it made from a weight.
         self.from_weights: Labels[list[PreparedLayer]] = Labels()

@@ -15,7 +15,8 @@ from .kernels import integer_convolution
 from .quantization import PreparedLayer, Quantization, Tap
 from .quantizers import WeightQuantizer
 
-Find = Callable[[PreparedLayer, str], QuantizedTensor | Tensor]
+Find = Callable[[PreparedLayer, str], QuantizedTensor]
+FindWeight = Callable[[PreparedLayer, str], Tensor | None]
 
 
 class Runner:
@@ -105,14 +106,27 @@ class Decoding(Runner):
             return weight
         if (layer.name, name) not in self._decoded:
             found = self._find(layer, name).to(weight.device)
-            if isinstance(found, QuantizedTensor):
-                self._scales[layer.weights[name]] = found.grid.scale
-                found = found.dequantize(weight.dtype)
-            self._decoded[layer.name, name] = found.to(weight.dtype)
+            self._scales[layer.weights[name]] = found.grid.scale
+            self._decoded[layer.name, name] = found.dequantize(weight.dtype)
         return self._decoded[layer.name, name]
 
     def weight_scale(self, quantizer: WeightQuantizer) -> Tensor:
         return self._scales[quantizer]
+
+
+class Reading(Runner):
+    """Takes the values of any weight from a file, and reads each once. One that the file lacks stays the model's."""
+
+    def __init__(self, quantization: Quantization, find: FindWeight) -> None:
+        super().__init__(quantization)
+        self._find = find
+        self._read: dict[tuple[str, str], Tensor] = {}
+
+    def weight(self, layer: PreparedLayer, name: str, weight: Tensor) -> Tensor:
+        if (layer.name, name) not in self._read:
+            found = self._find(layer, name)
+            self._read[layer.name, name] = weight if found is None else found.to(weight)
+        return self._read[layer.name, name]
 
 
 _CHOSEN: ContextVar[Runner | None] = ContextVar("runner", default=None)

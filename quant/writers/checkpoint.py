@@ -73,13 +73,18 @@ class CheckpointWriter(Writer):
         write_safetensors(path / WEIGHTS, partial(_tensors, model), metadata)
         return []
 
-    def written_size(self, path: Path) -> int:
+    @classmethod
+    def written_size(cls, path: Path) -> int:
         return (path / WEIGHTS).stat().st_size
 
-    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        file, quantization = Shards([path / WEIGHTS]), model.quantization
+    @classmethod
+    def plan_in(cls, path: Path) -> Plan:
+        return _plan_in(path, _opened(path / WEIGHTS)[1])
+
+    def measure(self, path: Path, trial: SideBySide) -> FileCheck:
+        file, quantization = Shards([path / WEIGHTS]), trial.blockwise.quantization
         in_float = {name for name, _ in _floats(quantization)}
-        restore_activations(quantization, lambda name, like: file.read(name).to(like.device))
+        restore_activations(quantization, partial(_take, file))
         parts: dict[str, dict[str, str]] = defaultdict(dict)  # of each quantized weight, by its name
         for key in file.outline:
             weight, _, part = key.rpartition(":")
@@ -121,14 +126,14 @@ def load(
     Its weights do not matter.
     """
     path = Path(folder, WEIGHTS)
-    tensors, metadata = _read(path)
+    file, metadata = _opened(path)
+    unread = set(file.outline)
     prepared = prepare(model, _plan_in(Path(folder), metadata), example, to_inputs=to_inputs, opaque=opaque).eval()
     quantization = quantization_of(prepared)
 
     def take(name: str, like: Tensor) -> Tensor:
-        if name not in tensors or tensors[name].shape != like.shape:
-            raise _misfit(path, name)
-        return tensors.pop(name).to(like.device)
+        unread.discard(name)
+        return _take(file, name, like)
 
     with torch.no_grad():
         in_float = dict(_floats(quantization))
@@ -147,8 +152,8 @@ def load(
                 parameter.copy_(weight.dequantize())
                 filled.add(parameter)
             quantizer.adopt(weight, parameter)
-    if tensors:
-        raise _misfit(path, next(iter(tensors)))
+    if unread:
+        raise _misfit(path, min(unread))
     return prepared
 
 
@@ -175,19 +180,26 @@ def _floats(quantization: Quantization) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _opened(path: Path) -> tuple[Shards, dict[str, str]]:
+    """With its metadata, once it has been found whole."""
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if (found := metadata.get("format")) not in (FORMAT, FIRST_FORMAT):
-                raise QuantplanError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade quantplan.")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        with safe_open(path, "pt") as header:
+            metadata = header.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise QuantplanError(f"Cannot read {path} ({brief(error)}). Give a folder that `quant.save` wrote.") from error
-    sums = (tensor_checksum(name, tensor) for name, tensor in tensors.items())
+    if (found := metadata.get("format")) not in (FORMAT, FIRST_FORMAT):
+        raise QuantplanError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade quantplan.")
+    file = Shards([path])
+    sums = (tensor_checksum(name, file.read(name)) for name in file.outline)
     if found != FIRST_FORMAT and metadata.get(CHECKSUM) != file_checksum(sums, metadata):
         raise QuantplanError(f"{path} is damaged: its checksum is wrong. Copy it again, or apply the plan anew.")
-    return tensors, metadata
+    return file, metadata
+
+
+def _take(file: Shards, name: str, like: Tensor) -> Tensor:
+    if name not in file.outline or file.outline[name].shape != like.shape:
+        raise _misfit(file.files[0], name)
+    return file.read(name).to(like.device)
 
 
 def _plan_in(folder: Path, metadata: dict[str, str]) -> Plan:

@@ -13,11 +13,9 @@ from analyzer import QuantplanError
 
 from ..plans.plan import Plan
 from ..rounding.rounded import QuantizedModel
-from ..rounding.side_by_side import FindFloat
 from ..rounding.working_copy import WorkingCopy
 from ..sources.models.saved_layout import SavedLayout, is_from_transformers
 from ..sources.models.saved_names import Conversion
-from ..sources.models.shards import Shards
 from .safetensors_file import safetensors_size, write_outlined
 from .side_files import SideFiles
 from .writer import FloatModel, Writer
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 
 SHARD_BYTES = 5 * 10**9
 
-_WEIGHTS = "model*.safetensors"  # others are copies of the source's
 _INDEX = "model.safetensors.index.json"
 _METADATA = {"format": "pt"}
 _PREPROCESSORS = ("tokenizer", "vocab", "tekken", "preprocessor", "processor")
@@ -70,8 +67,9 @@ class HubFolderWriter(Writer):
         """Of the safetensors files, exactly."""
         return sum(safetensors_size(joined(shard), _METADATA) for shard in self._shards(plan).values())
 
-    def written_size(self, path: Path) -> int:
-        return sum(file.stat().st_size for file in path.glob(_WEIGHTS))
+    @classmethod
+    def written_size(cls, path: Path) -> int:
+        return sum(file.stat().st_size for file in weight_files(path))
 
     def weight_of(self, layer: str) -> str:
         return layer if layer in self.state else f"{layer}.weight"
@@ -92,15 +90,6 @@ class HubFolderWriter(Writer):
         if not any(name.startswith(_PREPROCESSORS) for name in self.side_files.paths):
             notes.append(f"The model came with no tokenizer. Save yours in {self.path} before you use it.")
         return notes
-
-    def read_back(self, plan: Plan, path: Path) -> tuple[Shards, FindFloat]:
-        """The tensors that were written, and a way to those of the model that are in float there."""
-        files, own = Shards(path.glob(_WEIGHTS)), self.own_tensors(plan)
-        in_float = {name: each for name, each in self.in_float.items() if name not in own}
-        read = self.layout.reader(files, joined(in_float.values()))
-        # A tied tensor is saved under one of its names.
-        saved_as = {self.state[name]: name for first in in_float for name in self.layout.conversions[first].patterns}
-        return files, lambda name: read(saved_as[self.state[name]]) if self.state.get(name) in saved_as else None
 
     @cached_property
     def in_float(self) -> dict[str, TensorSet]:
@@ -126,6 +115,11 @@ class HubFolderWriter(Writer):
         if len(shards) == 1:
             return {"model.safetensors": shards[0]}
         return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Other files of that type are copies of the source's."""
+    return sorted(folder.glob("model*.safetensors"))
 
 
 def joined(sets: Iterable[TensorSet]) -> dict[str, Tensor]:

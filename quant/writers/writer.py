@@ -43,6 +43,15 @@ class Workshop(NamedTuple):
     sizes: Sequence[float]  # of the results, if the goal tells
 
 
+class Judged(NamedTuple):
+    """The float model that a result from elsewhere is held to."""
+
+    original: FloatModel
+    copy: WorkingCopy
+    trial: SideBySide
+    workshop: Workshop
+
+
 class Usage(NamedTuple):
     """One way to run a result."""
 
@@ -59,7 +68,7 @@ class FileCheck:
     method: str  # in words
     warnings: list[str] = field(default_factory=list)  # beside the evaluation's
     float_size: int | None = None  # of the float model in the same format
-    figures: dict[str, float] = field(default_factory=dict)  # for scripts
+    figures: dict[str, object] = field(default_factory=dict)  # for scripts
     rows: dict[str, str] = field(default_factory=dict)  # for people, by label
 
 
@@ -142,12 +151,25 @@ class Writer(ABC):
         """What a user needs of what `write` has made at that path, with the one to open first."""
         return [path]
 
-    def written_size(self, path: Path) -> int:
+    @classmethod
+    def written_size(cls, path: Path) -> int:
         return path.stat().st_size
 
     @abstractmethod
-    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        """Judges what is at `path`: on its runtime, or else from its own tensors. It takes no values from `model`."""
+    def measure(self, path: Path, trial: SideBySide) -> FileCheck:
+        """Judges what is at `path`, whoever wrote it: on its runtime, or else from its own tensors."""
+
+    @classmethod
+    def plan_in(cls, path: Path) -> Plan | None:
+        """The plan that the trial's model must be under, if a result does not describe itself."""
+        return None
+
+    @classmethod
+    def judge(cls, path: Path, judged: Judged, **options: Any) -> FileCheck:
+        """`measure`, for a result that this run has not written."""
+        with cls.opened(path, judged.original, judged.workshop, **options) as writer:
+            writer.check_model(judged.copy)
+            return writer.measure(path, judged.trial)
 
     @abstractmethod
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:

@@ -5,7 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 import quant
 from quant.runtime.attention import open_attention
-from quant.writers.onnx.check import export_float
+from quant.writers.onnx.files import export_float
 from quant.writers.onnx.session import Session
 from tests import zoo
 from tests.marks import needs_sound_exporter

@@ -9,9 +9,8 @@ from torch import nn
 from torchvision.ops import MultiScaleRoIAlign, batched_nms, box_iou, poolers, roi_align
 
 import quant
-from quant.evaluation import MetricChoice
 from quant.sources.models.source import Source
-from quant.writers.onnx.check import check_export, export_float
+from quant.writers.onnx.files import export_float
 from quant.writers.onnx.session import Session
 from tests import zoo
 from tests.marks import needs_sound_exporter
@@ -113,8 +112,7 @@ def test_a_quantized_detector_is_judged_image_by_image(tmp_path):
     with pytest.warns(UserWarning, match="fixes its batch size"):
         quant.export_onnx(calibrated(model, example, "onnx-cnn", [images(8)]), example, path)
     batch = images(6)
-    plan = quant.make_plan(model, example, "onnx-cnn")
-    figures = check_export(path, model, plan, example, [batch], MetricChoice("auto", None)).fidelity.figures
+    figures = quant.evaluate(model, path, [batch], example=example).figures
     assert figures["detections"] == sum(int((each["scores"] >= 0.5).sum()) for each in model(batch)) > 10
     assert figures["matched"] > 0.9
 

@@ -4,13 +4,12 @@ import transformers
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.evaluation import MetricChoice
 from quant.outputs.declarations import MANIFEST
-from quant.writers.onnx.check import check_export, export_float
 from quant.writers.onnx.decoding import Decoder
-from quant.writers.onnx.files import Settings
+from quant.writers.onnx.files import export_float
 from quant.writers.onnx.generation import NoCache, signatures_of
 from quant.writers.onnx.session import Session
+from quant.writers.onnx.settings import Settings
 from tests import zoo
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, run
@@ -35,9 +34,8 @@ def test_a_decoder_reads_its_cache_under_optimums_names(tmp_path):
     padded = torch.nn.functional.pad(ids, (3, 0)), torch.nn.functional.pad(torch.ones_like(ids), (3, 0))
     assert error(decoder.start(input_ids=padded[0], attention_mask=padded[1])[:, 3:], whole) < 0.002
 
-    plan = quant.make_plan(model, example, "onnx-transformer")
-    check = check_export(folder, model, plan, example, [example], MetricChoice("auto", None))
-    assert (check.on_float_kernels, check.fidelity.verdict) == ([], "kept")
+    check = quant.evaluate(model, folder, [example])
+    assert check.verdict == "kept" and "in float" not in check.rows()["integer kernels"]
     assert "ms per generated token" in check.rows()["time"]
 
 

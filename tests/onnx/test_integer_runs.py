@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import quant
 from quant.runtime.quantization import quantization_of
-from quant.writers.onnx.check import _why_slower
+from quant.writers.onnx.speed import why_slower
 from tests import zoo
 from tests.onnx.test_export import Exported
 from tests.runtime.support import calibrated, error, run
@@ -85,9 +85,9 @@ def test_a_convolution_that_would_cost_more_than_it_saves_stays_in_float(setting
 
 
 def test_a_slower_result_names_its_cause():
-    assert "8 bits takes 40%" in _why_slower(1.3, [], {"QLinearConv": 0.6, "QuantizeLinear": 0.25, "Transpose": 0.15})
-    assert "Conv takes 90%" in _why_slower(1.3, [], {"QLinearConv": 0.9, "Transpose": 0.1})
-    assert "no integer kernel for up" in _why_slower(1.3, ["up"], {})
+    assert "8 bits takes 40%" in why_slower(1.3, [], {"QLinearConv": 0.6, "QuantizeLinear": 0.25, "Transpose": 0.15})
+    assert "Conv takes 90%" in why_slower(1.3, [], {"QLinearConv": 0.9, "Transpose": 0.1})
+    assert "no integer kernel for up" in why_slower(1.3, ["up"], {})
 
 
 def test_only_a_plan_that_ties_rows_together_says_so():

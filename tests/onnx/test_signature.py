@@ -6,8 +6,6 @@ from torch import nn
 
 import quant
 from quant import QuantplanError
-from quant.evaluation import MetricChoice
-from quant.writers.onnx.check import check_export
 from quant.writers.onnx.session import Session
 from tests import zoo
 from tests.marks import needs_sound_exporter
@@ -60,13 +58,6 @@ def test_an_input_of_width_one_keeps_it(exported):
     assert error(run(exported(model, (x, gain)), smaller), run(model, smaller)) < 0.02
 
 
-@pytest.mark.parametrize(("test", "size"), [(lambda length: length > 1, 1), (lambda length: length % 2 == 0, 5)])
-def test_a_path_that_torch_does_not_notice_is_reported(exported, test, size):
-    model = Lambda(lambda m, x: m.fc(x) * (2 if test(x.shape[1]) else 1), fc=nn.Linear(4, 4))
-    with pytest.warns(UserWarning, match=f"another path for .*sequence = {size}"):
-        exported(model, torch.randn(2, 4, 4))
-
-
 def two_heads():
     def forward(self, x):
         features = self.body(x)
@@ -80,10 +71,9 @@ def test_outputs_are_chosen_by_name_or_by_submodule(exported, tmp_path):
     session = exported(model, x, outputs=["depth", "body"])
     assert session.outputs == ["depth", "body"]
     assert error(session(x)[1], model.body(x).detach()) < 0.02
-    plan = quant.make_plan(model, x, everything())
-    check = check_export(tmp_path / "model.onnx", model, plan, x, [x], MetricChoice("auto", None))
-    assert check.fidelity.errors.keys() == {"depth", "body"}
-    assert max(check.fidelity.errors.values()) < 0.05
+    check = quant.evaluate(model, tmp_path / "model.onnx", [x])
+    assert check.errors.keys() == {"depth", "body"}
+    assert max(check.errors.values()) < 0.05
 
 
 @pytest.mark.parametrize(

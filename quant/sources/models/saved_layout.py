@@ -81,6 +81,13 @@ class SavedLayout:
         """Those tensors on the meta device."""
         return self.tensors(conversion, lambda name: self._state[name].to("meta"))
 
+    def found_in(self, saved: SavedTensors) -> dict[str, Tensor]:
+        """The model's tensors that can be read from these, on the meta device, in the shapes that they get."""
+        outline = {name: self._state[name] for name in self._unstacked}
+        for conversion in conversions(self._model, saved.outline):
+            outline |= conversion.apply(self._model, saved.outline.__getitem__)
+        return outline
+
     def reader(self, saved: SavedTensors, names: Iterable[str]) -> Callable[[str], Tensor]:
         """The reverse of `tensors`: reads the model's tensors from those that are saved under these names."""
         made_by = {

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 _SCALES = {"scores": "k_scale", "context": "v_scale"}
 
 
-def cache_scales(plan: Plan, layout: SavedLayout) -> dict[str, str]:
-    """The saved name of each scale, by the product that reads what it rounds."""
-    return {product: layout.renamed(name) for product, name in _scales(plan).items()}
+def cache_scales(plan: Plan, layout: SavedLayout, planned: bool = True) -> dict[str, str]:
+    """The saved name of each scale, by the product that reads what it rounds. Unless `planned`, of all that may be."""
+    return {product: layout.renamed(name) for product, name in _scales(plan, planned).items()}
 
 
 def check_cache(plan: Plan, model: "PreTrainedModel") -> None:
@@ -41,6 +41,7 @@ def check_cache(plan: Plan, model: "PreTrainedModel") -> None:
         )
 
 
-def _scales(plan: Plan) -> dict[str, str]:
-    products = {name: product for name, product in plan.matmuls.items() if product.reads_fp8_cache}
+def _scales(plan: Plan, planned: bool = True) -> dict[str, str]:
+    products = {name: each for name, each in plan.matmuls.items() if each.role in _SCALES}
+    products = {name: each for name, each in products.items() if each.reads_fp8_cache or not planned}
     return {name: f"{name.rpartition('/')[0]}.{_SCALES[product.role]}" for name, product in products.items()}

@@ -1,7 +1,5 @@
-"""The tensors that stand for one quantized Linear or Embedding, and the way back from them."""
+"""The tensors that stand for one quantized Linear or Embedding."""
 
-import copy
-from collections.abc import Callable
 from math import ceil
 from typing import NamedTuple
 
@@ -9,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...formats.fp4 import codes_of, nibbles_of
+from ...formats.fp4 import nibbles_of
 from ...formats.fp8 import FP8
-from ...formats.mxfp4 import mxfp4_scales
 from ...formats.packing import pack_bits, unpack_bits
 from ...formats.tensor import QuantizedTensor
 from ...plans.plan import LayerPlan
@@ -108,37 +105,6 @@ def module_tensors(
     return found
 
 
-def decoded_rows(layer: LayerPlan, part: Callable[[str], Tensor]) -> Tensor:
-    """The weight that one module's tensors stand for, as a loader works it out. `part` reads one of them."""
-    spec, width, scale = layer.weight, layer.size.width, part("weight_scale").float()
-    assert spec
-    if spec.blocks:
-        packed = part("weight_packed")
-        codes = codes_of(unpack_bits(packed.flatten(), 4, 2 * packed.numel(), signed=False).view(-1, width))
-        scale = scale / part("weight_global_scale") if spec.format == "nvfp4" else mxfp4_scales(scale)
-    else:
-        codes = _from_words(part("weight_packed"), spec.bits, width) if is_packed(layer) else part("weight")
-    scale = torch.atleast_2d(scale).repeat_interleave(spec.block_height, 0)[: len(codes), :, None]
-    groups = codes.float().view(len(codes), scale.shape[1], -1)
-    if spec.asymmetric:
-        zero = part("weight_zero_point")
-        zero = _from_words(zero.T, spec.bits, len(codes)).T if _packs_zero_points(layer) else zero
-        groups -= zero.reshape(scale.shape)
-    return groups.mul_(scale).view(-1, width)
-
-
-def decoded_input(layer: LayerPlan, given: ActivationQuantizer, part: Callable[[str], Tensor]) -> ActivationQuantizer:
-    """A quantizer like the one that was written, with the scale and the zero point that the module has."""
-    inputs, quantizer = scheme_of(layer).inputs, copy.deepcopy(given)
-    if given.spec.format == "nvfp4":
-        quantizer.set_scale(part("input_global_scale").reciprocal().reshape(()))
-    elif inputs and not inputs.dynamic:
-        quantizer.set_scale(part("input_scale").reshape(()))
-        if not inputs.symmetric:
-            quantizer.zero.fill_(int(part("input_zero_point")) + 2 ** (inputs.num_bits - 1))
-    return quantizer
-
-
 def _spread(scales: Tensor, rows: slice, spec: WeightSpec, width: int) -> Tensor:
     """Those of some rows, with one for each of the groups that are written, which may be finer than their own."""
     if spec.granularity == "tensor" or scales.dim() < 2:
@@ -164,7 +130,7 @@ def _in_words(codes: Tensor, bits: int) -> Tensor:
     return packed.view(torch.int32).view(height, -1)[:, : _words(width, bits)]
 
 
-def _from_words(words: Tensor, bits: int, width: int) -> Tensor:
+def from_words(words: Tensor, bits: int, width: int) -> Tensor:
     whole = functional.pad(words, (0, -words.shape[1] % bits)).contiguous()  # so that each row is whole codes
     unsigned = unpack_bits(whole.view(torch.uint8).flatten(), bits, whole.numel() * _WORD_BITS // bits, signed=False)
     return (unsigned.view(len(words), -1)[:, :width] - 2 ** (bits - 1)).view(torch.int8)

@@ -1,7 +1,7 @@
 """Writes the folder, and reads it back."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,17 +11,18 @@ from torch import Tensor
 from ...plans.plan import LayerPlan, Plan
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
-from ...runtime.quantization import PreparedLayer
 from ...runtime.quantizers import ActivationQuantizer
 from ...sources.models.hub import unloaded_tensors
 from ...sources.models.saved_layout import SavedLayout
 from ...targets.vllm import Vllm
 from ..hub_folder import HubFolderWriter, TensorSet
-from ..writer import DECODED, FileCheck, FloatModel, Usage
+from ..saved_version import SavedVersion
+from ..writer import FileCheck, FloatModel, Usage
 from .config import quantization_config, write_config
 from .kv_cache import cache_scales, check_cache
 from .limits import refuse_what_is_not_held
-from .tensors import decoded_input, decoded_rows, module_tensors, outline
+from .reading import CompressedFolder
+from .tensors import module_tensors, outline
 from .transformers_loading import TransformersLoading
 
 
@@ -62,22 +63,15 @@ class CompressedTensorsWriter(HubFolderWriter):
         write_config(path, self.model, loading.dtype, quantization_config(loading, carried))
         return [*Vllm().warnings(model.plan), *loading.warnings(), *self.write_side_files(path)]
 
-    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        (files, float_of), plan = self.read_back(model.plan, path), self._loading(model.plan).plan
-
-        def parts_of(module: str) -> Callable[[str], Tensor]:
-            return lambda part: files.read(f"{module}.{part}")
-
-        def weight_of(layer: PreparedLayer, name: str) -> Tensor:
-            rows = [decoded_rows(plan.layers[layer.name], parts_of(each)) for each in self._modules(layer.name)]
-            return layer.place.weights[name].stored(torch.cat(rows) if len(rows) > 1 else rows[0])
-
-        for name, layer in model.quantization.layers.items():
-            if layer.weights and (given := layer.input.quantizer):
-                layer.input.quantizer = decoded_input(plan.layers[name], given, parts_of(self._modules(name)[0]))
-        for product, name in cache_scales(plan, self.layout).items():
-            _cache_quantizer(model, product).set_scale(files.read(name).reshape(()))
-        return FileCheck(trial.decoding(weight_of, float_of), DECODED)
+    def measure(self, path: Path, trial: SideBySide) -> FileCheck:
+        quantization = trial.blockwise.quantization
+        layers = {name: self._modules(name) for name in quantization.layers if self.weight_of(name) in self.state}
+        folder = CompressedFolder(path, self.model, layers)
+        inputs = {quantization.layers[name].input: folder.input_of(modules[0]) for name, modules in layers.items()}
+        for product, name in cache_scales(quantization.plan, self.layout, planned=False).items():
+            inputs[quantization.products[product][1]] = folder.cache_quantizer(name)
+        version = SavedVersion(path, self.model, self.layout, folder)
+        return version.judged(trial, inputs={tap: each for tap, each in inputs.items() if each})
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         name = type(self.model).__name__

@@ -28,6 +28,7 @@ _PLAIN_TYPES = {*FLOAT_TYPES, Type.F64, Type.I8, Type.I16, Type.I32, Type.I64}
 _LEAST_WIDTH = 32  # that a block has, and at which signs tell rows apart
 _BLOCK = re.compile(r"(.*)blk\.([0-9]+)\.(.*)")
 _ELEMENTS_AT_ONCE = 2**21
+_FAULTS = (ValueError, KeyError, IndexError, OverflowError, RecursionError)  # of the reader
 _LONGEST_ARRAY = 2**22  # several times the largest vocabulary
 
 
@@ -156,7 +157,7 @@ def read_base(path: Path) -> BaseFile:
     try:
         reader = _Reader(path)
         metadata = {key: _value(field) for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
+    except _FAULTS as error:
         raise UnfitBase(f"is damaged or cut short ({brief(error)})") from error
     base = BaseFile(path, metadata, _tensors(path, reader), int(reader.alignment))
     _check(base)
@@ -164,8 +165,10 @@ def read_base(path: Path) -> BaseFile:
 
 
 def tensors_in_file(path: Path) -> dict[str, BaseTensor]:
-    """Of a file that we wrote."""
-    return {tensor.name: tensor for tensor in _tensors(path, _Reader(path))}
+    try:
+        return {tensor.name: tensor for tensor in _tensors(path, _Reader(path))}
+    except _FAULTS as error:
+        raise QuantplanError(f"{path} is no whole GGUF file ({brief(error)}). Copy or download it again.") from error
 
 
 def _tensors(path: Path, reader: _Reader) -> list[BaseTensor]:

@@ -23,9 +23,16 @@ _INPUTS_AT_FAULT = (
 
 
 def check_file(
-    path: Path, base: Path, model: nn.Module, trial: SideBySide, decoded: Callable[[], tuple[Evaluation, list[str]]]
+    path: Path,
+    base: Path | None,
+    model: nn.Module,
+    trial: SideBySide,
+    decoded: Callable[[], tuple[Evaluation, list[str]]],
 ) -> FileCheck:
-    """`decoded` judges the tensors, and names those of the model that it could not find in the file."""
+    """`decoded` judges the tensors, and names those of the model that it could not find in the file.
+
+    With the `base` that it was made from, a collapse is traced to its cause.
+    """
     version, doubts = installed_version(), []
     if not version:
         cause = "llama-cpp-python is not installed"
@@ -34,7 +41,7 @@ def check_file(
     else:
         try:
             evaluation = _on_runtime(path, model, trial)
-            if evaluation.has_collapsed and not decoded()[0].has_collapsed:
+            if base and evaluation.has_collapsed and not decoded()[0].has_collapsed:
                 is_of_the_base = _on_runtime(base, model, trial).has_collapsed
                 evaluation = evaluation.collapsed_by(_BASE_AT_FAULT if is_of_the_base else _INPUTS_AT_FAULT)
             return FileCheck(evaluation, f"running the file on llama.cpp (llama-cpp-python {version})")

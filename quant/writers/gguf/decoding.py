@@ -1,16 +1,18 @@
 """Reads a GGUF file's tensors back into the model's, by the way that matching found between them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from analyzer import QuantplanError
+
 from ...runtime.quantization import PreparedLayer
 from ..writer import FloatModel
-from .base_file import BaseTensor, tensors_in_file
+from .base_file import BaseFile, BaseTensor, tensors_in_file
 from .matching import Piece
 from .vectors import VectorPiece
 
@@ -20,12 +22,19 @@ class FileTensors:
 
     def __init__(
         self,
-        parts: Iterable[Path],
+        parts: Sequence[Path],
+        base: BaseFile,
         matrices: Mapping[str, list[Piece]],
         vectors: Mapping[str, list[VectorPiece]],
         model: FloatModel,
     ) -> None:
         tensors = {name: tensor for path in parts for name, tensor in tensors_in_file(path).items()}
+        for each in base.tensors:
+            if each.name in matrices and (each.name not in tensors or tensors[each.name].shape != each.shape):
+                raise QuantplanError(
+                    f"{parts[0]} was not made from this model: it has no {each.name} of the shape {list(each.shape)}. "
+                    "Give the model that it was made from."
+                )
         self._model = model
         self._state = model.module.state_dict(keep_vars=True)
         self._matrices: dict[Tensor, list[tuple[BaseTensor, Piece]]] = defaultdict(list)

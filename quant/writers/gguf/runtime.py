@@ -65,6 +65,8 @@ def on_llama_cpp(
         try:
             if not (vocabulary := int(replies.readline() or 0)):
                 raise _failure(worker, log)
+            if vocabulary < (needed := model.get_output_embeddings().weight.shape[0]):  # type: ignore[operator]
+                raise CannotRun(f"it has {vocabulary:,} tokens, and the model {needed:,}")
             yield run
         finally:
             worker.kill()

@@ -1,11 +1,12 @@
 """Fills the base's tensors with our blocks, one at a time."""
 
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
 from ...sources.models.source import Source, generates
 from ...targets.llama_cpp import LlamaCpp
-from ..writer import FileCheck, FloatModel, Usage, Workshop, Writer
-from .base_file import BaseTensor, UnfitBase, check_is_gguf, read_base
+from ..writer import FileCheck, FloatModel, Judged, Usage, Workshop, Writer
+from .base_file import BaseTensor, UnfitBase, check_is_gguf, read_base, tensors_in_file
 from .check import check_file
 from .container import Container
 from .converter.checkout import given_script
@@ -87,7 +88,7 @@ class GgufWriter(Writer):
 
     @classmethod
     @contextmanager
-    def opened(cls, path: Path, original: FloatModel, workshop: Workshop, **options: Any) -> Iterator[Writer]:
+    def opened(cls, path: Path, original: FloatModel, workshop: Workshop, **options: Any) -> Iterator["GgufWriter"]:
         if options["base"]:
             yield cls(path, original, Path(options["base"]))
             return
@@ -153,23 +154,38 @@ class GgufWriter(Writer):
     def written_files(self, path: Path) -> list[Path]:
         return [*_parts(path), *map(path.with_name, self.copies)]
 
-    def written_size(self, path: Path) -> int:
+    @classmethod
+    def written_size(cls, path: Path) -> int:
         return sum(part.stat().st_size for part in _parts(path))
 
-    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        def decoded() -> tuple[Evaluation, list[str]]:
-            file = FileTensors(_parts(path), self.pieces, self._vectors, self.original)
-            in_float = set(self._tensors_read) - self._quantized_layers(model.plan).keys()
-            evaluation = trial.decoding(file.weight, lambda name: file.tensor(name) if name in in_float else None)
-            return evaluation, [name for name in self._tensors_read if not file.is_whole(name)]
-
+    def measure(self, path: Path, trial: SideBySide) -> FileCheck:
+        decoded = partial(self._decoded, path, trial)
         found = check_file(_parts(path)[0], self.base.path, self.original.module, trial, decoded)
         return replace(found, float_size=self.base.path.stat().st_size)
+
+    @classmethod
+    def judge(cls, path: Path, judged: Judged, **options: Any) -> FileCheck:
+        """The model is converted only if the file's tensors must be decoded."""
+
+        def decoded() -> tuple[Evaluation, list[str]]:
+            with cls.opened(path, judged.original, judged.workshop, **options) as writer:
+                writer.check_model(judged.copy)
+                return writer._decoded(path, judged.trial)
+
+        for part in _parts(path):
+            tensors_in_file(part)  # refuses one that is damaged
+        return check_file(_parts(path)[0], None, judged.original.module, judged.trial, decoded)
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         task: Task = "rank" if any(tensor.name.startswith("cls") for tensor in self.base.tensors) else "embed"
         task = "generate" if generates(self.original.module) else task
         return usage(files[:-1], files[-1], task) if self._projector else usage(files, None, task)
+
+    def _decoded(self, path: Path, trial: SideBySide) -> tuple[Evaluation, list[str]]:
+        """With the model's tensors that were not found."""
+        file = FileTensors(_parts(path), self.base, self.pieces, self._vectors, self.original)
+        evaluation = trial.reading(file.weight, lambda name: file.tensor(name) if name in self._tensors_read else None)
+        return evaluation, [name for name in self._tensors_read if not file.is_whole(name)]
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -205,4 +221,6 @@ def _types(choices: dict[str, Choice]) -> dict[str, Type]:
 
 
 def _parts(path: Path) -> list[Path]:
-    return [path] if path.exists() else sorted(path.parent.glob(parts_pattern(path)))
+    """A split file goes by its name without the numbers, or by any of its parts."""
+    whole = path.with_stem(re.sub(r"-\d{5}-of-\d{5}$", "", path.stem))
+    return [path] if whole == path and path.exists() else sorted(path.parent.glob(parts_pattern(whole)))

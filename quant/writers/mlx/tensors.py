@@ -64,17 +64,25 @@ class Weight:
             scales = rounded.scales[name].view(*self.rows_shape, -1)
             yield from ((f"{module.path}.{part}", scales[..., list(module.rows), :]) for module in modules)
 
-    def decoded(
-        self, spec: WeightSpec, modules: Sequence[Module], words: Tensor, read: Callable[[str], Tensor]
-    ) -> Tensor:
-        """`words` are in the weight's own orientation, and `read` gives a saved tensor."""
-        rows = self._with_width(words.numel() // self.layout.height).rows(words.view(torch.int32))
+    def in_rows(self, words: Tensor) -> Tensor:
+        """From the weight's own orientation."""
+        return self._with_width(words.numel() // self.layout.height).rows(words.view(torch.int32))
+
+    def joined(self, modules: Sequence[Module], part: str, read: Callable[[str], Tensor]) -> Tensor:
+        """The modules' tensors of this name, as the weight's rows."""
         order = torch.tensor([row for module in modules for row in module.rows]).argsort()
-        packed = {"codes": rows.flatten().view(torch.uint8)}
-        for name, part in _PARTS.items():
-            by_module = torch.cat([read(f"{each.path}.{part}") for each in modules], -2)
-            packed[name] = by_module[..., order, :].flatten(0, -2)
-        return QuantizedTensor.unpack(spec, self.layout, packed).dequantize()
+        tensors = [read(f"{each.path}.{part}") for each in modules]
+        by_module = torch.cat([each if each.is_floating_point() else each.view(torch.int32) for each in tensors], -2)
+        return by_module[..., order, :].flatten(0, -2)
+
+    def decoded(
+        self, spec: WeightSpec, modules: Sequence[Module], rows: Tensor, read: Callable[[str], Tensor]
+    ) -> Tensor:
+        """`read` gives a saved tensor."""
+        packed = {name: self.joined(modules, part, read) for name, part in _PARTS.items()}
+        return QuantizedTensor.unpack(
+            spec, self.layout, packed | {"codes": rows.flatten().view(torch.uint8)}
+        ).dequantize()
 
     def _with_width(self, width: int) -> Layout:
         shape = (width if axis in self.layout.summed_axes else size for axis, size in enumerate(self.layout.shape))

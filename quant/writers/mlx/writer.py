@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from analyzer import QuantplanError
+from analyzer.errors import listed
 
 from ...evaluation import Evaluation
 from ...formats.layout import Layout
@@ -20,7 +21,6 @@ from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
 from ...runtime.layer_reads import layer_place
-from ...runtime.quantization import PreparedLayer
 from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.saved_layout import SavedLayout
 from ...sources.models.shards import Shards
@@ -28,12 +28,14 @@ from ...sources.models.source import is_decoder_alone
 from ...targets.mlx import Mlx
 from ...targets.weights_only import in_float
 from ..hub_folder import HubFolderWriter, TensorSet, joined
+from ..saved_version import SavedVersion
 from ..writer import FileCheck, FloatModel, Usage
 from . import runtime
 from .check import check_folder
 from .config import model_settings, with_quantization
 from .departures import departures
 from .modules import usual_modules
+from .reading import CannotDecode, MlxFolder
 from .tensors import Module, Weight
 
 _LOST = "mlx-lm drops or changes their weights as it loads them"
@@ -71,17 +73,8 @@ class MlxWriter(HubFolderWriter):
 
     def fitted(self, plan: Plan) -> Plan:
         """Finds the modules of mlx-lm for each quantized layer. One that has none stays in float."""
-        weights, asked = {name: weight for name, weight, _ in self._quantized(plan)}, {}
-        for name, weight in weights.items():
-            # Of experts that are modules of their own, it stacks the scales too, where it takes them at all.
-            is_listed = plan.layers[name].kind == "linear" and "expert" in plan.layers[name].roles
-            if self._has_mlx and not is_listed:
-                asked[weight.name] = weight
-            else:
-                self._modules[weight.name] = usual_modules(weight, self.model)
-        if asked:
-            with self._refusing():
-                self._modules |= runtime.modules_of(self._settings, joined(self.in_float.values()), [*asked.values()])
+        weights = {name: weight for name, weight, _ in self._quantized(plan)}
+        self._find_modules(weights, plan)
         lost = {name: in_float(plan.layers[name], _LOST) for name in weights if weights[name].name not in self._modules}
         if len(lost) == len(weights):
             raise QuantplanError("The plan quantizes no layer that MLX can take. Choose another recipe or --format.")
@@ -104,11 +97,24 @@ class MlxWriter(HubFolderWriter):
         notes = [each.warning for each in self._departures] + [_UNTRIED] * (not self._has_mlx)
         return [*notes, *self.write_side_files(path)]
 
-    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
-        return check_folder(path, self.model, trial, partial(self._decoded, model.plan, path))
+    def measure(self, path: Path, trial: SideBySide) -> FileCheck:
+        return check_folder(path, self.model, trial, partial(self._decoded, path))
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         return [Usage("mlx-lm", "sh", shlex.join(["mlx_lm.generate", "--model", files[0], "--prompt", "Hello"]))]
+
+    def _find_modules(self, weights: dict[str, Weight], plan: Plan) -> None:
+        asked = {}
+        for name, weight in weights.items():
+            # Of experts that are modules of their own, it stacks the scales too, where it takes them at all.
+            is_listed = plan.layers[name].kind == "linear" and "expert" in plan.layers[name].roles
+            if self._has_mlx and not is_listed:
+                asked[weight.name] = weight
+            else:
+                self._modules[weight.name] = usual_modules(weight, self.model)
+        if asked := {name: weight for name, weight in asked.items() if name not in self._modules}:
+            with self._refusing():
+                self._modules |= runtime.modules_of(self._settings, joined(self.in_float.values()), [*asked.values()])
 
     def _layout_that_loads(self) -> SavedLayout:
         """transformers takes a checkpoint with or without its base model's prefix. mlx-lm takes the published one."""
@@ -153,18 +159,17 @@ class MlxWriter(HubFolderWriter):
         weight = self._weight(layer)
         return weight.tensors(model.only_weight(layer), self._modules[weight.name])
 
-    def _decoded(self, plan: Plan, path: Path, trial: SideBySide) -> Evaluation:
+    def _decoded(self, path: Path, trial: SideBySide) -> Evaluation:
         """In doubt where mlx-lm is known to compute something else on this data."""
-        files, float_of = self.read_back(plan, path)
-        codes = self.layout.reader(
-            files, [name for _, weight, _ in self._quantized(plan) for name in self.in_float[weight.name].outline]
-        )
-
-        def weight_of(layer: PreparedLayer, name: str) -> Tensor:
-            weight = self._weight(layer.name)
-            return weight.decoded(layer.weights[name].spec, self._modules[weight.name], codes(weight.name), files.read)
-
-        evaluation = trial.decoding(weight_of, float_of)
+        folder, plan = MlxFolder(path), trial.blockwise.quantization.plan
+        version = SavedVersion(path, self.model, self.layout, folder.floats)
+        coded = {name: self._weight(name) for name in plan.layers if self.weight_of(name) in version.missing}
+        self._find_modules(coded, plan)
+        decoders = {name: folder.decoder(weight, self._modules.get(weight.name, [])) for name, weight in coded.items()}
+        version.add({self.weight_of(name): decode for name, decode in decoders.items() if decode})
+        if version.missing:
+            raise CannotDecode(f"it holds {listed(version.missing, 1)} in a form that only mlx-lm reads")
+        evaluation = version.judged(trial).evaluation
         texts = (tokens_of(self.model, batch) for batch in trial.batches if are_text_alone(self.model, [batch]))
         longest = max((tokens.shape[-1] for tokens in texts), default=1)
         return evaluation.in_doubt() if any(each.after < longest for each in self._departures) else evaluation

@@ -1,178 +1,149 @@
-"""Runs an exported file or folder, and measures it against the float model."""
+"""Runs an ONNX file or folder, ours or another tool's, and measures it against the float model."""
 
-import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from analyzer.capture.inputs import Arguments, read_example, sample_count, tensors_in
-from analyzer.errors import listed
+from analyzer import QuantplanError, analyze, capture
+from analyzer.capture.inputs import Arguments
+from analyzer.errors import brief, listed
 
-from ...evaluation import Evaluation, MetricChoice, evaluate
-from ...evaluation.whole_models import compare_models
-from ...files import PathLike
-from ...outputs.scratch import scratch_folder
-from ...plans.plan import Plan
-from .decoding import Decoder, has_cache
-from .files import Settings, write_model
-from .session import Session, files_of, integer_layers, time_by_operator
+from ...evaluation import Evaluation, MetricChoice, outputs_of
+from ...evaluation.whole_models import compare_models, facts_for, in_float32
+from ...execution.batches import evaluating, run_batch, succeeds
+from ...execution.division import count
+from ...extras import require
+from ..writer import FileCheck
+from . import npu
+from .feeding import Opened, calls_for, first_session, fixed_length, opened, outputs_for
+from .growth import find_growth
+from .session import files_of, planned_layers, time_by_operator
 from .signature import Selection
-from .timing import shares, timed_rounds
+from .speed import Stopwatch, why_slower
 
-_TIMED_BATCHES = 8
-_TIMED_RUNS = 24
-_PROMPT_TOKENS, _GENERATED_TOKENS = 4, 28
 _NOISE = 0.02  # of a time
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Transpose")
-
-
-Opened = Session | Decoder
-
-
-@dataclass(frozen=True)
-class Check:
-    fidelity: Evaluation
-    size: int  # in bytes
-    float_size: int
-    time: float  # as a share of the float ONNX model's
-    seconds_per_token: float | None  # of a model that generates with its cache
-    on_integer_kernels: list[str]  # of the layers that the plan quantizes
-    on_float_kernels: list[str]
-    warnings: list[str]  # beside those of `fidelity`
-
-    def rows(self) -> dict[str, str]:
-        """What the runtime showed, in words."""
-        integer, others = self.on_integer_kernels, self.on_float_kernels
-        kernels = f"{len(integer)} of {len(integer) + len(others)} planned layers"
-        per_token = f", at {1000 * self.seconds_per_token:.1f} ms per generated token" if self.seconds_per_token else ""
-        return {
-            "time": f"{self.time:.2f} of the float ONNX model's{per_token}",
-            "integer kernels": f"{kernels}; in float: {', '.join(others)}" if others else kernels,
-        }
-
-
-class Stopwatch:
-    """Times files or folders against the float model, which it exports once, in the way that `like` was."""
-
-    def __init__(self, model: nn.Module, example: Any, like: Opened) -> None:
-        self._model = model
-        with scratch_folder() as folder:
-            export_float(model, example, reference := Path(folder, "float"), _settings_of(like))
-            self.float_size, self._float = size_of(reference), opened(reference)
-        self.tokens = _tokens_to_generate(model) if isinstance(self._float, Decoder) else 0
-
-    def time(self, runner: Opened, batches: Sequence[Any]) -> tuple[float, float]:
-        """As a share of the float model's, and in seconds."""
-        calls = calls_for(runner, self._model, batches)[:_TIMED_BATCHES]
-        jobs: Sequence[Callable[[Any], object]] = calls
-        if self.tokens:
-            jobs = [partial(_generate, call, self.tokens) for call in calls]
-        rounds = timed_rounds([self._float, runner], jobs, _TIMED_RUNS)
-        return shares(rounds)[1], statistics.median(each[1] for each in rounds)
+_MOST_EMULATED_MACS = 6e10  # about a minute
 
 
 def check_export(
-    path: PathLike,
+    path: Path,
     model: nn.Module,
-    plan: Plan,
-    example: Any,
     batches: Sequence[Any],
     metric: MetricChoice,
-    stopwatch: Stopwatch | None = None,
-) -> Check:
-    """`model` is the float model that was prepared with `plan`. A `stopwatch` from tuning saves exporting it again."""
+    stopwatch: Callable[[Opened], Stopwatch],
+) -> FileCheck:
+    """Only our own files are timed, since only of those the float twin is known."""
     runner = opened(path)
-    settings = _settings_of(runner)
-    calls = calls_for(runner, model, batches)
-    if settings.outputs:  # they are not those that the model's graph ends in
-        fidelity = evaluate(Selection(model, settings.outputs), runner, calls, metric.wanted)
+    session, offered = first_session(runner), calls_for(runner, model, batches)
+    calls, refusals = _served(runner, model, offered)
+    evaluation = _compared(runner, model, calls, metric)
+    method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
+    check = FileCheck(replace(evaluation.in_doubt(), choices=None) if refusals else evaluation, method, refusals)
+    if rises := find_growth(path, model, calls[0]):
+        check.rows["error grows at"] = "; ".join(map(str, rises))
+    check.figures["error_grows_at"] = [rise._asdict() for rise in rises]
+    if not session.is_ours:
+        return check
+    layers = planned_layers(path)
+    in_float = [name for name, is_integer in layers.items() if not is_integer]
+    kernels = f"{len(layers) - len(in_float)} of {len(layers)} planned layers"
+    if not session.settings.is_for_an_accelerator:
+        check = _timed(check, path, runner, calls, stopwatch(runner), in_float if layers else None)
+    elif session.settings.target.fixes_shapes:
+        check = _on_npu(check, path, model, calls, metric)
     else:
-        fidelity = compare_models(model, runner, calls, metric)
-    stopwatch = stopwatch or Stopwatch(model, example, runner)
-    time, seconds = stopwatch.time(runner, calls)
-    planned, integer = [name for name, layer in plan.layers.items() if layer.quantized], integer_layers(path)
-    in_float, notes = [name for name in planned if name not in integer], []
-    if planned and time > 1 + _NOISE:
-        operators = {} if stopwatch.tokens else time_by_operator(files_of(path)[0], calls[0])
-        notes.append(_why_slower(time, in_float, operators))
-    return Check(
-        fidelity=fidelity,
-        size=size_of(path),
-        float_size=stopwatch.float_size,
-        time=time,
-        seconds_per_token=seconds / stopwatch.tokens if stopwatch.tokens else None,
-        on_integer_kernels=[name for name in planned if name in integer],
-        on_float_kernels=in_float,
-        warnings=notes,
-    )
+        check = replace(check, method=f"{method}, as {session.settings.target.title} itself was not run")
+    check.rows["integer kernels"] = f"{kernels}; in float: {', '.join(in_float)}" if in_float else kernels
+    return check
 
 
-def opened(path: PathLike) -> Opened:
-    return Decoder(path) if has_cache(path) else Session(files_of(path)[0])
+def _served(runner: Opened, model: nn.Module, calls: list[Arguments]) -> tuple[list[Arguments], list[str]]:
+    """Those that the file does not refuse, and a warning of the others."""
+    if not (limits := first_session(runner).limits):
+        return calls, []
+    served = [call for call in calls if succeeds(partial(run_batch, partial(outputs_for, runner, model), call))]
+    cure = f"as it needs {limits}. Export with an example of the sizes that you will use (--input)."
+    if not served:
+        raise QuantplanError(f"The file refuses all of the data, {cure}")
+    refused = count(calls) - count(served)
+    return served, [f"The file refuses {refused} of the {count(calls)} samples, {cure}"] if refused else []
 
 
-def calls_for(runner: Opened, model: nn.Module, batches: Sequence[Any]) -> list[Arguments]:
-    calls = map(read_example, batches)
-    if isinstance(runner, Decoder):
-        return [Arguments((), dict(call.named_tensors(model))) for call in calls]
-    return [part for call in calls for part in _fitted(call, runner)]
+def _compared(runner: Opened, model: nn.Module, calls: Sequence[Arguments], metric: MetricChoice) -> Evaluation:
+    run, chosen = partial(outputs_for, runner, model), first_session(runner).settings.outputs
+    reference = Selection(model, chosen) if chosen else model
+    with evaluating(reference):
+        expected, found = outputs_of(in_float32(reference)(calls[0])), run_batch(run, calls[0])
+    # Other tools keep fewer outputs or more, under any names.
+    shared = [name for name in expected if name in found]
+    is_by_name = shared and (len(found) != len(expected) or len(shared) == len(found))
+    sources = {name: name for name in shared} if is_by_name else dict(zip(expected, found, strict=False))
+    for name, source in sources.items():
+        if expected[name].shape[1:] != found[source].shape[1:]:  # the number of detections may differ
+            raise QuantplanError(
+                f"The file's output {source} has the shape {list(found[source].shape)}, and the model's "
+                f"{list(expected[name].shape)}. Give the model that the file was made from."
+            )
+    if len(sources) < len(expected):
+        reference = Selection(reference, list(sources))
+    if reference is not model:  # its outputs are not those that the model's graph ends in
+        metric = replace(metric, facts=facts_for(reference, calls[0], metric.wanted))
+
+    def as_the_model(*args: Any, **kwargs: Any) -> list[object]:
+        outputs = run(*args, **kwargs)
+        return [outputs[source] for source in sources.values()]
+
+    return compare_models(reference, as_the_model, calls, metric, keeps_padding=fixed_length(runner) is not None)
 
 
-def export_float(model: nn.Module, example: Any, path: PathLike, settings: Settings | None = None) -> None:
-    write_model(model, read_example(example), Path(path), settings or Settings())
+def _timed(
+    check: FileCheck, path: Path, runner: Opened, calls: list[Arguments], watch: Stopwatch, in_float: list[str] | None
+) -> FileCheck:
+    """`in_float` is None if the file quantizes nothing."""
+    time, seconds = watch.time(runner, calls)
+    check.figures["time"], check.rows["time"] = time, f"{time:.2f} of the float ONNX model's"
+    if watch.tokens:
+        check.figures["seconds_per_token"] = seconds / watch.tokens
+        check.rows["time"] += f", at {1000 * seconds / watch.tokens:.1f} ms per generated token"
+    if in_float is not None and time > 1 + _NOISE:
+        operators = {} if watch.tokens else time_by_operator(files_of(path)[0], partial(watch.run, calls[0]))
+        check.warnings.append(why_slower(time, in_float, operators))
+    return replace(check, float_size=watch.float_size)
 
 
-def size_of(path: PathLike) -> int:
-    """With the weights that a large model keeps beside it."""
-    files = [each for file in files_of(path) for each in (file, Path(f"{file}.data"))]
-    return sum(file.stat().st_size for file in files if file.exists())
+def _on_npu(check: FileCheck, path: Path, model: nn.Module, calls: list[Arguments], metric: MetricChoice) -> FileCheck:
+    """An emulation is slow, so it may get only the first samples. The CPU provider's figures on all then stand."""
+    if not npu.is_installed():
+        doubt = "Qualcomm's back end is not known to take the file. Install quantplan[qnn] to have that tried."
+        return replace(check, method=f"{check.method}, as onnxruntime-qnn is not installed", warnings=[doubt])
+    try:
+        session = npu.NpuSession(files_of(path)[0])
+    except Exception as error:  # the runtime's own errors have no common base
+        fault = f"Qualcomm's back end cannot load the file ({brief(error)}). Skip unusual layers, or use --outputs."
+        return replace(check, evaluation=check.evaluation.in_doubt(), warnings=[*check.warnings, fault])
+    if fallbacks := session.fallbacks():
+        check.warnings.append(
+            f"Qualcomm's back end leaves {fallbacks.total()} operators to the CPU, such as {listed(fallbacks, 3)}. "
+            "For a file without them, name the modules that come before that code with --outputs."
+        )
+    check.figures["cpu_fallbacks"] = fallbacks.total()
+    check.rows["left to the CPU"] = f"{fallbacks.total()} operators" if fallbacks else "nothing"
+    few = calls[: _affordable(model, calls[0])] if session.is_emulated else calls
+    on_npu, method = _compared(session, model, few, metric), f"running the file on {session.description}"
+    if len(few) == len(calls):
+        return replace(check, evaluation=on_npu, method=method)
+    part = f"{count(few)} of the samples"
+    check.rows["on the NPU"] = f"{on_npu.metric} {on_npu.damage:.3g} on {part}"
+    if on_npu.has_collapsed and not _compared(opened(path), model, few, metric).has_collapsed:
+        return replace(check, evaluation=on_npu, method=f"{method}, on {part}")
+    return replace(check, method=f"{check.method}, and {part} on {session.description}")
 
 
-def _settings_of(runner: Opened) -> Settings:
-    return Settings.of(runner.first if isinstance(runner, Decoder) else runner)
-
-
-def _fitted(call: Arguments, session: Session) -> Iterator[Arguments]:
-    """A batch in the pieces that a file takes whose batch size is fixed. Samples that fill no piece are left out."""
-    tensors, sizes = tensors_in((call.args, call.kwargs)), [shape[0] for shape in session.shapes.values() if shape]
-    count = len(session.shapes)
-    if len(call.args) == 1 and isinstance(images := call.args[0], list) and len(images) == len(tensors) > count:
-        for start in range(0, len(images) - count + 1, count):
-            yield Arguments((images[start : start + count],), call.kwargs)
-    elif sizes and isinstance(size := sizes[0], int) and sample_count(call) > size:
-        for start in range(0, sample_count(call) - size + 1, size):
-            yield call.map(partial(Tensor.narrow, dim=0, start=start, length=size))
-    else:
-        yield call
-
-
-def _tokens_to_generate(model: nn.Module) -> int:
-    positions = getattr(model.config, "max_position_embeddings", None) or _PROMPT_TOKENS + _GENERATED_TOKENS
-    return min(_GENERATED_TOKENS, positions - _PROMPT_TOKENS)
-
-
-def _generate(call: Arguments, count: int, decoder: Decoder) -> None:
-    """For one sample, from the encoder's run to the last token."""
-    inputs = {name: tensor[:1] for name, tensor in call.kwargs.items() if decoder.encoder or name == "input_ids"}
-    decoder.generate(count, **inputs | {decoder.prompt_name: inputs[decoder.prompt_name][:, :_PROMPT_TOKENS]})
-
-
-def _why_slower(time: float, in_float: list[str], operators: dict[str, float]) -> str:
-    converting = sum(operators.get(name, 0) for name in _CONVERSIONS)
-    causes = []
-    if converting >= 1 - 1 / time:
-        causes.append(f"converting between float and 8 bits takes {converting:.0%} of its time")
-    elif operators:
-        slowest, share = next(iter(operators.items()))
-        causes.append(f"{slowest} takes {share:.0%} of its time, and conversions {converting:.0%}")
-    if in_float:
-        causes.append(f"the runtime has no integer kernel for {listed(in_float)}")
-    cause = ", and ".join(causes) or "its layers are too small to repay the conversions to 8 bits"
-    return (
-        f"The result is SLOWER than float here ({time:.2f} of its time): {cause}. "
-        "Skip the smallest layers in the recipe, or use the float model."
-    )
+def _affordable(model: nn.Module, call: Arguments) -> int:
+    """How many such calls."""
+    facts = analyze(capture(model, call, "eager"))
+    return max(int(_MOST_EMULATED_MACS / (sum(layer.macs for layer in facts.layers.values()) or 1)), 1)

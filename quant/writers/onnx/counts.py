@@ -1,7 +1,7 @@
 """Lets torch export code that asks how many things were found, as a detector's suppression does.
 
 Such a count is unknown while the model is traced. The graph keeps it free, and where Python tests it, as in
-`if boxes.numel() == 0`, the code takes the path for a few. ONNX's operators then serve for none or for many.
+`if boxes.numel() == 0`, the code takes the path for a few. `limits` finds out for which counts that is right.
 Code that loops over what it found cannot be exported, and is refused.
 """
 
@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 
 from analyzer.capture.inputs import tensors_in
 
-_A_FEW = 2
+from .conditions import LEAST_TRACED
+
 _MAX_DEPTH = 16  # a two-stage detector selects about ten times in a row, and a loop without end
 _LOOPS = "Python loops over what the model found"
 _TABLES = ("real_tensor_prop_unbacked_vals", "unbacked_var_to_val")  # of assumed values; torch has renamed it
@@ -61,7 +62,7 @@ class FewAreFound(TorchFunctionMode):
         super().__init__()
         self._lengths = lengths
         self._depths: dict[object, int] = {}  # for each count's symbol, how many selections lie behind it
-        self._sizes: list[Any] = []
+        self.sizes: list[Any] = []  # the counts
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -81,18 +82,18 @@ class FewAreFound(TorchFunctionMode):
         if depth > _MAX_DEPTH:
             raise RuntimeError(_LOOPS)
         self._depths[symbol] = depth
-        self._sizes.append(size)
+        self.sizes.append(size)
         for table in _TABLES:
-            getattr(size.node.shape_env, table, {})[symbol] = Integer(_A_FEW)
+            getattr(size.node.shape_env, table, {})[symbol] = Integer(LEAST_TRACED)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        if error[0] is None and self._sizes and self._fixed_a_count():
+        if error[0] is None and self.sizes and self._fixed_a_count():
             raise RuntimeError(_LOOPS)
 
     def _fixed_a_count(self) -> bool:
         """Whether Python made a plain number of one, as `range` does. The graph would hold only for that number."""
-        assumed = chain.from_iterable(self._sizes[0].node.shape_env.deferred_runtime_asserts.values())
+        assumed = chain.from_iterable(self.sizes[0].node.shape_env.deferred_runtime_asserts.values())
         equations = [each.expr for each in assumed if isinstance(each.expr, Eq)]
         return any(each.rhs.is_Integer and each.free_symbols & self._depths.keys() for each in equations)
 

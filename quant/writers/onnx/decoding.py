@@ -1,5 +1,6 @@
 """Generates from a folder of ONNX files, with their cache."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -7,26 +8,35 @@ from torch import Tensor
 
 from ...evaluation.outputs import Outputs
 from ...files import PathLike
-from .names import DECODER, DECODER_WITH_PAST, ENCODER, ENCODER_MASK, MODEL, PAST, PRESENT
-from .session import Session
+from .names import DECODER, DECODER_WITH_PAST, ENCODER, ENCODER_MASK, PAST, PRESENT
+from .session import Session, files_of
 
 
-def has_cache(path: PathLike) -> bool:
-    import onnx
+def has_cache(path: PathLike, first: Session) -> bool:
+    """`first` is of the first of its files."""
+    return Path(path, DECODER_WITH_PAST).exists() or any(name.startswith(PAST) for name in first.shapes)
 
-    if Path(path, DECODER_WITH_PAST).exists() or not Path(path, MODEL).exists():
-        return Path(path, DECODER_WITH_PAST).exists()
-    inputs = onnx.load(Path(path, MODEL), load_external_data=False).graph.input
-    return any(each.name.startswith(PAST) for each in inputs)
+
+def implied_inputs(inputs: Mapping[str, Tensor]) -> Outputs:
+    """What a model of text assumes if it is not told, and other tools' files want to be told."""
+    if (tokens := inputs.get("input_ids")) is None:
+        return {}
+    mask = inputs.get("attention_mask", torch.ones_like(tokens))
+    positions = (mask.cumsum(-1) - 1).clamp(min=0)[..., -tokens.shape[-1] :]
+    return {"attention_mask": mask, "token_type_ids": torch.zeros_like(tokens), "position_ids": positions}
 
 
 class Decoder:
     """`start` reads a prompt, and each `step` then reads more tokens. Both return the logits of what they read."""
 
-    def __init__(self, folder: PathLike) -> None:
-        self.encoder = Session(Path(folder, ENCODER)) if Path(folder, ENCODER).exists() else None
-        self.first = Session(Path(folder, DECODER if self.encoder else MODEL))
-        self.later = Session(Path(folder, DECODER_WITH_PAST)) if self.encoder else self.first
+    def __init__(
+        self, path: PathLike, session: Callable[[Path], Session] = Session, first: Session | None = None
+    ) -> None:
+        """`first` is of the first of its files, if that is open already."""
+        first = first or session(files_of(path)[0])
+        self.encoder = first if first.path.name == ENCODER else None
+        self.first = session(Path(path, DECODER)) if self.encoder else first
+        self.later = session(Path(path, DECODER_WITH_PAST)) if Path(path, DECODER_WITH_PAST).exists() else first
         self.prompt_name = "decoder_input_ids" if self.encoder else "input_ids"
         self._state: Outputs = {}
 
@@ -67,7 +77,8 @@ class Decoder:
         return {"logits": torch.cat(logits, 1)}
 
     def _run(self, session: Session, tokens: Tensor) -> Tensor:
-        outputs = session.run({"input_ids": tokens, **self._state})
+        inputs = {"input_ids": tokens, **self._state}
+        outputs = session.run(implied_inputs(inputs) | inputs)
         logits = outputs.pop("logits")
         self._state |= {name.replace(PRESENT, PAST): tensor for name, tensor in outputs.items()}
         return logits

@@ -16,6 +16,7 @@ from ...outputs.staging import writing
 from ...plans.plan import Plan
 from ...targets import onnx_target
 from .. import file_format
+from .settings import Settings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,7 +51,7 @@ def export_onnx(
 
     from ...sources.models.repository import repositories_of
     from ..side_files import SideFiles
-    from .files import Settings, write_model
+    from .files import write_model
 
     call, settings = read_example(example, to_inputs), Settings(dynamic_axes or {}, outputs, as_folder)
     with destination.opened(), writing(path):

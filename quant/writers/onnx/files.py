@@ -1,59 +1,34 @@
 """Traces a model, lowers it, saves it, and runs the example through each file."""
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from torch import nn
 
 from analyzer import QuantplanError
-from analyzer.capture.inputs import Arguments
+from analyzer.capture.inputs import Arguments, read_example
 from analyzer.errors import brief, listed, raise_if_out_of_memory
 
+from ...files import PathLike
 from ...rounding.spool import Weights
 from ...runtime.quantization import find_quantization
 from ...sources.models.source import generates
-from ...targets import onnx_target
 from .generation import NoCache, signatures_of
 from .lowering import lower
 from .lowering.respelling import pool_globally
 from .names import LIMITS_KEY, MODEL, SETTINGS_KEY
-from .session import Session
-from .signature import EVERY_INPUT, SUBMODULE, DynamicAxes, Signature, signature_of
+from .session import Session, files_of
+from .settings import Settings
+from .signature import SUBMODULE, Signature, signature_of
 from .tracing import ExportError, Traced, in_float32, trace
 
 _MAX_BYTES_IN_ONE_FILE = 2 * 10**9  # protobuf's limit, with room for the graph
 _CURE = "Choose earlier outputs (--outputs), or another format."
 _CONFIGS = {"config.json": "config", "generation_config.json": "generation_config"}
-
-
-@dataclass(frozen=True)
-class Settings:
-    dynamic_axes: DynamicAxes = field(default_factory=dict)
-    outputs: Sequence[str] | None = None
-    as_folder: bool = False
-    target: str = "any"
-
-    @property
-    def is_fixed(self) -> bool:
-        return onnx_target(self.target).fixes_shapes
-
-    def for_target(self, name: str) -> "Settings":
-        target = onnx_target(name)
-        if target.fixes_shapes and any(self.dynamic_axes.values()):
-            raise QuantplanError(
-                f"{target.title} takes only fixed shapes. Drop --dynamic-axes, and give them with --input."
-            )
-        return replace(self, target=name, dynamic_axes={EVERY_INPUT: []} if target.fixes_shapes else self.dynamic_axes)
-
-    @staticmethod
-    def of(session: Session) -> "Settings":
-        """Those that a file was written with."""
-        settings = Settings(**json.loads(session.runtime.get_modelmeta().custom_metadata_map.get(SETTINGS_KEY, "{}")))
-        axes = {name: [int(axis) for axis in axes] for name, axes in settings.dynamic_axes.items()}
-        return replace(settings, dynamic_axes=axes)
 
 
 def write_model(
@@ -68,12 +43,26 @@ def write_model(
         settings = settings.for_target(quantization.plan.target)
     file = path / MODEL if settings.as_folder else path
     file.parent.mkdir(exist_ok=True)
-    write = _write_with_cache if settings.as_folder and generates(model) and not settings.is_fixed else _write_whole
+    write = (
+        _write_with_cache
+        if settings.as_folder and generates(model) and not settings.target.fixes_shapes
+        else _write_whole
+    )
     notes = write(model, call.for_model(model), file, settings, weights or {})
     for name, attribute in _CONFIGS.items():
         if settings.as_folder and hasattr(config := getattr(model, attribute, None), "to_json_file"):
             config.to_json_file(path / name)  # type: ignore[union-attr]
     return notes
+
+
+def export_float(model: nn.Module, example: Any, path: PathLike, settings: Settings | None = None) -> None:
+    write_model(model, read_example(example), Path(path), settings or Settings())
+
+
+def size_of(path: PathLike) -> int:
+    """With the weights that a large model keeps beside it."""
+    files = [Path(f"{file}{ending}") for file in files_of(path) for ending in ("", ".data", "_data")]
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: Settings, weights: Weights) -> list[str]:
@@ -88,32 +77,44 @@ def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: S
         return [note, *_write_whole(model, call, file, replace(settings, as_folder=False), weights)]
     for name, signature in signatures.items():
         _save(traced[name], signature, file.with_name(name), settings, weights)
-    return []
+    return [note for each in traced.values() for note in _refusals(each)]
 
 
 def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settings, weights: Weights) -> list[str]:
     signature = signature_of(model, call, settings.dynamic_axes, settings.outputs)
     try:
-        traced = trace(model, signature, tries_sizes=True)
+        traced = trace(model, signature)
     except ExportError as error:
         raise_if_out_of_memory(error)
-        heads = _heads(model)
-        if settings.outputs or not heads:
+        if settings.outputs:
             raise
-        at_heads = replace(settings, outputs=[SUBMODULE + name for name in heads])
-        notes = _write_whole(model, call, file, at_heads, weights)
-        cut = f"torch cannot export the code after the model's heads ({error.cause}), so {{path}} is cut there."
-        return [f"{cut} Its outputs are the results of {listed(heads)}. Decode them yourself.", *notes]
+        return _write_cut(model, call, file, settings, weights, error)
     _check_declared(traced.model, signature)
     _save(traced, signature, file, settings, weights)
-    return list(_size_notes(traced, signature))
+    return list(_size_notes(traced, signature, settings))
 
 
-def _heads(model: nn.Module) -> list[str]:
-    """The layers at which the model can be cut, if its own code cannot be exported."""
+def _write_cut(
+    model: nn.Module, call: Arguments, file: Path, settings: Settings, weights: Weights, error: ExportError
+) -> list[str]:
+    """Ends the file at the model's heads. If its results need more, the modules around the heads are tried first."""
     quantization = find_quantization(model)
     heads = [name for name, layer in quantization.plan.layers.items() if "last" in layer.roles] if quantization else []
-    return heads if set(heads) <= dict(model.named_modules()).keys() else []
+    if not (quantization and heads and set(heads) <= dict(model.named_modules()).keys()):
+        raise error
+    others, around = sorted(quantization.final_layers - set(heads)), [name.partition(".")[0] for name in heads]
+
+    def cut_at(names: list[str]) -> list[str]:
+        at_names = replace(settings, outputs=[SUBMODULE + name for name in dict.fromkeys(names)])
+        notes = _write_whole(model, call, file, at_names, weights)
+        cut = f"torch cannot export the code after the model's heads ({error.cause}), so {{path}} is cut there."
+        return [f"{cut} Its outputs are the results of {listed(dict.fromkeys(names))}. Decode them yourself.", *notes]
+
+    if others and around != heads:
+        with suppress(ExportError):  # that code is inside them
+            return cut_at(around)
+    lack = f"The model's results also need {listed(others, 3)}. For those too, name all that you need with --outputs."
+    return cut_at(heads) + [lack] * bool(others)
 
 
 def _check_declared(model: ir.Model, signature: Signature) -> None:
@@ -125,27 +126,32 @@ def _check_declared(model: ir.Model, signature: Signature) -> None:
             )
 
 
-def _size_notes(traced: Traced, signature: Signature) -> Iterator[str]:
+def _size_notes(traced: Traced, signature: Signature, settings: Settings) -> Iterator[str]:
     shapes = [value.shape for value in traced.model.graph.inputs if value.shape]
     if not signature.declared and all(shape.is_static(0) for shape in shapes):
         yield "The model's code fixes its batch size, so {path} takes only the example's."
-    cure = "If you need other sizes, export with an example that has them."
+    if settings.target.fixes_shapes:
+        sizes = Arguments((), signature.inputs).describe()
+        yield f"{settings.target.title} needs fixed sizes, so {{path}} takes only {sizes}. For others, add --input."
+    yield from _refusals(traced)
+
+
+def _refusals(traced: Traced) -> Iterator[str]:
     if traced.limits:
-        limits = " and ".join(traced.limits)
-        yield f"The model's code takes the example's path only for {limits}, so {{path}} is right only there. {cure}"
-    if traced.wrong_sizes:
-        sizes = " or ".join(traced.wrong_sizes)
-        yield f"The model's code takes another path for {sizes}, so {{path}} is wrong there, and at like sizes. {cure}"
+        yield (
+            f"The model's code takes the example's path only for {traced.limits}, so {{path}} refuses other inputs. "
+            "If you need other sizes, export with an example that has them."
+        )
 
 
 def _save(traced: Traced, signature: Signature, file: Path, settings: Settings, weights: Weights) -> None:
     model = traced.model
     pool_globally(model.graph)
     if traced.marks:
-        lower(model, traced.marks, weights, onnx_target(settings.target))
-    model.metadata_props[SETTINGS_KEY] = json.dumps(asdict(settings), default=list)
+        lower(model, traced.marks, weights, settings.target)
+    model.metadata_props[SETTINGS_KEY] = str(settings)
     if traced.limits:
-        model.metadata_props[LIMITS_KEY] = " and ".join(traced.limits)
+        model.metadata_props[LIMITS_KEY] = traced.limits
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     ir.save(
         model, file, format="protobuf", external_data=f"{file.name}.data" if size > _MAX_BYTES_IN_ONE_FILE else None

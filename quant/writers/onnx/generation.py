@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _BATCH, _NEW_TOKENS, _PAST_TOKENS = 2, 3, 5
 _TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels"}
 _OTHER_STATE = "the model does not run on a cache of keys and values"
 _ENCODER_LENGTH = "encoder_sequence_length"
+_NEW_LENGTH, _PAST_LENGTH, _TOTAL_LENGTH = "sequence_length", "past_sequence_length", "total_sequence_length"
 
 
 class NoCache(Exception):
@@ -72,7 +74,8 @@ class _Decoder:
         past = _as_past(self.run({"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}))
         inputs = {"input_ids": rest, "attention_mask": torch.ones_like(tokens), **past}
         _check_step(self.run(inputs), self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits)
-        return {MODEL: _signature(self.run, inputs, attention_mask="total_sequence_length")}
+        signature = _signature(self.run, inputs, attention_mask=_TOTAL_LENGTH)
+        return {MODEL: replace(signature, sums={_TOTAL_LENGTH: (_PAST_LENGTH, _NEW_LENGTH)})}
 
     def run(self, inputs: Outputs) -> Outputs:
         tokens, mask = inputs["input_ids"], inputs["attention_mask"]
@@ -150,8 +153,8 @@ def _in_two_steps(tokens: Tensor) -> tuple[Tensor, Tensor]:
 def _signature(function: Callable[[Outputs], Outputs], inputs: Outputs, **lengths: str) -> Signature:
     def axes(name: str) -> Axes:
         if name.startswith(PAST):
-            return {0: "batch_size", 2: _ENCODER_LENGTH if ".encoder." in name else "past_sequence_length"}
-        return {0: "batch_size", 1: lengths.get(name, "sequence_length")}
+            return {0: "batch_size", 2: _ENCODER_LENGTH if ".encoder." in name else _PAST_LENGTH}
+        return {0: "batch_size", 1: lengths.get(name, _NEW_LENGTH)}
 
     declared = {name: axes(name) for name in inputs}
     return Signature(lambda tensors: function(dict(zip(inputs, tensors, strict=True))), inputs, declared)

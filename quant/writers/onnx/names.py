@@ -14,5 +14,5 @@ PAST, PRESENT = "past_key_values", "present"
 ENCODER_MASK = "encoder_attention_mask"
 
 WEIGHTS_KEY = "quantplan.weights"  # for each layer, the names of its integer weights
-LIMITS_KEY = "quantplan.limits"  # the sizes for which the file is right
+LIMITS_KEY = "quantplan.limits"  # what its inputs must meet
 SETTINGS_KEY = ONNX_SETTINGS_KEY  # the dynamic axes, outputs and target that it was exported with

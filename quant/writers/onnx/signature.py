@@ -1,8 +1,8 @@
 """What one ONNX file computes: its inputs, their free axes, and its outputs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor, nn
@@ -13,12 +13,11 @@ from analyzer.errors import suggest
 
 from ...evaluation.outputs import Outputs, outputs_of
 from ...execution.batches import without_cache
+from .settings import EVERY_INPUT, DynamicAxes
 
-EVERY_INPUT = "*"
 SUBMODULE = "module:"  # before a name that an output of the model has too
 _COLOURS = 3
 
-DynamicAxes = Mapping[str, Iterable[int]]  # by input. A mapping from axis to name also names them.
 Axes = dict[int, str | None]
 
 
@@ -28,6 +27,9 @@ class Signature:
     inputs: dict[str, Tensor]  # the example
     declared: dict[str, Axes]  # these inputs have these free axes and no others
     lone_images: frozenset[str] = frozenset()  # inputs without a batch axis
+    sums: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # by name: an axis that is as long as these together
 
     def free_axes(self, name: str) -> list[int]:
         """Unless it is declared otherwise, an image keeps its size."""

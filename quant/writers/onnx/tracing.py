@@ -24,10 +24,12 @@ from ...evaluation.outputs import Outputs
 from ...execution.copies import copy_model
 from ...execution.interceptor import Call, Interceptor, Op
 from ...runtime.attention import open_attention
-from .axes import Limit, attempt, fixed_sizes, name_axes, real_limits, resized, wrong_sizes
+from .axes import attempt, fixed_sizes, name_axes, resized
+from .conditions import Tests
 from .counts import FewAreFound, SymbolicLengths, may_stop_early
 from .marks import Mark, mark_in_onnx, marking
 from .names import OPSET
+from .refusal import Untestable, enforce_limits
 from .signature import Signature
 from .simplification import simplify
 
@@ -35,7 +37,8 @@ from .simplification import simplify
 class ExportError(QuantplanError):
     """torch's exporter cannot follow the model's code."""
 
-    def __init__(self, example: str, cause: str) -> None:
+    def __init__(self, signature: Signature, cause: str) -> None:
+        example = Arguments((), signature.inputs).describe()
         super().__init__(
             f"torch cannot export this model to ONNX on the example ({example}): {cause}. "
             "Fix its sizes (--dynamic-axes none), choose outputs that come before that code (--outputs), "
@@ -49,8 +52,7 @@ class Traced:
     model: ir.Model
     marks: list[Mark]
     outputs: Outputs  # on the example, in float
-    limits: list[str]  # such as "sequence <= 8": only there does the code take the example's path
-    wrong_sizes: list[str]  # such as "sequence = 1"
+    limits: str  # such as "sequence <= 8". The file refuses other inputs.
 
 
 class _OpenAttention(Interceptor):
@@ -87,6 +89,7 @@ class _Flat(nn.Module):
         super().__init__()
         self.model, self.signature = model, signature
         self.lengths = SymbolicLengths()
+        self.tests = Tests()
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         if torch.compiler.is_dynamo_compiling():  # the exporter's second way, which takes long to fail on such code
@@ -94,10 +97,17 @@ class _Flat(nn.Module):
         if not torch.compiler.is_compiling():
             return tuple(self.signature.function(tensors).values())
         try:
-            with self.lengths.lent(), FewAreFound(self.lengths), _OpenAttention(), may_stop_early():
-                return tuple(self.signature.function(tensors).values())
+            with (
+                self.lengths.lent(),
+                FewAreFound(self.lengths) as found,
+                _OpenAttention(),
+                may_stop_early(),
+                self.tests.recording(tensors),
+            ):
+                outputs = self.signature.function(tensors).values()
         except GuardOnDataDependentSymNode as error:  # on meeting this class, torch prints the whole graph so far
             raise ValueError("The code depends on a tensor's values") from error
+        return *outputs, *(torch.scalar_tensor(size, dtype=torch.int64) for size in self.tests.among(found.sizes))
 
 
 def in_float32(model: nn.Module) -> nn.Module:
@@ -108,31 +118,30 @@ def in_float32(model: nn.Module) -> nn.Module:
     return copy_model(model).to("cpu", torch.float32)
 
 
-def trace(model: nn.Module, signature: Signature, tries_sizes: bool = False) -> Traced:
-    """`model` holds the weights that the signature's function uses. With `tries_sizes`, other sizes are tried."""
+def trace(model: nn.Module, signature: Signature) -> Traced:
+    """`model` holds the weights that the signature's function uses."""
     flat, example = _Flat(model, signature).train(model.training), list(signature.inputs.values())
     with scratch(flat), torch.no_grad(), _quiet(), marking(model) as marks:
         outputs = signature.function([tensor.clone() for tensor in example])
         wider = _widened(flat, example, len(outputs))
-        exported, program, limits = _export(flat, wider, outputs)
+        exported, program = _export(flat, wider, outputs)
         # Where the code fixed an axis that we widened, the file would refuse its own example.
         if fixed := [
             (at, axis) for (at, axis), size in fixed_sizes(exported).items() if size != example[at].shape[axis]
         ]:
             for at, axis in fixed:
                 wider[at] = resized(wider[at], axis, 1)
-            exported, program, limits = _export(flat, wider, outputs)
-        limits = real_limits(exported, wider, flat, limits)
-        wrong = []
-        if tries_sizes and not limits:
-            # A call of the module itself would print the errors that it raises.
-            wrong = list(wrong_sizes(exported, wider, flat, program.module().forward))
+            exported, program = _export(flat, wider, outputs)
+        try:
+            limits = enforce_limits(exported, program, flat, wider, flat.tests, signature.sums)
+        except Untestable as error:
+            raise ExportError(signature, f"its code tests a size in a way that ONNX cannot ({error})") from error
     ClearMetadataAndDocStringPass()(exported)  # stack traces would carry this machine's paths
-    return Traced(exported, marks, outputs, list(map(str, limits)), wrong)
+    return Traced(exported, marks, outputs, limits)
 
 
-def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Model, ExportedProgram, list[Limit]]:
-    """With the program that it was translated from, and the limits of its sizes."""
+def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Model, ExportedProgram]:
+    """With the program that it was translated from."""
     names = list(flat.signature.inputs)
     # The exporter works out which of these the model needs fixed. An axis that is still of size one is.
     free = [
@@ -162,11 +171,11 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
     except Exception as error:
         if len(flat.lengths.askers) > askers:  # stopped on purpose, to give one more module its `len`
             return _export(flat, tensors, outputs)
-        raise ExportError(Arguments((), flat.signature.inputs).describe(), brief(_root(error))) from error
+        raise ExportError(flat.signature, brief(_root(error))) from error
     assert program is not None and program.exported_program is not None
     simplify(program.model)
-    limits = name_axes(program.model, flat.signature, program.exported_program.range_constraints)
-    return program.model, program.exported_program, limits
+    name_axes(program.model, flat.signature, program.exported_program.range_constraints)
+    return program.model, program.exported_program
 
 
 def _all_true(flags: ir.Value) -> ir.Value:

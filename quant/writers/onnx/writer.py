@@ -3,23 +3,24 @@
 from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, sample_count
 from analyzer.errors import listed
 
-from ...extras import require
 from ...outputs.scratch import scratch_folder
 from ...plans.plan import Plan
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ..side_files import SideFiles
-from ..writer import FileCheck, FloatModel, Usage, Writer
+from ..writer import FileCheck, FloatModel, Judged, Usage, Writer
 from .export import check_exportable, require_libraries
+from .settings import Settings
 
 if TYPE_CHECKING:
-    from .check import Stopwatch
+    from .feeding import Opened
+    from .speed import Stopwatch
 
 _GRAPH_BYTES_PER_LAYER = 6000  # generous: the nodes, names and small constants around one layer
 
@@ -48,6 +49,7 @@ class OnnxWriter(Writer):
 
     def check(self, plan: Plan) -> None:
         check_exportable(plan)
+        Settings(self._dynamic_axes).for_target(plan.target)
 
     def check_unfed(self, inputs: Sequence[str]) -> None:
         raise QuantplanError(
@@ -104,7 +106,7 @@ class OnnxWriter(Writer):
         return (plan.totals.bytes_after + extras) * (3 if is_split else 1)
 
     def write(self, model: QuantizedModel, path: Path) -> list[str]:
-        from .files import Settings, write_model
+        from .files import write_model
 
         model.quantization.check_calibrated()
         marked, settings = model.quantization.model, Settings(self._dynamic_axes, self._outputs, self._as_folder)
@@ -116,21 +118,22 @@ class OnnxWriter(Writer):
     def written_files(self, path: Path) -> list[Path]:
         return [path, *sorted(path.glob("*model.onnx"))] if self._as_folder else [path]
 
-    def written_size(self, path: Path) -> int:
-        from .check import size_of
+    @classmethod
+    def written_size(cls, path: Path) -> int:
+        from .files import size_of
 
         return size_of(path)
 
-    def measure(self, model: QuantizedModel, path: Path, trial: SideBySide) -> FileCheck:
+    def measure(self, path: Path, trial: SideBySide) -> FileCheck:
         from .check import check_export
 
-        module = self.original.module
-        check = check_export(path, module, model.plan, self._example, trial.batches, trial.metric, self._stopwatch)
-        figures = {"time": check.time}
-        if check.seconds_per_token:
-            figures["seconds_per_token"] = check.seconds_per_token
-        method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
-        return FileCheck(check.fidelity, method, check.warnings, check.float_size, figures, check.rows())
+        return check_export(path, self.original.module, trial.batches, trial.metric, self._stopwatch_like)
+
+    @classmethod
+    def judge(cls, path: Path, judged: Judged, **options: Any) -> FileCheck:
+        writer = cls(path.with_suffix(".onnx"), judged.original)  # as a folder's writer, it would look for side files
+        writer.fit_inputs(judged.copy.example, judged.trial.batches[:1])
+        return writer.measure(path, judged.trial)
 
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         lines = ["import onnxruntime", ""]
@@ -141,10 +144,15 @@ class OnnxWriter(Writer):
         return [Usage("ONNX Runtime", "python", "\n".join(lines))]
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
-        from .check import Stopwatch, opened
+        from .feeding import opened
 
         with scratch_folder() as folder:
             self.write(model, folder / "trial")
             runner = opened(folder / "trial")
-            self._stopwatch = self._stopwatch or Stopwatch(self.original.module, self._example, runner)
-            return self._stopwatch.time(runner, batches)[0]
+            return self._stopwatch_like(runner).time(runner, batches)[0]
+
+    def _stopwatch_like(self, runner: "Opened") -> "Stopwatch":
+        from .speed import Stopwatch
+
+        self._stopwatch = self._stopwatch or Stopwatch(self.original.module, self._example, runner)
+        return self._stopwatch

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass
 
+from ..editor import replace
 from ..marks import ActivationMark
 from .base import Lowering, bias_of, matrix_of
-from .editor import replace
 from .grids import Grid, QnnGrids, SignedGrids
 from .weights import MAX_BIAS_CODE, Kernel, Weight
 

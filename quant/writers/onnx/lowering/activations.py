@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ....formats.grid import TINY
 from ....runtime.quantizers import ActivationQuantizer
-from .editor import GraphEditor
+from ..editor import GraphEditor
 from .grids import unsigned_grid
 
 

@@ -18,9 +18,9 @@ from analyzer import QuantplanError
 
 from ....formats.tensor import QuantizedTensor
 from ....rounding.spool import Weights
+from ..editor import GraphEditor, constant_of, replace
 from ..marks import ActivationMark, Mark, WeightMark, mark_index
 from ..names import OPSET, WEIGHTS_KEY
-from .editor import GraphEditor, constant_of, replace
 from .grids import Grids
 from .weights import Kernel, Weight
 

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ....rounding.spool import Weights
+from ..editor import replace
 from ..marks import ActivationMark, Mark
 from .activations import Quantized, balance_of, dequantize, quantize
 from .base import Lowering, bias_of, matrix_of
-from .editor import replace
 from .grids import CpuGrids
 from .respelling import sum_before_norms
 from .weights import MAX_BIAS_CODE, Kernel, Weight

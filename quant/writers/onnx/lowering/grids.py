@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ....plans.specs import WIDE_BITS
 from ....runtime.quantizers import ActivationQuantizer
-from .editor import GraphEditor, constant_of, replace
+from ..editor import GraphEditor, constant_of, replace
 
 _MAX_GATE_SCALE = 1.001 / 255  # the top code is then 1 at most
 _WIDENING = 257  # 255 times this is the top code of 16 bits

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from .editor import constant_of
+from ..editor import constant_of
 
 
 def sum_before_norms(graph: ir.Graph) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from ....formats.tensor import QuantizedTensor
-from .editor import constant_of
+from ..editor import constant_of
 
 MAX_BIAS_CODE = 2**30
 

@@ -11,12 +11,13 @@ _FLOAT_TYPES = {"float32": ir.DataType.FLOAT, "float16": ir.DataType.FLOAT16, "b
 
 
 class GraphEditor:
-    """Nodes go in before `self.before`. An operand may be an array or a number, which becomes a constant."""
+    """Nodes go in before `self.before`, or else last. An array or a number as an operand becomes a constant."""
 
-    before: ir.Node
+    before: ir.Node | None = None
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: ir.Graph, prefix: str = "") -> None:
+        """`prefix` keeps its names apart from another editor's."""
+        self.graph, self._prefix = graph, prefix
         self._numbers = count()
         self._constants: dict[Any, ir.Value] = {}
 
@@ -28,11 +29,11 @@ class GraphEditor:
         node = ir.node(op, inputs, attributes, num_outputs=outputs, name=self._name(op))
         for value in node.outputs:
             value.name = self._name(op)
-        self.graph.insert_before(self.before, node)
+        self.graph.insert_before(self.before, node) if self.before else self.graph.append(node)
         return list(node.outputs)
 
     def constant(self, data: Any, name: str = "constant") -> ir.Value:
-        array = np.asarray(data, np.float32 if isinstance(data, float) else None, order="C")
+        array = np.asarray(data, np.float32 if type(data) is float else None, order="C")
         value = ir.Value(name=self._name(name), shape=ir.Shape(array.shape), const_value=ir.tensor(array))
         value.dtype = ir.DataType.from_numpy(array.dtype)
         self.graph.register_initializer(value)
@@ -57,7 +58,7 @@ class GraphEditor:
         return self._constants[key]
 
     def _name(self, stem: str) -> str:
-        return f"{stem}#{next(self._numbers)}#"  # closed, so that no name is part of another
+        return f"{self._prefix}{stem}#{next(self._numbers)}#"  # closed, so that no name is part of another
 
 
 def _key(array: np.ndarray, dtype: ir.DataType) -> Any:

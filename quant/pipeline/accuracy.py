@@ -1,0 +1,57 @@
+"""Scores a classifier's choices against the labels of the data."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from analyzer import QuantplanError
+from analyzer.capture.inputs import Arguments
+
+from ..evaluation import Evaluation
+from ..execution.batches import Batches
+from ..sources.data.labelled import Labelled, read_labelled
+from ..sources.models.classes import class_numbers
+from .job import Job
+
+_LEAST_TO_TELL, _NEAR_CHANCE = 20, 1.2  # samples, and times the accuracy of guessing the commonest label
+_UNFIT = "The float model does no better than guessing, so the labels may not stand for its classes. Check them."
+
+
+class Answers:
+    def __init__(self, labels: bool | Iterable[int]) -> None:
+        self.are_wanted = labels is not False
+        self._given = None if isinstance(labels, bool) else list(map(int, labels))
+        self._read: Labelled | None = None
+
+    def read(self, job: Job) -> list[Arguments]:
+        """The job's data. None of it is set aside."""
+        settings = job.settings
+        if self.are_wanted and self._given is None and (path := settings.data_path):
+            options = settings.length, settings.columns, settings.normalize, job.tell
+            self._read = read_labelled(path, job.source, settings.samples, *options)
+            job.batches = list(Batches(self._read.batches))
+        else:
+            job.read_data(settings.samples)
+        return job.batches or []
+
+    def scored(self, evaluation: Evaluation, job: Job | None = None) -> Evaluation:
+        if not self.are_wanted:
+            return evaluation
+        if evaluation.choices is None:
+            raise QuantplanError(
+                "Labels need a model that gives one row of class scores for each sample, and a result that takes "
+                "every sample. Drop --labels."
+            )
+        labels, (found, expected, classes) = self._given, evaluation.choices
+        if self._read and job:
+            numbers = class_numbers(self._read.classes, job.source, classes, job.tell)
+            labels = [numbers[label] for label in self._read.labels]
+        if labels is None or len(labels) < len(found) or (self._given and len(labels) != len(found)):
+            raise QuantplanError(f"`labels` must list the class of each of the {len(found):,} samples.")
+        labels = labels[: len(found)]  # a slow runtime may have been given only the first
+        accuracy, in_float = (sum(map(int.__eq__, each, labels)) / len(labels) for each in (found, expected))
+        guessing = max(map(labels.count, set(labels))) / len(labels)
+        is_unfit = len(labels) >= _LEAST_TO_TELL and in_float <= min(_NEAR_CHANCE * guessing, 0.5 + guessing / 4)
+        figures = {"accuracy": accuracy, "float accuracy": in_float, "labelled samples": len(labels)}
+        return replace(
+            evaluation, figures=figures | evaluation.figures, warnings=evaluation.warnings + [_UNFIT] * is_unfit
+        )

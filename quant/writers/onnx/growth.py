@@ -1,0 +1,153 @@
+"""Finds the layers after which a file's error grows.
+
+A layer's input in the float model is held against the most alike of the tensors before the file's own layers. So
+neither names nor the spelling of the quantizers matter, and any tool's file can be followed.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from analyzer.capture.inputs import Arguments, tensors_in
+
+from ...evaluation.whole_models import in_float32
+from ...execution.batches import evaluating
+from .decoding import Decoder
+from .feeding import opened, outputs_for
+from .session import Session, on_the_cpu, outline_of
+
+_LAYER = re.compile("Conv|MatMul|Gemm|Attention|LSTM|GRU")  # with their integer and fused forms
+_STEPS_BACK = 6  # from a layer's operand, past the longest spelling of a quantizer
+_ELEMENTS = 4096  # that stand for a tensor
+_NEGLIGIBLE = 1 / 8  # of the largest error
+_NOTABLE_GROWTH, _MOST_NAMED = 1.5, 3
+
+
+class Growth(NamedTuple):
+    layers: list[str]  # that ran between two measured tensors
+    before: float  # relative errors
+    after: float
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.layers)} ({self.before:.1%} to {self.after:.1%})"
+
+
+class _Sketch(NamedTuple):
+    elements: int  # of the whole tensor
+    direction: Tensor  # of some of them, whatever their scale and zero point
+
+
+def find_growth(path: Path, model: nn.Module, call: Arguments) -> list[Growth]:
+    """The steepest rises on this one call, in the order in which they happen."""
+    found: dict[int, list[Tensor]] = defaultdict(list)
+    runner = opened(path, partial(_Tapped, found=found))
+    runner.start(**call.kwargs) if isinstance(runner, Decoder) else call(partial(outputs_for, runner, model))
+    steps: list[tuple[list[str], float]] = []
+    pending: list[str] = []
+    for layers, sketch in _float_steps(model, call):
+        pending += layers
+        if pending and sketch.elements in found:
+            likeness = (torch.stack(found[sketch.elements]) @ sketch.direction).max().clamp(0, 1)
+            steps.append((pending, float((1 - likeness**2).sqrt())))
+            pending = []
+    return _steepest(steps)
+
+
+def _steepest(steps: list[tuple[list[str], float]]) -> list[Growth]:
+    errors = [error for _, error in steps]
+    # A real error is passed on. One that stands alone is that of a tensor which the file lays out in another way.
+    errors = [min(error, 2 * max(errors[at + 1 :], default=error)) for at, error in enumerate(errors)]
+    rises = [Growth(layers, max(errors[:at], default=0.0), errors[at]) for at, (layers, _) in enumerate(steps)]
+    floor = _NEGLIGIBLE * max(errors, default=0.0)
+
+    def ratio(rise: Growth) -> float:
+        return rise.after / max(rise.before, floor, 1e-4)  # float32 resolves no smaller error
+
+    notable = [rise for rise in rises if ratio(rise) >= _NOTABLE_GROWTH]
+    return notable[:_MOST_NAMED] or [rise for rise in sorted(rises, key=ratio)[-1:] if ratio(rise) > 1]
+
+
+def _float_steps(model: nn.Module, call: Arguments) -> list[tuple[list[str], _Sketch]]:
+    """Each new tensor that a layer reads, and then the first output, with the layers that ran since the one before."""
+    steps: list[tuple[list[str], _Sketch]] = []
+    ran: list[str] = []
+
+    def note(tensor: Tensor | None) -> None:
+        sketch = _sketch(tensor) if tensor is not None and tensor.is_floating_point() else None
+        if sketch and not any(
+            own.elements == sketch.elements and own.direction.equal(sketch.direction) for _, own in steps
+        ):
+            steps.append((ran.copy(), sketch))
+            ran.clear()
+
+    def before(name: str, module: nn.Module, args: object, kwargs: object) -> None:
+        note(next(iter(tensors_in((args, kwargs))), None))
+        ran.append(name or "the model")
+
+    with ExitStack() as hooks, evaluating(model):
+        for name, module in model.named_modules():
+            if any(each.dim() > 1 for each in module.parameters(recurse=False)) and (name or not module._modules):
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+        note(next(iter(tensors_in(in_float32(model)(call))), None))
+    return steps
+
+
+class _Tapped(Session):
+    """It also fetches the tensors before its layers, and keeps a sketch of each in `found`."""
+
+    def __init__(self, path: Path, found: dict[int, list[Tensor]]) -> None:
+        self._found = found
+        super().__init__(path)
+
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        results = super().run(inputs)
+        for sketch in filter(None, map(_sketch, results.values())):
+            self._found[sketch.elements].append(sketch.direction)
+        return {name: results[name] for name in self._own_outputs}
+
+    def _open(self, options: Any) -> Any:
+        model = outline_of(self.path)
+        self._own_outputs = [each.name for each in model.graph.output]
+        for name in _before_layers(model.graph) - set(self._own_outputs):
+            model.graph.output.add().name = name
+        folder = str(self.path.parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        return on_the_cpu(model.SerializeToString(), options)
+
+
+def _before_layers(graph: Any) -> set[str]:
+    varying = {each.name for each in graph.input} - {each.name for each in graph.initializer}
+    makers: dict[str, Any] = {}
+    for node in graph.node:
+        if not varying.isdisjoint(node.input) and "Sequence" not in node.op_type:
+            varying.update(node.output)
+            makers |= dict.fromkeys(node.output, node)
+    found: set[str] = set()
+    names = {node.input[0] for node in graph.node if _LAYER.search(node.op_type)}
+    for _ in range(_STEPS_BACK):
+        found |= (names := names & makers.keys())
+        names = {makers[name].input[0] for name in names if not _LAYER.search(makers[name].op_type)}
+    return found
+
+
+def _sketch(tensor: Tensor) -> _Sketch | None:
+    if tensor.numel() < 2:
+        return None
+    values = torch.from_numpy(tensor.numpy(force=True).ravel()[_places(tensor.numel())].astype("float64"))
+    values = values.nan_to_num(0, 0, 0)
+    return _Sketch(tensor.numel(), nn.functional.normalize(values - values.mean(), dim=0))
+
+
+@cache
+def _places(count: int) -> Any:
+    generator = torch.Generator().manual_seed(0)
+    return (
+        torch.randint(count, (_ELEMENTS,), generator=generator) if count > _ELEMENTS else torch.arange(count)
+    ).numpy()

@@ -1,0 +1,112 @@
+"""Finds the inputs on which a traced graph would not do what the model does.
+
+A test in the model's own code is a limit, unless so few sizes break it that the graph is seen to be right at all of
+them. What torch assumed is one unless the graph is seen to be right where it is broken.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+
+import sympy
+from torch import Tensor
+
+from .axes import Function, Place, agree, attempt, resized
+from .conditions import LEAST_TRACED, Condition, Finding, always_holds, holds, if_not_small
+
+_NEAR = 16  # sizes on each side of the example's, among which a condition is tried
+_FARTHEST = 1100  # a size that it is still cheap to run
+_HUGE = 1_000_003  # a prime, which only a bound or a test for a divisor objects to
+
+Values = dict[sympy.Symbol, int]
+
+
+class Limits:
+    def __init__(
+        self,
+        model: Function,
+        traced: Function,
+        example: list[Tensor],
+        shapes: Mapping[Place, sympy.Expr],
+        counts: Sequence[sympy.Symbol],
+    ) -> None:
+        """`shapes` has the free axes. After the model's outputs, `traced` gives the value of each of the `counts`."""
+        self._model, self._traced, self._example, self._shapes, self._counts = model, traced, example, shapes, counts
+        self._values: Values = {size: example[at].shape[axis] for (at, axis), size in shapes.items() if size.is_Symbol}
+        # Axes of one position and size change together, as a mask does with its tokens.
+        groups: dict[tuple[int, int], dict[sympy.Symbol, None]] = defaultdict(dict)
+        for (_, axis), size in shapes.items():
+            if size.is_Symbol:
+                groups[axis, self._values[size]][size] = None
+        self._groups = list(dict.fromkeys(map(tuple, groups.values())))
+        self._is_right_at = cache(self._is_right_at)  # type: ignore[method-assign]
+
+    def find(self, own: Sequence[Condition], assumed: Sequence[Condition]) -> list[Condition]:
+        """`own` are the model's tests, and `assumed` torch's."""
+        on_sizes = [each for each in own if each.free_symbols.isdisjoint(self._counts) and not always_holds(each)]
+        on_sizes = [each for each in on_sizes if not self._excludes_a_served_size(each)]
+        limits = [*on_sizes, *self._on_counts([each for each in own if not each.free_symbols.isdisjoint(self._counts)])]
+        for group in self._groups:
+            is_allowed = all(holds(self.relaxed(each), self._values | dict.fromkeys(group, 1)) for each in on_sizes)
+            limits += [group[0] >= LEAST_TRACED] if is_allowed and not self._is_right_at(group, 1) else []
+        for each in dict.fromkeys(assumed):
+            if each.free_symbols <= self._values.keys() and not always_holds(each):
+                limits += [] if self._is_harmless(each, on_sizes) else [each]
+        return list(dict.fromkeys(limits))
+
+    def relaxed(self, limit: Condition) -> Condition:
+        """For the file to test. A size of one has been tried, and has a limit of its own if it needs one."""
+        return limit if always_holds(limit) else if_not_small(limit, limit.free_symbols & self._values.keys())
+
+    def _excludes_a_served_size(self, test: Condition) -> bool:
+        """As code does that keeps a grid for its latest shape."""
+        if not (isinstance(test, sympy.Ne) and test.rhs.is_Integer and test.rhs < _FARTHEST):
+            return False
+        return any(test.lhs in group and self._is_right_at(group, int(test.rhs)) for group in self._groups)
+
+    def _on_counts(self, tests: list[Condition]) -> Iterator[Condition]:
+        @cache
+        def tried(count: int) -> Values | None:
+            return self._compared(self._example, Finding(count))
+
+        def serves(test: Condition, count: int) -> bool:
+            if holds(test, self._values | dict.fromkeys(self._counts, count)):
+                return True
+            return (found := tried(count)) is not None and not holds(test, self._values | found)
+
+        return (each for each in tests if not (always_holds(each) and serves(each, 0) and serves(each, 1)))
+
+    def _is_harmless(self, assumption: Condition, tests: list[Condition]) -> bool:
+        """Whether the graph is right where it is broken, or else no size breaks it that the `tests` allow."""
+        groups = [group for group in self._groups if not assumption.free_symbols.isdisjoint(group)]
+        for group in groups:
+            for size in _sizes_to_try(self._values[group[0]], assumption):
+                values = self._values | dict.fromkeys(group, size)
+                if not holds(assumption, values) and all(holds(each, values) for each in tests):
+                    return self._is_right_at(group, size)
+        huge = (self._values | dict.fromkeys(group, _HUGE) for group in groups)
+        return all(holds(assumption, values) or not all(holds(each, values) for each in tests) for values in huge)
+
+    def _is_right_at(self, group: tuple[sympy.Symbol, ...], size: int) -> bool:
+        """A size that the model itself refuses needs no limit."""
+        values, inputs = self._values | dict.fromkeys(group, size), list(self._example)
+        for (at, axis), expression in self._shapes.items():
+            if expression.free_symbols <= values.keys():
+                inputs[at] = resized(inputs[at], axis, int(expression.xreplace(values)))
+        return attempt(self._model, inputs) is None or self._compared(inputs, nullcontext()) is not None
+
+    def _compared(self, inputs: list[Tensor], mode: AbstractContextManager[object]) -> Values | None:
+        """The counts, if the graph gives the model's results."""
+        with mode:
+            expected, found = attempt(self._model, inputs), attempt(self._traced, inputs)
+        if expected is None or found is None or not agree(found[: len(expected)], expected):
+            return None
+        return dict(zip(self._counts, map(int, found[len(expected) :]), strict=True))
+
+
+def _sizes_to_try(example: int, condition: Condition) -> list[int]:
+    named = {abs(int(each)) + step for each in condition.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    smaller = {example * share // 2**halvings for halvings in range(2, 12) for share in (2, 3)}
+    sizes = {*range(example - _NEAR, example + _NEAR + 1), *smaller, *(size for size in named if size < _FARTHEST)}
+    return sorted((size for size in sizes if size >= LEAST_TRACED), key=lambda size: (abs(size - example), size))
