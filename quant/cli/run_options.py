@@ -9,7 +9,6 @@ from typer import Option
 
 from analyzer import QuantplanError
 
-from ..plans.plan import Plan
 from ..plans.recipe import Recipe
 from ..writers import FILE_FORMATS
 from .console import note, say, warn
@@ -116,7 +115,7 @@ def run_quantize(
     run: RunOptions,
     *,
     recipe: Recipe | None = None,
-    plan: Plan | None = None,
+    plan: Path | None = None,
     goal: GoalOptions = GoalOptions(),
     instruments: "list[Instrument] | None" = None,
 ) -> Result | None:

@@ -11,7 +11,8 @@ from ..files import PathLike
 from .declarations import MANIFEST, PLAN, plan_names
 
 _WRITABLE = 0o222
-_MAY_BE_FOLDERS = {"model", "data", "checkpoint"}
+_MAY_BE_SHARDED = {"model", "data", "checkpoint"}
+_MAY_BE_FOLDERS = {*_MAY_BE_SHARDED, "result", "plan", "plan_path"}
 # What an output folder may get.
 _PARTS = (PLAN, MANIFEST, "*config.json", "*.safetensors*", "*.onnx*")
 _RESULTS = (*_PARTS, "*.json")  # with those that are copied
@@ -105,5 +106,5 @@ def inputs_named_by(parameter: str, value: str) -> Iterator[Path]:
         if os.path.isfile(name) or (parameter in _MAY_BE_FOLDERS and os.path.isdir(name)):
             yield Path(name)
     # These stand for the files beside them.
-    if parameter in _MAY_BE_FOLDERS and os.path.isfile(value) and (value.endswith(".json") or "-of-" in value):
+    if parameter in _MAY_BE_SHARDED and os.path.isfile(value) and (value.endswith(".json") or "-of-" in value):
         yield Path(value).parent

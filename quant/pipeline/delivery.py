@@ -28,7 +28,7 @@ class Delivery:
         writer, staged = self._writer.at(destination.path), destination.staged
         model = product.streamed.quantized(product.plan, product.rounded)
         with writing(destination.path):
-            outcome.warnings += [*product.rounded.warnings, *writer.write(model, staged)]
+            outcome.warnings += [*product.rounded.warnings, *writer.write(product.saved or model, staged)]
         outcome.size, outcome.float_size = writer.written_size(staged), product.plan.totals.bytes_before
         if self._check:
             self._tell(f"Wrote the result. Checking it on {product.trial_data}.")

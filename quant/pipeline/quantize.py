@@ -14,7 +14,7 @@ from analyzer.errors import reporting_memory
 from ..evaluation import Distance
 from ..execution.ranks import gathered, rank
 from ..files import PathLike
-from ..outputs.declarations import CARD, chart_name
+from ..outputs.declarations import CARD, CHECKPOINT, PLAN, chart_name
 from ..outputs.destination import Destination, Family
 from ..outputs.guard import check_outputs, inputs_named_by
 from ..outputs.scratch import scratch_folder
@@ -73,8 +73,9 @@ def quantize(
     """Quantize a model, write it to `output`, and measure it. The model is left as it was.
 
     `model` is a module, or a name as the command line takes it. `data` is batches, or a path as `--data` takes it.
-    With a `plan`, that plan is carried out. Otherwise one is made, or tuned if there is a goal, and kept beside the
-    result. `tell` hears what was chosen, and why. `dynamic_axes` and `outputs` are those of `export_onnx`.
+    With a `plan`, that plan is carried out, or the folder of a saved model is exported as it is. Otherwise a plan is
+    made, or tuned if there is a goal, and kept beside the result.
+    `tell` hears what was chosen, and why. `dynamic_axes` and `outputs` are those of `export_onnx`.
     A list of sizes gives a list of outcomes, with `{size}` in `output` standing for each.
     """
     are_several = isinstance(size, list | tuple)
@@ -82,12 +83,14 @@ def quantize(
     goals = goals_for(sizes, weight_bits=weight_bits, float_macs=float_macs, max_kl=max_kl, max_time=max_time)
     if plan is not None and (recipe is not None or goals):
         raise QuantplanError("A plan has no need of a recipe or a goal. Give one or the other.")
-    given = load_plan(plan) if isinstance(plan, str | os.PathLike) else plan
+    given, saved = _read_plan(plan, tell)
     wanted = None if recipe is None else load_recipe(recipe)
     target, paths = next((each.target for each in (given, wanted) if each), "any"), outputs_for(output, sizes)
     kind = file_format(format, paths[0], target)
     if format is None and kind.is_folder(paths[0]) and (suffix := FILE_FORMATS[TARGETS[target].file_format].suffix):
         tell(f"Only quant.load reads this folder. For a file that {target} runs, end -o with {suffix}.")
+    if saved and not kind.writer.takes_floats:
+        raise QuantplanError(f"{kind.name.upper()} cannot take the weights in {saved}. Give its {PLAN}, or another -o.")
     options = kind.own_options(base=base, converter=converter, dynamic_axes=dynamic_axes, outputs=outputs)
     samples = Settings.samples_for(samples, quick)
     settings = Settings(
@@ -102,14 +105,16 @@ def quantize(
         kind.writer.check_setup(**options)
         workshop = settings.workshop(stack.enter_context(_workspace(destinations)), goals)
         foresee = kind.writer.foresight(workshop, **options)
-        job = stack.enter_context(Job(model, example, settings, workshop.folder, kind.writer.streams, foresee))
+        job = stack.enter_context(
+            Job(model, example, settings, workshop.folder, kind.writer.streams and not saved, foresee)
+        )
         if given:
             check_made_for(job.original.module, given)
         job.read_data()  # a mistake in it shows before the writer's preparations, which may be long
         writer = stack.enter_context(kind.writer.opened(Path(output), job.original, workshop, **options))
         _claim(destinations, writer, settings)
 
-        products = plan_and_round(job, writer, Request(kind, wanted, given, goals, instruments))
+        products = plan_and_round(job, writer, Request(kind, wanted, given, goals, instruments, saved))
         outcomes = [
             Outcome(Path(path), kind.name, each.plan, warnings=[*job.warnings])
             for path, each in zip(paths, products, strict=True)
@@ -121,6 +126,18 @@ def quantize(
             if card:
                 delivery.write_card(Path(card))
     return outcomes if are_several else outcomes[0]
+
+
+def _read_plan(plan: Plan | PathLike | None, tell: Tell) -> tuple[Plan | None, Path | None]:
+    """With the folder of a saved model, if that is what was given."""
+    if not isinstance(plan, str | os.PathLike):
+        return plan, None
+    path = Path(plan)
+    if path.is_dir():
+        return FILE_FORMATS["quantplan"].writer.plan_in(path), path
+    if path.name == PLAN and path.with_name(CHECKPOINT).exists():
+        tell(f"The model is rounded anew. For the weights that are saved beside the plan, give --plan {path.parent}.")
+    return load_plan(path), None
 
 
 def _check_paths(kind: FileFormat, paths: list[str], card: PathLike | None, inputs: dict[Path, str]) -> None:

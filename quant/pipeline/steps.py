@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from analyzer import Facts
+from analyzer import Facts, QuantplanError
 from analyzer.capture.inputs import Arguments
 from analyzer.errors import listed
 
@@ -16,10 +17,11 @@ from ..plans.name_patterns import named
 from ..plans.plan import Plan
 from ..plans.recipe import Recipe, Rule, load_recipe
 from ..progress import Tell
-from ..rounding.rounded import Rounded
+from ..rounding.rounded import QuantizedModel, Rounded
 from ..rounding.side_by_side import SideBySide
 from ..rounding.streamed import StreamedModel
 from ..rounding.working_copy import WorkingCopy
+from ..runtime.activation_state import activation_tensors
 from ..runtime.preparation import check_plan
 from ..sources.data.hub_data import is_hub_name
 from ..targets import TARGETS
@@ -27,10 +29,13 @@ from ..transforms import Instrument
 from ..tuning.goals import Goal
 from ..tuning.search import LEAST_BATCHES, Tuned, Tuning
 from ..writers import FileFormat
+from ..writers.checkpoint import load
 from ..writers.writer import Writer
 from .default_recipe import default_recipe
 from .forecast import Forecast
 from .job import MIN_SAMPLES_TO_SET_SOME_ASIDE, Job
+
+_EXAMPLE_ALONE = "the example alone; add --data for figures that mean more"
 
 
 class Request(NamedTuple):
@@ -41,6 +46,7 @@ class Request(NamedTuple):
     plan: Plan | None
     goals: Sequence[Goal]
     instruments: Sequence[Instrument]
+    saved: Path | None = None  # a folder that has the plan carried out already, and perhaps trained
 
 
 class Product(NamedTuple):
@@ -53,6 +59,7 @@ class Product(NamedTuple):
     calibration: str  # the data that it was rounded on, in words that may be published
     trial_data: str  # in words
     unmeasured: Point | None  # what tuning has left for the check to fill in
+    saved: QuantizedModel | None = None  # what is written instead, as its norms and biases may have been trained
 
 
 def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
@@ -65,6 +72,8 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
     copy.transform(asked.transforms, request.instruments)
     writer.check_model(copy)
 
+    if request.plan and request.saved:
+        return [_from_saved(job, writer, copy, request.plan, request.saved)]
     if request.goals and isinstance(asked, Recipe):
         _heed_unfed(job, writer, needs_data=True)  # the model was captured on a batch, so their towers never ran
         tuning = Tuning(copy, asked, request.goals, writer, job.settings.quick)
@@ -97,6 +106,19 @@ def plan_and_round(job: Job, writer: Writer, request: Request) -> list[Product]:
             Product(plan, rounded or next(fresh), streamed, trial, calibration, trial_data + chosen, unmeasured)
         )
     return products
+
+
+def _from_saved(job: Job, writer: Writer, copy: WorkingCopy, plan: Plan, folder: Path) -> Product:
+    """Nothing is calibrated, so all the data is for the check."""
+    check_plan(plan, copy.facts)
+    if writer.fitted(plan).layers != plan.layers:
+        raise QuantplanError(f"This format cannot hold all the layers of {folder} as they are. Choose another.")
+    saved = QuantizedModel.of(load(folder, job.original.module, copy.example, opaque=copy.opaque))
+    batches, calibration = job.batches or [copy.example], "the publisher's own data, which is not included"
+    streamed, metric = job.stream(copy, plan, batches)
+    rounded = Rounded(saved.weights, dict(activation_tensors(saved.quantization)), [])
+    trial, trial_data = SideBySide(streamed.blockwise, batches, metric), "the data" if job.batches else _EXAMPLE_ALONE
+    return Product(plan, rounded, streamed, trial, calibration, trial_data, None, saved)
 
 
 def _fitted(job: Job, writer: Writer, plan: Plan, facts: Facts, is_given: bool) -> Plan:
@@ -168,7 +190,7 @@ def _recipe(request: Request, facts: Facts, tell: Tell) -> Recipe:
 def _final_division(job: Job, samples: Samples, example: Arguments) -> tuple[list[Arguments], list[Arguments], str]:
     """What the result is calibrated on, what it is checked on, and the latter in words."""
     if not job.batches:
-        return [], [example], "the example alone; add --data for figures that mean more"
+        return [], [example], _EXAMPLE_ALONE
     is_scarce = samples.distinct <= min(job.settings.samples, MIN_SAMPLES_TO_SET_SOME_ASIDE) and not samples.own_text
     if is_scarce or not samples.aside:
         fit = samples.fit if samples.own_text else job.batches

@@ -67,16 +67,16 @@ def tuned_plan(model: Model, recipe: Recipe, goal: Goal, settings: Settings, **o
     needs_writer = goal.kind in ("size", "max_time") or any(options.values())
     if needs_writer:
         kind.writer.check_setup(**options)
-    lazy = goal.kind != "max_time"  # timing exports the whole model
+    exports = goal.kind == "max_time" or (goal.kind == "size" and not kind.writer.knows_size)
     with ExitStack() as stack:
         workshop, writer = settings.workshop(stack.enter_context(scratch_folder()), []), None
         foresee = kind.writer.foresight(workshop, **options) if needs_writer else None
-        job = stack.enter_context(Job(model, None, settings, workshop.folder, lazy, foresee))
+        job = stack.enter_context(Job(model, None, settings, workshop.folder, not exports, foresee))
         job.read_data()
         if needs_writer:
             path = Path(f"model{kind.suffix or ''}")
             writer = stack.enter_context(kind.writer.opened(path, job.original, workshop, **options))
-        job.suit_data(writer if goal.kind == "max_time" else None)
+        job.suit_data(writer if exports else None)
         copy = job.copy_model(tunes=True)
         copy.transform(recipe.transforms)
         if writer:

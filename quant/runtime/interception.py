@@ -26,6 +26,7 @@ from .integer_outputs import after_layer, between_layers
 from .labels import Labels
 from .quantization import PreparedLayer, Quantization, Tap, holder_of
 from .runners import Float, runner_for
+from .training import watch
 
 PRODUCTS = frozenset({*ops.PRODUCTS, "einsum", ops.ATTENTION})
 
@@ -55,6 +56,8 @@ class Interception(Interceptor):
         self.quantization, self.runner = quantization, runner_for(quantization)
         self.frames = [Frame("", is_forward=False, has_sites=False)]
         self.is_training = torch.is_grad_enabled()
+        if self.is_training:
+            watch(quantization)
         self._rounded: dict[tuple[str, str, int], Tensor] = {}
         self._readers: dict[int, list[Reader]] = {}
         self._noticed: list[Tensor] = []  # so that no id is used again

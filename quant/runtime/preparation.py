@@ -25,6 +25,7 @@ from ..transforms.pipeline import replay_on
 from .nearest import Nearest
 from .quantization import Quantization, find_quantization
 from .scopes import install
+from .training import gains, row_norms
 
 
 def prepare(
@@ -46,11 +47,13 @@ def prepare(
     prepared = copy_model(model)
     fill(prepared, reader_of(model))
     subject = Subject(prepared, read_example(example, to_inputs), None, opaque)
+    norms = row_norms(prepared) if plan.transforms else {}
     replay_on(subject, plan.transforms, instruments)
     settle(subject)
     check_plan(plan, subject.facts)
 
     quantization = Quantization(prepared, plan, subject.facts, tuple(opaque))
+    quantization.gains = gains(norms, row_norms(prepared)) if norms else {}
 
     def read(name: str) -> Tensor:
         return quantization.parameter_of(name).detach()

@@ -65,6 +65,7 @@ class Quantization(nn.Module):
         self.__dict__["model"] = model  # not a child: it is the other way round
         self.opaque, self.target = opaque, TARGETS[plan.target]
         self.observers: dict[str, Observer] = {}  # by point, from the last calibration
+        self.gains: dict[str, Tensor] = {}  # by parameter: how much the plan's transforms have scaled each row
         self.runs = self.target.runs(facts, plan)
         self.outputs = {name: Tap(name, name) for name in self.runs.results}
 

@@ -69,6 +69,10 @@ class Allocator:
         """The best plan, and the best uniform one within the budget. The second is better only if it is too slow."""
         return self._under_ceiling() if self.goal.kind == "max_kl" else self._within_budget()
 
+    def as_the_recipe(self) -> Trial:
+        """If widths are not free."""
+        return self._run(self._uniform(True, WIDTHS[-1], None))
+
     def curve(self) -> list[Choice]:
         """The best plans from the least budget up: to 8 bits, or to half of the MACs in float."""
         least = sum(map(min, self._costs))

@@ -28,6 +28,7 @@ from .menus import USUAL_BITS, Menu, damages_of, menu_for
 from .reasons import explained
 from .scores import FORMAT, Scores
 from .sensitivity import Scorer
+from .size_limit import within_size
 from .time_limit import within_time
 from .units import find_units, opened, plan_with
 from .whole_runs import WholeRuns
@@ -125,14 +126,26 @@ class Tuning:
         are_cheap = not self._quick and macs_per_sample * count([*samples.fit, *samples.aside]) < CHEAP_MACS
         runs = WholeRuns(model, samples, metric, scores, are_cheap)
 
+        def allocator_for(goal: Goal, check_follows: bool = False) -> Allocator:
+            goal.check(*self._cheapest(menus))
+            return Allocator(widest, options, goal, runs, self._max_slowdown, check_follows)
+
         def best_for(goal: Goal, check_follows: bool = False) -> Plan:
-            allocator = Allocator(widest, options, goal, runs, self._max_slowdown, check_follows)
+            allocator = allocator_for(goal, check_follows)
             return explained(allocator, *allocator.choose(), self.structural, menus, scores)
+
+        def as_the_recipe() -> Plan:
+            allocator = allocator_for(Goal("float_macs", 1))
+            return explained(allocator, allocator.as_the_recipe(), None, self.structural, menus, scores)
 
         def tuned_for(goal: Goal) -> Tuned:
             runs.compared.clear()
-            if self._writer and goal.kind == "max_time":
-                plan = within_time(goal.value, widest, options, best_for, partial(runs.time, self._writer), tell)
+            if (writer := self._writer) and goal.kind == "max_time":
+                time_of = partial(runs.time, writer)
+                plan = within_time(goal.value, widest, options, best_for, as_the_recipe, time_of, tell)
+            elif writer and goal.kind == "size" and not writer.knows_size:
+                solve = partial(best_for, check_follows=check_follows)
+                plan = within_size(goal, solve, partial(runs.size, writer), tell)
             else:
                 plan = best_for(goal, check_follows)
             plan.warnings += TARGETS[plan.target].warnings(plan)

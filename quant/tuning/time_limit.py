@@ -30,6 +30,7 @@ def within_time(
     base: Plan,
     options: dict[Unit, list[Option]],
     best_for: Callable[[Goal], Plan],
+    as_the_recipe: Callable[[], Plan],
     time_of: Callable[[Plan], float],
     tell: Tell,
 ) -> Plan:
@@ -37,7 +38,9 @@ def within_time(
     meeting: list[Plan] = []
 
     def tried(share: float) -> _Timed:
-        plan = best_for(Goal("float_macs", share))
+        return _Timed(share, timed(best_for(Goal("float_macs", share))))
+
+    def timed(plan: Plan) -> float:
         assert plan.measured
         time = time_of(plan) if plan.totals.quantized else 1.0
         tell(f"With {plan.measured.tuned.float_macs:.0%} of its MACs in float, it takes {time:.2f} of float's time.")
@@ -45,19 +48,22 @@ def within_time(
         plan.measured.tuned.time, plan.measured.uniform = round(time, 3), None  # a uniform plan was not timed
         if time <= limit:
             meeting.append(plan)
-        return _Timed(share, time)
+        return time
 
     least = sum(min(float_macs(unit.planned(each.setting)) for each in menu) for unit, menu in options.items())
     slow = _Timed(1, 1)
     fast = tried(1 if limit >= 1 else (least + float_product_macs(base)) / max(base.totals.macs, 1))
-    if not meeting:
-        raise QuantplanError(
-            f"No plan takes {limit:g} of the float model's time here: the nearest possible is {min(fast.time, 1):.2f}."
-        )
+    if not meeting:  # tuning may have chosen slower kernels than the recipe's, for less damage
+        least_time = min(fast.time, timed(as_the_recipe()), 1)
+        if not meeting:
+            raise QuantplanError(
+                f"No plan takes {limit:g} of the float model's time here: the nearest possible is {least_time:.2f}."
+            )
+        return meeting[0]
     for _ in range(_TRIES):
         if fast.time >= _CLOSE_ENOUGH * min(limit, 1):
             break
         way = (_AIM * limit - fast.time) / (slow.time - fast.time)
-        timed = tried(fast.in_float + way * (slow.in_float - fast.in_float))
-        fast, slow = (timed, slow) if timed.time <= limit else (fast, timed)
+        found = tried(fast.in_float + way * (slow.in_float - fast.in_float))
+        fast, slow = (found, slow) if found.time <= limit else (fast, found)
     return min(meeting, key=lambda plan: plan.measured.tuned.damage if plan.measured else 0)

@@ -59,6 +59,11 @@ class WholeRuns:
         model = self._model.quantized(plan, self._round(plan))
         return by_first_rank(lambda: writer.time(model, self._samples.aside))
 
+    def size(self, writer: Writer, plan: Plan) -> int:
+        """Of the file, once it is written. All ranks must call it."""
+        model = self._model.quantized(plan, self._round(plan))
+        return by_first_rank(lambda: writer.trial_size(model))
+
     def rounded(self, plan: Plan) -> Rounded | None:
         """If it has been carried out."""
         return self._rounded.get(self._key(plan))

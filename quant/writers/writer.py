@@ -77,6 +77,8 @@ class Writer(ABC):
 
     streams = True  # it never needs the whole model in memory
     can_time = False
+    knows_size = True  # or else `size` is an estimate, and `trial_size` tells
+    takes_floats = True  # it writes the norms and biases of the model that it is given
     side_files: SideFiles | None = None  # of a format that has a folder which other programs load
     library: str | None = None  # the hub's name for what loads the result
 
@@ -141,7 +143,7 @@ class Writer(ABC):
 
     @abstractmethod
     def size(self, plan: Plan) -> int:
-        """The bytes that will be written, and never fewer."""
+        """The bytes that will be written. Never fewer, if it `knows_size`."""
 
     @abstractmethod
     def write(self, model: QuantizedModel, path: Path) -> list[str]:
@@ -174,6 +176,10 @@ class Writer(ABC):
     @abstractmethod
     def usage(self, files: Sequence[str], plan: Plan) -> list[Usage]:
         """How to run a result whose `written_files` have these names."""
+
+    def trial_size(self, model: QuantizedModel) -> int:
+        """Unless it `knows_size`: the bytes of the model, once it has really been written."""
+        raise NotImplementedError
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
         """If it `can_time`: the model's time on its runtime, as a share of the float model's."""

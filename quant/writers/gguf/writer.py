@@ -52,6 +52,7 @@ class GgufWriter(Writer):
     """A base that the converter made just now is the model's own. One that the user gives must be shown to be."""
 
     library = "gguf"
+    takes_floats = False  # they are the base's
 
     def __init__(self, path: Path, original: FloatModel, base: Path | Converted) -> None:
         super().__init__(path, original)

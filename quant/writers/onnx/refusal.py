@@ -53,7 +53,7 @@ def enforce_limits(
     sources: dict[sympy.Symbol, Place | ir.Value] = {symbol: graph.outputs.pop() for symbol in reversed(counts)}
     if not (nodes := [*free.values(), *(size.node for size in tests.counts)]):
         return ""
-    sources |= {each: place for place, node in free.items() for each in (node.expr, node._expr) if each.is_Symbol}
+    sources |= {node._expr: place for place, node in free.items()}
     symbols = {str(size): free[at, axis].expr for at, axis, size in axes if (at, axis) in free}
     known = {name: parts for name, parts in sums.items() if {name, *parts} <= symbols.keys()}
     totals = {symbols[name]: sum(map(symbols.__getitem__, parts)) for name, parts in known.items()}

@@ -28,6 +28,7 @@ _GRAPH_BYTES_PER_LAYER = 6000  # generous: the nodes, names and small constants 
 class OnnxWriter(Writer):
     streams = False
     can_time = True
+    knows_size = False
 
     def __init__(
         self,
@@ -92,14 +93,14 @@ class OnnxWriter(Writer):
         return ", ".join(dict.fromkeys(shapes))
 
     def size(self, plan: Plan) -> int:
-        """A bound, since torch's exporter decides on the graph. Floats are float32 in the file."""
+        """An estimate, since torch's exporter decides on the graph. Floats are float32 in the file."""
         module = self.original.module
         widening = 4 // min(
             (each.element_size() for each in module.parameters() if each.is_floating_point()), default=4
         )
         in_float = plan.model.other_bytes + sum(each.size.bytes for each in plan.layers.values() if not each.quantized)
         buffers = sum(4 * each.numel() for each in module.buffers())
-        channels = sum(each.size.channels for each in plan.layers.values() if each.quantized)
+        channels = sum(each.size.channels for each in plan.layers.values() if each.quantized and each.input)
         extras = (max(widening, 1) - 1) * in_float + buffers + 6 * channels + _GRAPH_BYTES_PER_LAYER * len(plan.layers)
         # Both decoder files hold the decoder's weights, and the encoder's file may hold its embedding too.
         is_split = self._as_folder and getattr(getattr(module, "config", None), "is_encoder_decoder", False)
@@ -142,6 +143,11 @@ class OnnxWriter(Writer):
             lines.append(f"{session} = onnxruntime.InferenceSession({name!r})")
         lines.append(f"print([(each.name, each.shape) for each in {session}.get_inputs()])  # for `run(None, inputs)`")
         return [Usage("ONNX Runtime", "python", "\n".join(lines))]
+
+    def trial_size(self, model: QuantizedModel) -> int:
+        with scratch_folder() as folder:
+            self.write(model, folder / "trial")
+            return self.written_size(folder / "trial")
 
     def time(self, model: QuantizedModel, batches: Sequence[Arguments]) -> float:
         from .feeding import opened

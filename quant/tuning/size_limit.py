@@ -1,0 +1,41 @@
+"""Meets a limit on the size of a file that only writing it tells, by correcting the estimate after each try."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from analyzer import QuantplanError
+
+from ..plans.plan import Plan
+from ..plans.summary import in_bytes
+from ..progress import Tell
+from .goals import Goal
+
+_TRIES = 4
+_CLOSE_ENOUGH = 0.9  # of the limit
+
+
+def within_size(goal: Goal, best_for: Callable[[Goal], Plan], size_of: Callable[[Plan], int], tell: Tell) -> Plan:
+    """`best_for` refuses a goal that no plan meets."""
+    estimate, aim, fitting = goal.file_size, goal, None
+    assert estimate
+    for _ in range(_TRIES):
+        plan = best_for(aim)
+        if fitting and plan.totals.bytes_after <= fitting.totals.bytes_after:
+            break
+        size = size_of(plan)
+        if size <= goal.value:
+            fitting = plan
+            if size >= _CLOSE_ENOUGH * min(goal.value, estimate(plan)):
+                break
+        elif fitting:
+            break
+        tell(f"The file came to {in_bytes(size)}, so the plan is solved again.")
+        aim = replace(goal, file_size=partial(_corrected, estimate, size - estimate(plan)))
+    if fitting is None:
+        raise QuantplanError(f"No plan that was tried gives a file of {goal.value:,.0f} bytes. Allow a larger size.")
+    return fitting
+
+
+def _corrected(estimate: Callable[[Plan], int], difference: int, plan: Plan) -> int:
+    return estimate(plan) + difference
