@@ -7,21 +7,22 @@ import argparse
 import logging
 import tempfile
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torchvision import models
 
 import quant
-from quant.writers.onnx.npu import NpuSession
+from quant.writers.onnx.npu import on_npu
 from quant.writers.onnx.session import Session
 
 from .protocol import Task, load_task, mean_kl
 
 ROUTES = {
-    "onnx-tensorrt": ("onnx-tensorrt", None, Session),
-    "onnx-qnn": ("onnx-qnn", None, NpuSession),
-    "onnx-qnn, tuned": ("onnx-qnn", 0.25, NpuSession),
+    "onnx-tensorrt": ("onnx-tensorrt", None, lambda path: nullcontext(Session(path))),
+    "onnx-qnn": ("onnx-qnn", None, on_npu),
+    "onnx-qnn, tuned": ("onnx-qnn", 0.25, on_npu),
 }
 DETECTOR = {"weights_backbone": None, "num_classes": 4}
 NETWORKS = {
@@ -38,9 +39,10 @@ def resnet18(task: Task, folder: Path) -> None:
     reference = task.logits(model)
     in_float = task.score(reference)
     print(f"| float | {in_float.quality:.1f} |")
-    for name, (recipe, share, session) in ROUTES.items():
+    for name, (recipe, share, opened) in ROUTES.items():
         outcome = quant.quantize(model, task.calibration, path, recipe, float_macs=share, check=False, cache=False)
-        logits = task.logits(session(path))
+        with opened(path) as session:
+            logits = task.logits(session)
         score, wide = task.score(logits), sum(layer.is_wide for layer in outcome.plan.layers.values())
         print(
             f"| {name} | {score.quality:.1f} | {score.agreement(in_float):.1f}% | {mean_kl(reference, logits):.4f} | "

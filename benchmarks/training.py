@@ -26,7 +26,10 @@ OPTIMIZERS = {
     "SGD at 1e-4": partial(torch.optim.SGD, lr=1e-4, momentum=0.9),
     "Adam at 1e-4": partial(torch.optim.Adam, lr=1e-4),
 }
-FOUR_BITS = {"onnx": {"extends": "onnx-cnn", "weights": {"bits": 4}}, "int4": "int4"}
+FOUR_BITS = {
+    "onnx": {"extends": "onnx-cnn", "weights": {"bits": 4}},
+    "int4": {"extends": "int4", "weights": {"rounding": "gptq"}},
+}
 
 
 class Bench:

@@ -6,6 +6,8 @@ from math import log, sqrt
 import torch
 from torch import Tensor
 
+from analyzer import QuantplanError
+
 from .judge import Finding, Judge, Sums, Verdict, signed_sum, verdict_of
 from .numbers import LARGE_ERROR, NOTABLE_ERROR, Numbers
 from .outputs import Outputs
@@ -35,6 +37,11 @@ class Classes(Judge):
     def damage(self, found: Outputs, expected: Outputs) -> float:
         total = 0.0
         for name in self.names:
+            if found[name].shape != expected[name].shape:
+                raise QuantplanError(
+                    f"The result gives {name} the shape {list(found[name].shape)}, and the float model "
+                    f"{list(expected[name].shape)}. Give the model that it was made from."
+                )
             log_p = self._log_probabilities(expected[name])
             p, gap = log_p.exp(), self._log_probabilities(found[name]).sub_(log_p).clamp_(max=_MAX_LOG_RATIO)
             # Σ p (e^gap - 1 - gap) is the KL too, but no terms cancel, so float32 resolves a very small one.

@@ -114,6 +114,7 @@ def _from_saved(job: Job, writer: Writer, copy: WorkingCopy, plan: Plan, folder:
     if writer.fitted(plan).layers != plan.layers:
         raise QuantplanError(f"This format cannot hold all the layers of {folder} as they are. Choose another.")
     saved = QuantizedModel.of(load(folder, job.original.module, copy.example, opaque=copy.opaque))
+    saved.quantization.keep_samples(job.batches or ())
     batches, calibration = job.batches or [copy.example], "the publisher's own data, which is not included"
     streamed, metric = job.stream(copy, plan, batches)
     rounded = Rounded(saved.weights, dict(activation_tensors(saved.quantization)), [])

@@ -69,6 +69,7 @@ def calibrate(
     """
     quantization, data = quantization_of(prepared), Batches(batches, to_inputs)
     smooth(quantization, data)
+    quantization.keep_samples(data)
     stored = quantization.stored_weights()
     # Without statistics to hold, one plain pass over the data needs the least memory.
     cuts = None if any(map(wants_statistics, stored)) else uncut()

@@ -91,6 +91,7 @@ class StreamedModel:
         """In one pass over the data, and going on from what an interrupted run has left. All ranks must call it."""
         keys = [self.key(plan, batches) for plan in plans]
         self._clear_all_but(keys)
+        self.quantization.keep_samples(batches)
         spools, calibrated = {}, []
         for key, plan in dict(zip(keys, plans, strict=True)).items():
             self.quantization.configure(plan)

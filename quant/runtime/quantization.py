@@ -1,7 +1,8 @@
 """All of a prepared model's quantizers, by layer, and the plan that they follow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from math import nan
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from analyzer import Facts, Opaque, QuantplanError
+from analyzer.capture.inputs import Arguments
 from analyzer.capture.isolation import unwrap
 from analyzer.errors import listed
 from analyzer.ir.search import search
@@ -22,6 +24,8 @@ from .labels import Labels
 from .layer_reads import LayerPlace, layer_place
 from .observers import Observer
 from .quantizers import ActivationQuantizer, Quantizer, WeightQuantizer
+
+_KEPT_BATCHES = 32
 
 
 @dataclass(eq=False)
@@ -65,6 +69,7 @@ class Quantization(nn.Module):
         self.__dict__["model"] = model  # not a child: it is the other way round
         self.opaque, self.target = opaque, TARGETS[plan.target]
         self.observers: dict[str, Observer] = {}  # by point, from the last calibration
+        self.samples: list[Arguments] = []  # of the calibration data, if the target's files need more ranges
         self.gains: dict[str, Tensor] = {}  # by parameter: how much the plan's transforms have scaled each row
         self.runs = self.target.runs(facts, plan)
         self.outputs = {name: Tap(name, name) for name in self.runs.results}
@@ -132,6 +137,9 @@ class Quantization(nn.Module):
         """A copy of a tensor is known as the tensor was."""
         for labels in (self.from_weights, self.on_grids):
             labels.carry(old, new)
+
+    def keep_samples(self, batches: Iterable[Arguments]) -> None:
+        self.samples = list(islice(batches, _KEPT_BATCHES if self.target.has_wide_inputs else 0))
 
     def uncalibrated(self) -> list[str]:
         return [tap.name for tap in self.taps() if tap.quantizer and not tap.quantizer.is_ready]

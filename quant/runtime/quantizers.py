@@ -22,7 +22,7 @@ from .observers import Observer
 
 _LARGEST_FLOAT = {"fp8": LARGEST_FP8, "mxfp4": LARGEST_FP4, "nvfp4": LARGEST_FP4 * LARGEST_FP8}
 _LEAST_POWER = -24  # of two, that float16 holds
-_WIDE_HEADROOM = 2  # 16 bits can spare one, for what calibration did not see
+WIDE_HEADROOM = 2  # 16 bits can spare one, for what calibration did not see
 
 
 def limits(spec: InputSpec) -> tuple[float, float]:
@@ -120,7 +120,7 @@ class ActivationQuantizer(Quantizer):
             return to_codes(values / scale, self.spec, zero) * scale
 
         if self.spec.bits == WIDE_BITS:
-            ends = (_WIDE_HEADROOM * torch.tensor([observer.low, observer.high])).clamp(*self.bounds)
+            ends = (WIDE_HEADROOM * torch.tensor([observer.low, observer.high])).clamp(*self.bounds)
         else:
             ends = torch.tensor(observer.range(self.spec.observer, self.bounds, quantize))
         scale, zero = grid(self.spec, *ends)
@@ -175,7 +175,8 @@ class ActivationQuantizer(Quantizer):
 class WeightQuantizer(Quantizer):
     """Rounds a float weight at each call, so that the weight can be trained. It is empty until it adopts a tensor."""
 
-    # Leads from the nearest codes to those that were chosen: as int8 it adds to the codes, as a float to the weight.
+    # Added to the weight if other codes than the nearest were chosen. It leads to the middle of each, so that a small
+    # step of training changes none.
     correction: Tensor | None
 
     def __init__(self, spec: WeightSpec, layout: Layout) -> None:
@@ -199,10 +200,11 @@ class WeightQuantizer(Quantizer):
         self._fixed, self.balance, self.correction = list(fixed), tensor.balance, None
 
         rows, spread, codes = self.layout.rows(weight).float(), self._spread(weight.device), tensor.codes.float()
-        shift = codes - self._codes(rows, spread)
-        if shift.any():
-            is_small = torch.equal(shift, shift.to(torch.int8))
-            self.correction = shift.to(torch.int8) if is_small else spread.values(codes) - rows
+        if not self._codes(rows, spread).equal(codes):
+            exact = spread.values(codes) - rows
+            self.correction = exact.bfloat16()  # it saves memory, and nearly always leads to the same codes
+            if not self._codes(rows, spread).equal(codes):
+                self.correction = exact
 
     @property
     def scales(self) -> Scales:
@@ -232,18 +234,12 @@ class WeightQuantizer(Quantizer):
         return spread.map(lambda each: each.to(device))  # a replica's weight is on another device
 
     def _codes(self, rows: Tensor, spread: Grid) -> Tensor:
-        nearest = format_of(self.spec).nearest
-        correction = None if self.correction is None else self.correction.to(rows.device)
-        shift = correction if correction is not None and not correction.is_floating_point() else None
-        steps = spread.steps(rows + correction if correction is not None and shift is None else rows)
-        codes = nearest(steps.detach().clone() if steps.requires_grad else steps)
-        if shift is not None:
-            codes = nearest(codes + shift)
+        number_format = format_of(self.spec)
+        steps = spread.steps(rows if self.correction is None else rows + self.correction.to(rows.device))
         if not steps.requires_grad:
-            return codes
-        low, high = format_of(self.spec).ends()
-        chosen = steps if shift is None else steps + shift
-        return _straight_through(codes, chosen, chosen.detach().clamp(low, high))
+            return number_format.nearest(steps)
+        codes = number_format.nearest(steps.detach().clone())
+        return _straight_through(codes, steps, steps.detach().clamp(*number_format.ends()))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         for name in ("correction", "balance"):

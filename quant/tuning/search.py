@@ -127,7 +127,8 @@ class Tuning:
         runs = WholeRuns(model, samples, metric, scores, are_cheap)
 
         def allocator_for(goal: Goal, check_follows: bool = False) -> Allocator:
-            goal.check(*self._cheapest(menus))
+            if goal.kind == "size":  # its estimate may have been corrected
+                goal.check(*self._cheapest(menus))
             return Allocator(widest, options, goal, runs, self._max_slowdown, check_follows)
 
         def best_for(goal: Goal, check_follows: bool = False) -> Plan:

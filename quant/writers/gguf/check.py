@@ -9,8 +9,9 @@ from analyzer.errors import listed
 
 from ...evaluation import Evaluation
 from ...rounding.side_by_side import SideBySide
+from ..worker import CannotRun
 from ..writer import DECODED, FileCheck
-from .runtime import CannotRun, can_judge, installed_version, on_llama_cpp
+from .runtime import can_judge, installed_version, on_llama_cpp
 
 _BASE_AT_FAULT = (
     "The file's tensors are sound, so more bits will not help: llama.cpp runs the base as another model than yours. "

@@ -1,15 +1,11 @@
 """Runs a GGUF file on llama.cpp, through the optional llama-cpp-python."""
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import IO
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +14,7 @@ from analyzer.capture.inputs import Arguments
 
 from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.source import generates
-
-_COMPLAINT = re.compile(r"error|failed|assert|invalid", re.IGNORECASE)
-
-
-class CannotRun(Exception):
-    """llama.cpp did not take the file. The message is what it said."""
+from ..worker import CannotRun, Worker
 
 
 def installed_version() -> str | None:
@@ -43,13 +34,11 @@ def on_llama_cpp(
     path: Path, model: nn.Module, batches: Sequence[Arguments]
 ) -> Iterator[Callable[[Arguments], dict[str, Tensor]]]:
     """Gives a function from a batch without padding to the file's logits."""
-
+    needed = model.get_output_embeddings().weight.shape[0]  # type: ignore[operator]
     longest = max(tokens_of(model, batch).shape[-1] for batch in batches)
     command = [sys.executable, Path(__file__).with_name("llama_worker.py"), path, torch.get_num_threads(), longest]
-    with tempfile.TemporaryFile() as log:
-        worker = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
-        assert worker.stdin and worker.stdout
-        requests, replies = worker.stdin, worker.stdout
+    with Worker(command) as worker:
+        requests, replies = worker.requests, worker.replies
 
         def run(batch: Arguments) -> dict[str, Tensor]:
             tokens = tokens_of(model, batch)
@@ -59,23 +48,11 @@ def on_llama_cpp(
                     requests.write(json.dumps(row).encode() + b"\n")
                     requests.flush()
                 if replies.readinto(values.numpy().data.cast("B")) != values.nbytes:  # type: ignore[attr-defined]
-                    raise _failure(worker, log)
-            return {"logits": logits[..., : model.get_output_embeddings().weight.shape[0]]}  # type: ignore[operator]
+                    raise worker.failure()
+            return {"logits": logits[..., :needed]}
 
-        try:
-            if not (vocabulary := int(replies.readline() or 0)):
-                raise _failure(worker, log)
-            if vocabulary < (needed := model.get_output_embeddings().weight.shape[0]):  # type: ignore[operator]
-                raise CannotRun(f"it has {vocabulary:,} tokens, and the model {needed:,}")
-            yield run
-        finally:
-            worker.kill()
-            with suppress(BrokenPipeError):
-                worker.communicate()
-
-
-def _failure(worker: "subprocess.Popen[bytes]", log: IO[bytes]) -> CannotRun:
-    status = worker.wait()
-    log.seek(0)
-    lines = log.read().decode(errors="replace").splitlines()
-    return CannotRun(next(filter(_COMPLAINT.search, lines), f"it ended with status {status}").strip()[:300])
+        if not (vocabulary := int(replies.readline() or 0)):
+            raise worker.failure()
+        if vocabulary < needed:
+            raise CannotRun(f"it has {vocabulary:,} tokens, and the model {needed:,}")
+        yield run

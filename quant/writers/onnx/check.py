@@ -10,13 +10,14 @@ from torch import nn
 
 from analyzer import QuantplanError, analyze, capture
 from analyzer.capture.inputs import Arguments
-from analyzer.errors import brief, listed
+from analyzer.errors import listed
 
 from ...evaluation import Evaluation, MetricChoice, outputs_of
 from ...evaluation.whole_models import compare_models, facts_for, in_float32
 from ...execution.batches import evaluating, run_batch, succeeds
 from ...execution.division import count
 from ...extras import require
+from ..worker import CannotRun
 from ..writer import FileCheck
 from . import npu
 from .feeding import Opened, calls_for, first_session, fixed_length, opened, outputs_for
@@ -116,16 +117,26 @@ def _timed(
 
 
 def _on_npu(check: FileCheck, path: Path, model: nn.Module, calls: list[Arguments], metric: MetricChoice) -> FileCheck:
-    """An emulation is slow, so it may get only the first samples. The CPU provider's figures on all then stand."""
     if not npu.is_installed():
         doubt = "Qualcomm's back end is not known to take the file. Install quantplan[qnn] to have that tried."
-        return replace(check, method=f"{check.method}, as onnxruntime-qnn is not installed", warnings=[doubt])
+        return replace(
+            check, method=f"{check.method}, as onnxruntime-qnn is not installed", warnings=[*check.warnings, doubt]
+        )
     try:
-        session = npu.NpuSession(files_of(path)[0])
-    except Exception as error:  # the runtime's own errors have no common base
-        fault = f"Qualcomm's back end cannot load the file ({brief(error)}). Skip unusual layers, or use --outputs."
+        with npu.on_npu(files_of(path)[0]) as session:
+            return _with_npu(check, session, model, calls, metric)
+    except CannotRun as error:
+        fault = f"Qualcomm's back end cannot run the file ({error}). For a part of the model, use --outputs."
         return replace(check, evaluation=check.evaluation.in_doubt(), warnings=[*check.warnings, fault])
-    if fallbacks := session.fallbacks():
+
+
+def _with_npu(
+    check: FileCheck, session: npu.NpuSession, model: nn.Module, calls: list[Arguments], metric: MetricChoice
+) -> FileCheck:
+    """An emulation is slow, so it may get only the first samples. The CPU provider's figures on all then stand."""
+    if session.needs_newer_chip:
+        check.warnings.append(f"Older chips cannot build the file. It was run as for a {npu.NEWER_CHIP}.")
+    if fallbacks := session.fallbacks:
         check.warnings.append(
             f"Qualcomm's back end leaves {fallbacks.total()} operators to the CPU, such as {listed(fallbacks, 3)}. "
             "For a file without them, name the modules that come before that code with --outputs."
@@ -138,7 +149,7 @@ def _on_npu(check: FileCheck, path: Path, model: nn.Module, calls: list[Argument
         return replace(check, evaluation=on_npu, method=method)
     part = f"{count(few)} of the samples"
     check.rows["on the NPU"] = f"{on_npu.metric} {on_npu.damage:.3g} on {part}"
-    if on_npu.has_collapsed and not _compared(opened(path), model, few, metric).has_collapsed:
+    if on_npu.has_collapsed and not _compared(opened(session.path), model, few, metric).has_collapsed:
         return replace(check, evaluation=on_npu, method=f"{method}, on {part}")
     return replace(check, method=f"{check.method}, and {part} on {session.description}")
 

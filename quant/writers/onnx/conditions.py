@@ -8,11 +8,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 # Their paths are all one operator, so a test there only picks the fastest.
 _OPERATORS = ("torch.", "torchvision.ops.")
-_SELECTIONS = (torch.ops.aten.nonzero.default, torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default)
 
 LEAST_TRACED = 2  # torch assumes this much of a size, and we of a count
 
@@ -82,24 +80,3 @@ def always_holds(condition: Condition) -> bool:
 def if_not_small(condition: Condition, symbols: Iterable[sympy.Symbol]) -> Condition:
     """It also holds where only the smallest values of these symbols break it."""
     return condition | condition.xreplace({each: sympy.Max(each, LEAST_TRACED) for each in symbols})
-
-
-class Finding(TorchDispatchMode):
-    """Every selection by a mask finds nothing, or else one thing."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self._count = count
-
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _SELECTIONS:
-            *others, masks = args
-            args = *others, list(map(self._forced, masks)) if isinstance(masks, list | tuple) else self._forced(masks)
-        return func(*args, **kwargs or {})
-
-    def _forced(self, mask: Tensor | None) -> Tensor | None:
-        if mask is None or mask.dtype != torch.bool or not mask.numel():
-            return mask
-        forced = mask.new_zeros(mask.numel())
-        forced[mask.flatten().char().argmax()] = bool(self._count)
-        return forced.view(mask.shape)

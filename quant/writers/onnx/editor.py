@@ -48,8 +48,11 @@ class GraphEditor:
         return value if stored_type == "float32" else self("Cast", value, to=ir.DataType.FLOAT)
 
     def _stored(self, array: np.ndarray, dtype: ir.DataType, name: str, may_transpose: bool) -> ir.Value:
-        """An array that is already in the file, as it is or transposed, is not stored again."""
-        if (key := _key(array, dtype)) not in self._constants:
+        """A matrix that is already in the file, as it is or transposed, is not stored again.
+
+        A vector is: it is small, and the runtime would not fuse a kernel whose scales another reads too.
+        """
+        if (key := _key(array, dtype)) not in self._constants or array.ndim == 1:
             if may_transpose and array.ndim == 2 and (other := self._constants.get(_key(array.T, dtype))):
                 turned = self("Transpose", other)
                 turned.name = self._name(name)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,16 @@ from analyzer.errors import brief, listed, raise_if_out_of_memory
 
 from ...files import PathLike
 from ...rounding.spool import Weights
-from ...runtime.quantization import find_quantization
+from ...runtime.quantization import find_quantization, quantization_of
 from ...sources.models.source import generates
 from .generation import NoCache, signatures_of
 from .lowering import lower
-from .lowering.respelling import pool_globally
+from .lowering.respelling import pool_globally, reshape_whole_gathers
 from .names import LIMITS_KEY, MODEL, SETTINGS_KEY
 from .session import Session, files_of
 from .settings import Settings
 from .signature import SUBMODULE, Signature, signature_of
+from .tapping import extremes
 from .tracing import ExportError, Traced, in_float32, trace
 
 _MAX_BYTES_IN_ONE_FILE = 2 * 10**9  # protobuf's limit, with room for the graph
@@ -76,7 +78,7 @@ def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: S
         note = f"{{path}} has no cache, so generating from it reads every token again at each step: {error.cause}."
         return [note, *_write_whole(model, call, file, replace(settings, as_folder=False), weights)]
     for name, signature in signatures.items():
-        _save(traced[name], signature, file.with_name(name), settings, weights)
+        _save(model, traced[name], signature, file.with_name(name), settings, weights)
     return [note for each in traced.values() for note in _refusals(each)]
 
 
@@ -90,7 +92,7 @@ def _write_whole(model: nn.Module, call: Arguments, file: Path, settings: Settin
             raise
         return _write_cut(model, call, file, settings, weights, error)
     _check_declared(traced.model, signature)
-    _save(traced, signature, file, settings, weights)
+    _save(model, traced, signature, file, settings, weights)
     return list(_size_notes(traced, signature, settings))
 
 
@@ -144,12 +146,16 @@ def _refusals(traced: Traced) -> Iterator[str]:
         )
 
 
-def _save(traced: Traced, signature: Signature, file: Path, settings: Settings, weights: Weights) -> None:
+def _save(
+    source: nn.Module, traced: Traced, signature: Signature, file: Path, settings: Settings, weights: Weights
+) -> None:
     model = traced.model
-    pool_globally(model.graph)
-    if traced.marks:
-        lower(model, traced.marks, weights, settings.target)
     model.metadata_props[SETTINGS_KEY] = str(settings)
+    pool_globally(model.graph)
+    reshape_whole_gathers(model.graph)
+    if traced.marks:
+        samples = quantization_of(source).samples
+        lower(model, traced.marks, weights, settings.target, partial(extremes, source, samples) if samples else None)
     if traced.limits:
         model.metadata_props[LIMITS_KEY] = traced.limits
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)

@@ -6,7 +6,6 @@ neither names nor the spelling of the quantizers matter, and any tool's file can
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -21,7 +20,7 @@ from ...evaluation.whole_models import in_float32
 from ...execution.batches import evaluating
 from .decoding import Decoder
 from .feeding import opened, outputs_for
-from .session import Session, on_the_cpu, outline_of
+from .tapping import Tapped
 
 _LAYER = re.compile("Conv|MatMul|Gemm|Attention|LSTM|GRU")  # with their integer and fused forms
 _STEPS_BACK = 6  # from a layer's operand, past the longest spelling of a quantizer
@@ -47,7 +46,12 @@ class _Sketch(NamedTuple):
 def find_growth(path: Path, model: nn.Module, call: Arguments) -> list[Growth]:
     """The steepest rises on this one call, in the order in which they happen."""
     found: dict[int, list[Tensor]] = defaultdict(list)
-    runner = opened(path, partial(_Tapped, found=found))
+
+    def keep(name: str, tensor: Tensor) -> None:
+        if sketch := _sketch(tensor):
+            found[sketch.elements].append(sketch.direction)
+
+    runner = opened(path, partial(Tapped, choose=_before_layers, watch=keep))
     runner.start(**call.kwargs) if isinstance(runner, Decoder) else call(partial(outputs_for, runner, model))
     steps: list[tuple[list[str], float]] = []
     pending: list[str] = []
@@ -97,29 +101,6 @@ def _float_steps(model: nn.Module, call: Arguments) -> list[tuple[list[str], _Sk
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
         note(next(iter(tensors_in(in_float32(model)(call))), None))
     return steps
-
-
-class _Tapped(Session):
-    """It also fetches the tensors before its layers, and keeps a sketch of each in `found`."""
-
-    def __init__(self, path: Path, found: dict[int, list[Tensor]]) -> None:
-        self._found = found
-        super().__init__(path)
-
-    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        results = super().run(inputs)
-        for sketch in filter(None, map(_sketch, results.values())):
-            self._found[sketch.elements].append(sketch.direction)
-        return {name: results[name] for name in self._own_outputs}
-
-    def _open(self, options: Any) -> Any:
-        model = outline_of(self.path)
-        self._own_outputs = [each.name for each in model.graph.output]
-        for name in _before_layers(model.graph) - set(self._own_outputs):
-            model.graph.output.add().name = name
-        folder = str(self.path.parent)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        return on_the_cpu(model.SerializeToString(), options)
 
 
 def _before_layers(graph: Any) -> set[str]:

@@ -5,15 +5,15 @@ them. What torch assumed is one unless the graph is seen to be right where it is
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 
 import sympy
 from torch import Tensor
 
 from .axes import Function, Place, agree, attempt, resized
-from .conditions import LEAST_TRACED, Condition, Finding, always_holds, holds, if_not_small
+from .conditions import LEAST_TRACED, Condition, always_holds, holds, if_not_small
+from .finding import Results
 
 _NEAR = 16  # sizes on each side of the example's, among which a condition is tried
 _FARTHEST = 1100  # a size that it is still cheap to run
@@ -30,8 +30,13 @@ class Limits:
         example: list[Tensor],
         shapes: Mapping[Place, sympy.Expr],
         counts: Sequence[sympy.Symbol],
+        finding: Callable[[int], tuple[Results, Results]],
     ) -> None:
-        """`shapes` has the free axes. After the model's outputs, `traced` gives the value of each of the `counts`."""
+        """`shapes` has the free axes. After the model's outputs, the graph gives the value of each of the `counts`.
+
+        `finding` runs the model and the graph on the example, with so many things found at most.
+        """
+        self._finding = finding
         self._model, self._traced, self._example, self._shapes, self._counts = model, traced, example, shapes, counts
         self._values: Values = {size: example[at].shape[axis] for (at, axis), size in shapes.items() if size.is_Symbol}
         # Axes of one position and size change together, as a mask does with its tokens.
@@ -68,7 +73,11 @@ class Limits:
     def _on_counts(self, tests: list[Condition]) -> Iterator[Condition]:
         @cache
         def tried(count: int) -> Values | None:
-            return self._compared(self._example, Finding(count))
+            """The counts, if the graph gives the model's results."""
+            expected, found = self._finding(count)
+            if not (expected and found and agree(found[: len(expected)], expected)):
+                return None
+            return dict(zip(self._counts, map(int, found[len(expected) :]), strict=True))
 
         def serves(test: Condition, count: int) -> bool:
             if holds(test, self._values | dict.fromkeys(self._counts, count)):
@@ -94,15 +103,10 @@ class Limits:
         for (at, axis), expression in self._shapes.items():
             if expression.free_symbols <= values.keys():
                 inputs[at] = resized(inputs[at], axis, int(expression.xreplace(values)))
-        return attempt(self._model, inputs) is None or self._compared(inputs, nullcontext()) is not None
-
-    def _compared(self, inputs: list[Tensor], mode: AbstractContextManager[object]) -> Values | None:
-        """The counts, if the graph gives the model's results."""
-        with mode:
-            expected, found = attempt(self._model, inputs), attempt(self._traced, inputs)
-        if expected is None or found is None or not agree(found[: len(expected)], expected):
-            return None
-        return dict(zip(self._counts, map(int, found[len(expected) :]), strict=True))
+        if (expected := attempt(self._model, inputs)) is None:
+            return True
+        found = attempt(self._traced, inputs)
+        return agree(found and found[: len(expected)], expected)
 
 
 def _sizes_to_try(example: int, condition: Condition) -> list[int]:

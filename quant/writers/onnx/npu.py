@@ -1,17 +1,21 @@
 """Runs a file on Qualcomm's back end, through the optional onnxruntime-qnn. Without an NPU, that is an emulation."""
 
-import os
+import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from ...extras import require
+from ..worker import CannotRun, Worker
+from . import npu_worker
 from .session import Session
+
+_ANY_CHIP, _NEWER_CHIP = "0", "43"  # by Qualcomm's numbers. Emulated, the first has the fewest operators.
+NEWER_CHIP = "Snapdragon 8 Gen 2"
 
 
 def is_installed() -> bool:
@@ -19,48 +23,40 @@ def is_installed() -> bool:
 
 
 class NpuSession(Session):
-    """What the back end cannot take runs on the CPU provider, and `fallbacks` tells of that."""
+    """What the back end cannot take runs on the CPU provider, and `fallbacks` counts that by operator."""
+
+    def __init__(self, path: Path, worker: Worker, needs_newer_chip: bool) -> None:
+        self._worker, self.needs_newer_chip = worker, needs_newer_chip
+        if not (line := worker.replies.readline()):
+            raise worker.failure()
+        found = json.loads(line)
+        self.fallbacks: Counter[str] = Counter(found["fallbacks"])
+        self.is_emulated: bool = found["is_emulated"]
+        super().__init__(path)
 
     @property
     def description(self) -> str:
         how = "emulated on this CPU" if self.is_emulated else "on the NPU"
         return f"Qualcomm's back end (onnxruntime-qnn {version('onnxruntime-qnn')}, {how})"
 
-    @property
-    def is_emulated(self) -> bool:
-        return all(each.device.type.name != "NPU" for each in _devices())
-
-    def fallbacks(self) -> Counter[str]:
-        parts = self.runtime.get_provider_graph_assignment_info()
-        return Counter(node.op_type for part in parts if part.ep_name.startswith("CPU") for node in part.get_nodes())
-
-    def _open(self, options: Any) -> Any:
-        backend = require("onnxruntime_qnn", "qnn").get_qnn_htp_path()
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        with _muted():
-            options.add_provider_for_devices(
-                _devices(), {"backend_path": backend, "offload_graph_io_quantization": "0"}
-            )
-            return require("onnxruntime", "onnx").InferenceSession(str(self.path), options, enable_fallback=False)
-
-
-@cache
-def _devices() -> list[Any]:
-    runtime, plugin = require("onnxruntime", "onnx"), require("onnxruntime_qnn", "qnn")
-    if all(each.ep_name != plugin.EP_NAME for each in runtime.get_ep_devices()):  # the user's program may have
-        runtime.register_execution_provider_library(plugin.EP_NAME, plugin.get_library_path())
-    return [each for each in runtime.get_ep_devices() if each.ep_name == plugin.EP_NAME]
+    def _results(self, arrays: dict[str, Any]) -> list[Any]:
+        with suppress(BrokenPipeError):  # the missing reply tells of that
+            npu_worker.send(self._worker.requests, arrays)
+        if (results := npu_worker.receive(self._worker.replies)) is None:
+            raise self._worker.failure()
+        return [results[name] for name in self.outputs]
 
 
 @contextmanager
-def _muted() -> Iterator[None]:
-    """The library prints its configuration as it loads."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
+def on_npu(path: Path) -> Iterator[NpuSession]:
+    with ExitStack() as stack:
+
+        def opened(chip: str) -> NpuSession:
+            command = [sys.executable, npu_worker.__file__, path, chip]
+            return NpuSession(path, stack.enter_context(Worker(command)), chip == _NEWER_CHIP)
+
+        try:
+            session = opened(_ANY_CHIP)
+        except CannotRun:
+            session = opened(_NEWER_CHIP)
+        yield session

@@ -17,6 +17,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from .axes import Function, Place
 from .conditions import Condition, Tests, torchs_own
 from .editor import GraphEditor
+from .finding import finding
 from .limits import Limits
 
 # By the name of sympy's class, or of torch's. Numbers are doubles, which hold any size exactly.
@@ -50,10 +51,8 @@ def enforce_limits(
     graph, counts = exported.graph, [size.node._expr for size in tests.counts]
     axes = [(at, axis, size) for at, value in enumerate(graph.inputs) for axis, size in enumerate(value.shape or ())]
     free = {(at, axis): tests.shapes[at][axis].node for at, axis, size in axes if not isinstance(size, int)}
-    sources: dict[sympy.Symbol, Place | ir.Value] = {symbol: graph.outputs.pop() for symbol in reversed(counts)}
     if not (nodes := [*free.values(), *(size.node for size in tests.counts)]):
         return ""
-    sources |= {node._expr: place for place, node in free.items()}
     symbols = {str(size): free[at, axis].expr for at, axis, size in axes if (at, axis) in free}
     known = {name: parts for name, parts in sums.items() if {name, *parts} <= symbols.keys()}
     totals = {symbols[name]: sum(map(symbols.__getitem__, parts)) for name, parts in known.items()}
@@ -64,10 +63,13 @@ def enforce_limits(
         return condition.xreplace(same).xreplace(totals)
 
     shapes = {place: current(node.expr) for place, node in free.items()}
-    limits = Limits(model, program.module().forward, example, shapes, counts)  # the module itself would print errors
+    traced = program.module().forward  # the module itself would print the errors that it raises
+    limits = Limits(model, traced, example, shapes, counts, lambda most: finding(most, model, exported, example))
     needs = limits.find([*map(current, tests.made)], [*map(current, torchs_own(nodes[0].shape_env))])
     words = {symbol: sympy.Symbol(name) for name, symbol in symbols.items()} | dict.fromkeys(counts, _COUNT)
     text = " and ".join(dict.fromkeys(PythonPrinter().doprint(each.xreplace(words)) for each in needs))
+    sources: dict[sympy.Symbol, Place | ir.Value] = {symbol: graph.outputs.pop() for symbol in reversed(counts)}
+    sources |= {node._expr: place for place, node in free.items()}
     # The file's shapes show these by one name for two axes, but no runtime holds an input to that.
     equalities = [each for each in tests.made if isinstance(each, sympy.Eq) and each.free_symbols <= sources.keys()]
     if conditions := [*map(limits.relaxed, needs), *(each for each in equalities if current(each) is sympy.true)]:

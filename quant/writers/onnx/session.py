@@ -34,7 +34,7 @@ class Session:
         self.runtime = self._open(session_options(**options))
         self.metadata: dict[str, str] = self.runtime.get_modelmeta().custom_metadata_map
         self.settings = Settings.parse(self.metadata.get(SETTINGS_KEY, "{}"))
-        if self.settings.is_for_an_accelerator and self.runtime.get_providers() == ["CPUExecutionProvider"]:
+        if self.settings.is_for_an_accelerator:
             # The CPU's integer kernels saturate on such weights. In float, each pair does just what it says.
             unfused = session_options(**options)
             unfused.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -63,8 +63,11 @@ class Session:
             raise QuantplanError(
                 f"{self.path} takes {', '.join(missing[:3])}, which the model does not. Give a file made from it."
             )
-        results = self.runtime.run(None, {name: self._array(name, inputs[name]) for name in self.shapes})
+        results = self._results({name: self._array(name, inputs[name]) for name in self.shapes})
         return dict(zip(self.outputs, map(torch.as_tensor, results), strict=True))
+
+    def _results(self, arrays: dict[str, Any]) -> list[Any]:
+        return self.runtime.run(None, arrays)  # type: ignore[no-any-return]
 
     def _open(self, options: Any) -> Any:
         return on_the_cpu(str(self.path), options)

@@ -27,11 +27,12 @@ from ...runtime.attention import open_attention
 from .axes import attempt, fixed_sizes, name_axes, resized
 from .conditions import Tests
 from .counts import FewAreFound, SymbolicLengths, may_stop_early
-from .marks import Mark, mark_in_onnx, marking
+from .marks import Mark, marking
 from .names import OPSET
 from .refusal import Untestable, enforce_limits
 from .signature import Signature
 from .simplification import simplify
+from .translations import TRANSLATIONS
 
 
 class ExportError(QuantplanError):
@@ -161,10 +162,7 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             input_names=names,
             output_names=[f"output.{name}" if name in names else name for name in outputs],
             dynamic_shapes=(free,),
-            custom_translation_table={
-                torch.ops.quantplan.mark.default: mark_in_onnx,
-                torch.ops.aten._is_all_true.default: _all_true,
-            },
+            custom_translation_table=TRANSLATIONS,
             optimize=False,
             verbose=False,
         )
@@ -176,13 +174,6 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
     simplify(program.model)
     name_axes(program.model, flat.signature, program.exported_program.range_constraints)
     return program.model, program.exported_program
-
-
-def _all_true(flags: ir.Value) -> ir.Value:
-    """transformers checks its inputs with this op, which torch's exporter does not know."""
-    from onnxscript import opset18 as op
-
-    return op.Cast(op.ReduceMin(op.Cast(flags, to=ir.DataType.INT32), keepdims=0), to=ir.DataType.BOOL)
 
 
 def _widened(flat: _Flat, tensors: list[Tensor], output_count: int) -> list[Tensor]:

@@ -11,9 +11,10 @@ from ..marks import Mark
 from .accelerators import ForQnn, ForTensorRt
 from .base import Lowering
 from .cpu import ForCpu
+from .qnn_grids import Observe
 
 _LOWERINGS: dict[type[OnnxTarget], type[Lowering]] = {OnnxRuntime: ForCpu, TensorRt: ForTensorRt, Qnn: ForQnn}
 
 
-def lower(model: ir.Model, marks: list[Mark], rounded: Weights, target: OnnxTarget) -> None:
-    _LOWERINGS[type(target)](model, marks, rounded).run()
+def lower(model: ir.Model, marks: list[Mark], rounded: Weights, target: OnnxTarget, observe: Observe | None) -> None:
+    _LOWERINGS[type(target)](model, marks, rounded, observe).run()

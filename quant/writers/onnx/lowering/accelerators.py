@@ -2,12 +2,13 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import IdentityEliminationPass
+from onnx_ir.passes.common import IdentityEliminationPass, RemoveUnusedNodesPass
 
 from ..editor import replace
 from ..marks import ActivationMark
 from .base import Lowering, bias_of, matrix_of
-from .grids import Grid, QnnGrids, SignedGrids
+from .grids import Grid, SignedGrids
+from .qnn_grids import QnnGrids
 from .weights import MAX_BIAS_CODE, Kernel, Weight
 
 _CHANNEL_AXES = {"Conv": 0, "ConvTranspose": 1}
@@ -50,8 +51,10 @@ class ForQnn(_ForAccelerator):
     grids: QnnGrids
 
     def finish(self) -> None:
-        for node in list(self.model.graph):
-            self.grids.even_out(node)
+        if self.observe:
+            self.grids.pair_the_rest(self.model, self.observe)
+            RemoveUnusedNodesPass()(self.model)
+        self.grids.even_out(self.model.graph)
         IdentityEliminationPass()(self.model)
 
     def rewrite(self, node: ir.Node) -> None:
@@ -65,7 +68,8 @@ class ForQnn(_ForAccelerator):
         if before.is_wide != after.is_wide:
             data = data if before.is_wide else self.grids.pair(data, before.widened())
             before, after = before.widened(), after.widened()
-        kernel = kernel.with_room_for_bias(before.scale, MAX_BIAS_CODE if before.is_wide else _MAX_NARROW_BIAS_CODE)
+        largest, zero = MAX_BIAS_CODE if before.is_wide else _MAX_NARROW_BIAS_CODE, float(after.zero * after.scale)
+        kernel = kernel.with_room_for_bias(before.scale, largest, zero)  # it adds the result's zero point to the bias
         kernel = kernel.rescaled(np.abs(kernel.scales))
         operands = self.per_channel(kernel.weight, kernel.scales, kernel.axis), self.integer_bias(kernel, before.scale)
         if node.op_type in _CHANNEL_AXES:

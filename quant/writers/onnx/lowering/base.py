@@ -22,6 +22,7 @@ from ..editor import GraphEditor, constant_of, replace
 from ..marks import ActivationMark, Mark, WeightMark, mark_index
 from ..names import OPSET, WEIGHTS_KEY
 from .grids import Grids
+from .qnn_grids import Observe
 from .weights import Kernel, Weight
 
 _MOVES = {"Transpose", "Slice", "Split", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
@@ -30,8 +31,8 @@ _MOVES = {"Transpose", "Slice", "Split", "Reshape", "Squeeze", "Unsqueeze", "Ide
 class Lowering(ABC):
     grids_class: type[Grids]
 
-    def __init__(self, model: ir.Model, marks: list[Mark], rounded: Weights) -> None:
-        self.model, self.op = model, GraphEditor(model.graph)
+    def __init__(self, model: ir.Model, marks: list[Mark], rounded: Weights, observe: Observe | None) -> None:
+        self.model, self.op, self.observe = model, GraphEditor(model.graph), observe
         self.grids = self.grids_class(self.op)
         self.weights: dict[ir.Value | None, Weight] = {}
         self.names: dict[str, list[str]] = defaultdict(list)  # of each layer's integer weights
@@ -42,11 +43,11 @@ class Lowering(ABC):
         RemoveUnusedNodesPass()(self.model)
         self._rewrite_other_marks()
         RemoveUnusedNodesPass()(self.model)
+        self.finish()
         if any(mark_index(node) is not None for node in self.model.graph.all_nodes()):
             raise QuantplanError(
                 "A quantized layer lies inside a branch or loop of the ONNX graph. Skip it in the plan."
             )
-        self.finish()
         self.model.graph.sort()
         self.model.metadata_props[WEIGHTS_KEY] = json.dumps(self.names)
 

@@ -11,6 +11,7 @@ from ..marks import ActivationMark, Mark
 from .activations import Quantized, balance_of, dequantize, quantize
 from .base import Lowering, bias_of, matrix_of
 from .grids import CpuGrids
+from .qnn_grids import Observe
 from .respelling import sum_before_norms
 from .weights import MAX_BIAS_CODE, Kernel, Weight
 
@@ -18,8 +19,8 @@ from .weights import MAX_BIAS_CODE, Kernel, Weight
 class ForCpu(Lowering):
     grids_class = CpuGrids
 
-    def __init__(self, model: ir.Model, marks: list[Mark], rounded: Weights) -> None:
-        super().__init__(model, marks, rounded)
+    def __init__(self, model: ir.Model, marks: list[Mark], rounded: Weights, observe: Observe | None) -> None:
+        super().__init__(model, marks, rounded, observe)
         self._quantized: dict[Any, Quantized] = {}
 
     def finish(self) -> None:
@@ -90,10 +91,7 @@ class ForCpu(Lowering):
         if (blocks := weight.blocks_along(summed_axis)) is None:
             return None
         size, scales, zeros = blocks
-        is_per_channel = scales.shape[summed_axis] == 1
-        if is_per_channel:
-            scales, zeros = scales.flatten(), None if zeros is None else zeros.flatten()
-        settings = {"axis": 1 - summed_axis} if is_per_channel else {"axis": summed_axis, "block_size": size}
+        settings = {"axis": summed_axis, "block_size": size} if scales.ndim > 1 else {"axis": 1 - summed_axis}
         return self.op("DequantizeLinear", self.codes(weight), *self._grid(weight, scales, zeros), **settings)
 
     def _grid(self, weight: Weight, scales: np.ndarray, zeros: np.ndarray | None) -> list[ir.Value]:
@@ -123,6 +121,8 @@ class ForCpu(Lowering):
         scales, *zeros = self._grid(weight, *arrays)  # type: ignore[arg-type]
         tables = [self.codes(weight, as_bytes=True), scales, *(op("Cast", each, to=ir.DataType.INT8) for each in zeros)]
         rows, *grid = (op("Gather", table, indices) for table in tables)
+        if size == weight.codes.shape[1]:
+            grid = [op("Unsqueeze", each, [-1]) for each in grid]
         if size == weight.codes.shape[1] and not zeros:
             replace(node.outputs[0], op("Mul", op("Cast", rows, to=ir.DataType.FLOAT), *grid))
         else:

@@ -11,7 +11,6 @@ from ..editor import GraphEditor, constant_of, replace
 
 _MAX_GATE_SCALE = 1.001 / 255  # the top code is then 1 at most
 _WIDENING = 257  # 255 times this is the top code of 16 bits
-_REARRANGES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "MaxPool")
 
 
 class Grid(NamedTuple):
@@ -85,7 +84,7 @@ class SignedGrids(Grids):
 
 class CpuGrids(Grids):
     def _carry(self, node: ir.Node, codes: ir.Value, grid: Grid) -> None:
-        if _only_picks(node):
+        if only_picks(node):
             picked = self._op.several(node.op_type, len(node.outputs), codes, *node.inputs[1:], **node.attributes)
             for old, new in zip(node.outputs, picked, strict=True):
                 replace(old, self._dequantized(new, grid))
@@ -102,30 +101,7 @@ class CpuGrids(Grids):
         return super()._quantized(total, grid._replace(scale=np.float32(grid.scale / slope)))
 
 
-class QnnGrids(Grids):
-    def even_out(self, node: ir.Node) -> None:
-        """An operator that meets both widths computes in 16 bits, with conversions around it."""
-        operands = {at: self._codes[each][1] for at, each in enumerate(node.inputs) if each in self._codes}
-        grids = {codes.producer(): grid for codes, grid in self._codes.values()}
-        writers = {reader: grids[reader] for reader in node.successors() if reader in grids}
-        if node in grids or not any(grid.is_wide for grid in (*operands.values(), *writers.values())):
-            return
-        places = [(node, at, grid) for at, grid in operands.items()] + [(each, 0, writers[each]) for each in writers]
-        for reader, at, grid in places if operands else ():
-            if not grid.is_wide and (value := reader.inputs[at]):
-                self._op.before = reader
-                reader.replace_input_with(at, self.pair(value, grid.widened()))
-
-    def _carry(self, node: ir.Node, codes: ir.Value, grid: Grid) -> None:
-        used = [output for output in node.outputs if output.uses() or output.is_graph_output()]
-        if (_only_picks(node) or node.op_type in _REARRANGES) and all(each.dtype == ir.DataType.FLOAT for each in used):
-            count = len(node.outputs) if node.op_type == "Split" else 1
-            moved = self._op.several(node.op_type, count, *node.inputs, **node.attributes)
-            for old, new in zip(node.outputs, moved, strict=False):
-                replace(old, self.pair(new, grid))
-
-
-def _only_picks(node: ir.Node) -> bool:
+def only_picks(node: ir.Node) -> bool:
     is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
     return is_nearest or node.op_type in ("Split", "Slice")
 

@@ -1,8 +1,9 @@
-"""Respellings that change no result, and that ONNX Runtime runs faster. Beside integer kernels they count."""
+"""Respellings that change no result, and that a runtime takes better."""
 
+import numpy as np
 import onnx_ir as ir
 
-from ..editor import constant_of
+from ..editor import GraphEditor, constant_of
 
 
 def sum_before_norms(graph: ir.Graph) -> None:
@@ -21,3 +22,18 @@ def pool_globally(graph: ir.Graph) -> None:
             if keeps_axes and axes is not None and shape is not None and len(shape) == 4 and sorted(axes % 4) == [2, 3]:
                 pool = ir.node("GlobalAveragePool", node.inputs[:1])
                 ir.convenience.replace_nodes_and_values(graph, node, [node], [pool], node.outputs, pool.outputs)
+
+
+def reshape_whole_gathers(graph: ir.Graph) -> None:
+    """The exporter spells a change of strides as a gather of every element, on which Qualcomm's back end aborts."""
+    for node in graph:
+        shape = node.inputs[0].shape if node.op_type == "Gather" and node.inputs[0] else None
+        indices = constant_of(node.inputs[1]) if shape is not None and len(shape) == 1 else None
+        if shape and indices is not None and indices.ndim and indices.size == shape[0] and _are_in_order(indices):
+            node.op_type = "Reshape"
+            node.attributes.clear()
+            node.replace_input_with(1, GraphEditor(graph, f"{node.name}.").constant(indices.shape))
+
+
+def _are_in_order(indices: np.ndarray) -> bool:
+    return np.array_equal(indices.ravel(), np.arange(indices.size))

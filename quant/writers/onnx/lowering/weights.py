@@ -51,13 +51,17 @@ class Weight:
         return first.flatten() if self.zeros is None and (rows == first).all() else None
 
     def blocks_along(self, axis: int) -> tuple[int, np.ndarray, np.ndarray | None] | None:
-        """Of a matrix: how many neighbours along this axis share a scale, with those scales and their zero points."""
+        """Of a matrix: how many neighbours along this axis share a scale, with those scales and their zero points.
+
+        If all of them do, the scales lose that axis.
+        """
         length = self.codes.shape[axis]
         size = min(self.tensor.spec.group_size or length, length)
         whole = self.arrays[1:]
-        scales, *zeros = firsts = [each.take(range(0, length, size), axis) for each in whole]
+        firsts = [each.take(range(0, length, size), axis) for each in whole]
         places = np.arange(length) // size
         is_exact = all(np.array_equal(few.take(places, axis), each) for few, each in zip(firsts, whole, strict=True))
+        scales, *zeros = (each.squeeze(axis) if size == length else each for each in firsts)
         return (size, scales, next(iter(zeros), None)) if is_exact else None
 
 
@@ -89,9 +93,9 @@ class Kernel:
         nearest = np.moveaxis(codes, -1, self.axis).round().clip(max=2 ** (self.weight.tensor.spec.bits - 1) - 1)
         return replace(self, weight=replace(self.weight, codes=nearest.astype(np.int8)), scales=scales)
 
-    def with_room_for_bias(self, input_scale: np.float32, largest_code: int) -> "Kernel":
+    def with_room_for_bias(self, input_scale: np.float32, largest_code: int, added: float = 0) -> "Kernel":
         """A channel that is nearly all bias needs coarser weights, or the bias would overflow."""
-        least = np.maximum(np.abs(self.bias) / input_scale / largest_code, 1e-20).astype(np.float32)
+        least = np.maximum((np.abs(self.bias) + added) / input_scale / largest_code, 1e-20).astype(np.float32)
         return self.rescaled(np.where(np.abs(self.scales) < least, least, self.scales))
 
 
