@@ -1,5 +1,6 @@
 """`evaluate` on results of ours and of other tools."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -135,8 +136,9 @@ def test_a_folder_with_reordered_groups_and_a_head_of_its_own(tmp_path):
     (model, _), batches = zoo.llama(tie_word_embeddings=True, hidden_size=64), [zoo.tokens(12, 2)]
     recipe = {"extends": "vllm-w4a16", "weights": {"rounding": "nearest", "group_size": 32}}
     folder = quant.quantize(model, batches, tmp_path / "theirs", recipe, check=False).path
-    changed = transformers.AutoModelForCausalLM.from_pretrained(shutil.copytree(folder, tmp_path / "copy"))
-    changed(**batches[0])  # which unpacks its weights
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(shutil.copytree(folder, tmp_path / "copy"))
+    loaded(**batches[0])  # which unpacks its weights
+    (changed := copy.deepcopy(model)).load_state_dict(loaded.state_dict(), strict=False)
     tensors, name = load_file(tmp_path / "copy/model.safetensors"), "model.layers.0.self_attn.q_proj"
     tensors[f"{name}.weight_g_idx"] = groups = torch.arange(64, dtype=torch.int32) % 2
     tensors["lm_head.weight"] = 3 * model.lm_head.weight.detach()
