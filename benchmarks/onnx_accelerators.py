@@ -16,6 +16,7 @@ from torchvision import models
 import quant
 from quant.writers.onnx.npu import on_npu
 from quant.writers.onnx.session import Session
+from quant.writers.onnx.signature import Selection
 
 from .protocol import Task, load_task, mean_kl
 
@@ -53,7 +54,7 @@ def resnet18(task: Task, folder: Path) -> None:
 
 def networks(task: Task, folder: Path) -> None:
     """They have random weights. Their norms first see the images, so that no activation fades away."""
-    images = torch.cat(task.calibration[:16])
+    images = torch.cat(task.calibration[:8])
     for name, (build, outputs) in NETWORKS.items():
         torch.manual_seed(0)
         model = build().eval()
@@ -62,10 +63,15 @@ def networks(task: Task, folder: Path) -> None:
             norm.train().momentum = None
         with torch.no_grad():
             model(list(images.sigmoid()) if outputs else images)
-        outcome = quant.quantize(model.eval(), batches, folder / "model.onnx", "onnx-qnn", outputs=outputs, cache=False)
-        rows = outcome.rows()
-        print(f"| {name} | {rows['integer kernels']} | {rows['left to the CPU']} | {rows['checked by']} |", flush=True)
-        print(f"|  | {rows.get('output error')} | {rows.get('on the NPU')} | {outcome.warnings} |", flush=True)
+        outcome = quant.quantize(model.eval(), batches, folder / "model.onnx", "onnx-qnn", outputs=outputs, check=False)
+        on_cpu = quant.evaluate(Selection(model, outputs), Session(outcome.path), batches, "error")
+        with on_npu(outcome.path) as session:
+            found = quant.evaluate(Selection(model, outputs), session, batches, "error")
+        errors = (f"{max(each.errors.values()):.1%}" for each in (on_cpu, found))
+        chip = "newer" if session.needs_newer_chip else "any"
+        print(
+            f"| {name} | {outcome.plan.totals.quantized} | {session.fallbacks.total()} | {chip} | {' | '.join(errors)} |"
+        )
 
 
 def main() -> None:

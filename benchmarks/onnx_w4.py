@@ -59,8 +59,9 @@ def write_theirs(source: Path, method: object, block: int, folder: Path) -> None
     onnx.save(model, folder / "model.onnx")
 
 
-def write_ours(texts: Texts, size: int | None, folder: Path) -> None:
-    quant.quantize(MODEL, texts.calibration_file, folder, "onnx-w4", format="onnx", size=size, check=False)
+def write_ours(texts: Texts, group_size: int, folder: Path) -> None:
+    recipe = {"extends": "onnx-w4", "weights": {"group_size": group_size}}
+    quant.quantize(MODEL, texts.calibration_file, folder, recipe, format="onnx", check=False)
 
 
 def routes(texts: Texts, work: Path) -> dict[str, Callable[[Path], None]]:
@@ -71,7 +72,8 @@ def routes(texts: Texts, work: Path) -> dict[str, Callable[[Path], None]]:
         "theirs, k_quant, 32": partial(from_float, theirs.KQuantWeightOnlyQuantConfig(), 32),
         "theirs, HQQ, 32": partial(from_float, theirs.HQQWeightOnlyQuantConfig(32), 32),
         "theirs, nearest, 64": partial(from_float, None, 64),
-        "onnx-w4": partial(write_ours, texts, None),
+        "onnx-w4": partial(write_ours, texts, 32),
+        "onnx-w4, 64": partial(write_ours, texts, 64),
     }
 
 

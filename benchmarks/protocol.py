@@ -7,6 +7,7 @@ import csv
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +88,14 @@ def mean_kl(reference: list[Tensor], logits: list[Tensor]) -> float:
     return total / sum(map(len, reference))
 
 
-def load_task(name: str, data: Path) -> Task:
+def load_task(name: str, data: Path, images: int = CALIBRATION_SAMPLES) -> Task:
     """One of MODELS, with its data."""
     model_id, kind = MODELS[name]
     source = load_model(model_id)
-    return {"images": _images, "sentences": _sentences, "text": _text}[kind](source, Path(data))
+    return {"images": partial(_images, count=images), "sentences": _sentences, "text": _text}[kind](source, Path(data))
 
 
-def _images(source: Source, data: Path) -> Task:
+def _images(source: Source, data: Path, count: int) -> Task:
     if source.library == "timm":
         mean, std = (source.model.pretrained_cfg[key] for key in ("mean", "std"))
     else:
@@ -113,7 +114,7 @@ def _images(source: Source, data: Path) -> Task:
 
     calibration, evaluation = (sorted((data / "images" / part).iterdir()) for part in ("calib", "eval"))
     labels = [torch.tensor([int(path.stem)]) for path in evaluation]
-    return Task(source, [*map(read, calibration[:CALIBRATION_SAMPLES])], [*map(read, evaluation)], labels)
+    return Task(source, [*map(read, calibration[:count])], [*map(read, evaluation)], labels)
 
 
 def _sentences(source: Source, data: Path) -> Task:

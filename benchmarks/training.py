@@ -21,7 +21,7 @@ from quant.writers.onnx.session import Session
 
 from .protocol import CROP, Task, load_task, mean_kl
 
-STEPS, BATCH, RATE = 150, 8, 3e-4
+IMAGES, STEPS, BATCH, RATE = 128, 192, 8, 5e-4
 OPTIMIZERS = {
     "SGD at 1e-4": partial(torch.optim.SGD, lr=1e-4, momentum=0.9),
     "Adam at 1e-4": partial(torch.optim.Adam, lr=1e-4),
@@ -62,15 +62,16 @@ class Bench:
             self.row(f"after four steps of {name}", self.task.simulated_logits(prepared.eval()))
 
     def gain(self, name: str) -> None:
-        """It learns the float model's outputs on random crops of the images that calibrated it."""
+        """It learns the float model's outputs on mixed crops of the images that calibrated it, as the guide has it."""
         prepared = self.calibrated(FOUR_BITS[name])
         logits: Callable[[nn.Module], list[Tensor]] = self.of_the_file if name == "onnx" else self.task.simulated_logits
         self.row(f"{name}, calibrated", logits(prepared))
-        crop = v2.Compose([v2.RandomResizedCrop(CROP, (0.3, 1)), v2.RandomHorizontalFlip()])
+        crop = v2.RandomResizedCrop(CROP, (0.3, 1))
         optimizer = torch.optim.Adam(prepared.parameters(), RATE)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
         for _ in range(STEPS):
-            images = torch.stack([crop(each) for each in self.images[torch.randperm(len(self.images))[:BATCH]]])
+            one, other = (torch.stack([*map(crop, self.images[torch.randint(IMAGES, (BATCH,))])]) for _ in range(2))
+            images = one.lerp(other, 0.6 * torch.rand(BATCH, 1, 1, 1))
             with torch.no_grad():
                 wanted = self.model(images).softmax(1)
             step(optimizer, functional.cross_entropy(prepared(images), wanted))
@@ -98,7 +99,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    bench = Bench(load_task("resnet18", arguments.data))
+    bench = Bench(load_task("resnet18", arguments.data, IMAGES))
     bench.row("float", bench.reference)
     for name in arguments.parts or ["safety", *FOUR_BITS]:
         torch.manual_seed(0)

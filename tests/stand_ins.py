@@ -54,6 +54,18 @@ def detector(path):
     DetrImageProcessor().save_pretrained(path)
 
 
+def small_timm_model(name, pretrained):
+    from torch import nn
+
+    layers = nn.Conv2d(3, 8, 16, 16), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = nn.Sequential(*layers, nn.Linear(8, 10))
+        model[0].reset_parameters()
+    model.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3, "input_size": (3, 224, 224)}
+    return model
+
+
 def images(path):
     path.mkdir()
     for number in range(14):
@@ -71,7 +83,9 @@ def running_text(path):
 
 
 def table_of_text(path):
-    path.write_text("sentence\tlabel\n" + "".join(f"{sentence}\t1\n" for sentence in _sentences(16)))
+    path.write_text(
+        "sentence\tlabel\n" + "".join(f"{text}\t{number % 2}\n" for number, text in enumerate(_sentences(16)))
+    )
 
 
 STAND_INS = {
@@ -80,6 +94,7 @@ STAND_INS = {
     "facebook/detr-resnet-50": detector,
     "my-adapter/": adapter,
     "images/": images,
+    "unseen/": images,
     "calib.txt": running_text,
     "reviews.tsv": table_of_text,
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from tests.stand_ins import STAND_INS
+from tests.stand_ins import STAND_INS, small_timm_model
 
 GUIDES = sorted((Path(__file__).parents[1] / "docs" / "guides").glob("*.md"))
 BLOCK = re.compile(r'^```(\w*)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -41,6 +41,8 @@ def test_guide(guide, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("LLAMA_CPP", "llama.cpp")
     text = guide.read_text()
+    if "timm.create_model" in text:
+        monkeypatch.setattr("timm.create_model", small_timm_model)
     for name, make in STAND_INS.items():
         if name in text:
             make(Path(name))
