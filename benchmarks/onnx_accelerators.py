@@ -69,9 +69,7 @@ def networks(task: Task, folder: Path) -> None:
             found = quant.evaluate(Selection(model, outputs), session, batches, "error")
         errors = (f"{max(each.errors.values()):.1%}" for each in (on_cpu, found))
         chip = "newer" if session.needs_newer_chip else "any"
-        print(
-            f"| {name} | {outcome.plan.totals.quantized} | {session.fallbacks.total()} | {chip} | {' | '.join(errors)} |"
-        )
+        print(name, outcome.plan.totals.quantized, session.fallbacks.total(), chip, *errors, sep=" | ")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from ..files import PathLike
 from ..outputs.staging import write_text
 from ..plans.document import dump
 from ..plans.plan import LayerPlan, Plan, load_plan
-from .fallbacks import changed, quantized, reweighted
+from .fallbacks import changed, in_float, quantized, reweighted
 from .toolkits import llm_compressor, toolkit_named
 
 
@@ -70,6 +70,9 @@ def _as_text(data: dict[str, object], usual_format: str, suffix: str) -> str:
 def _portable(layer: LayerPlan) -> LayerPlan:
     inputs = layer.input and layer.input.model_copy(update={"balance": 0.0})
     layer = changed(layer.model_copy(update={"why": ""}), "only quantplan balances an input's channels", input=inputs)
+    if layer.is_wide:
+        reason = "it has no 16-bit integers"
+        layer = changed(layer, reason, input=None) if layer.weight else in_float(layer, reason)
     is_reduced = layer.weight and layer.weight.is_reduced
     return reweighted(layer, "it uses all of int8's range", reduce_range=False) if is_reduced else layer
 

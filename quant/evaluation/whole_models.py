@@ -33,7 +33,7 @@ def compare_models(
     metric: MetricChoice,
     keeps_padding: bool = False,
 ) -> Evaluation:
-    in_float = partial(_afresh, model, in_float32(model))
+    in_float = float_run(model)
     with Comparison(metric) as comparison, ExitStack() as modes:
         for each in (model, quantized):
             if isinstance(each, nn.Module):
@@ -56,7 +56,8 @@ def _afresh(model: nn.Module, run: Callable[[Arguments], object], batch: Argumen
         caches.restore()
 
 
-def in_float32(model: nn.Module) -> Callable[[Arguments], object]:
+def float_run(model: nn.Module) -> Callable[[Arguments], object]:
+    """In float32, and from the state that the model has now."""
     tensors = chain(model.named_parameters(), model.named_buffers())
     widened = {name: each.float() for name, each in tensors if each.dtype in (torch.float16, torch.bfloat16)}
 
@@ -70,4 +71,4 @@ def in_float32(model: nn.Module) -> Callable[[Arguments], object]:
         precise = batch.map(lambda x: x.to(device, torch.float32 if x.is_floating_point() else None, copy=True))
         return run_batch(widened_model, precise)
 
-    return run
+    return partial(_afresh, model, run)

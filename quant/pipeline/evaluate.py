@@ -78,9 +78,12 @@ def evaluate(
     """
     if batches is None:
         raise QuantplanError("There is no data to evaluate on. Add --data.")
-    answers, is_path = Answers(labels), isinstance(batches, str | os.PathLike)
-    if callable(quantized) and isinstance(model, nn.Module) and not is_path:
-        return answers.scored(_of_models(model, quantized, Batches(batches, to_inputs), metric, opaque))  # type: ignore[arg-type]
+    answers = Answers(labels)
+    if not isinstance(batches, str | os.PathLike):
+        calls = Batches(batches, to_inputs)
+        if callable(quantized) and isinstance(model, nn.Module):
+            return answers.scored(_of_models(model, quantized, calls, metric, opaque))
+        batches, to_inputs = list(calls), None
     samples = samples or (LABELLED_SAMPLES if answers.are_wanted else USUAL_SAMPLES)
     settings = Settings(batches, samples, length, columns, to_inputs, metric, device, True, opaque, tell, normalize)
     if not callable(quantized):

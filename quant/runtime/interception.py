@@ -56,8 +56,7 @@ class Interception(Interceptor):
         self.quantization, self.runner = quantization, runner_for(quantization)
         self.frames = [Frame("", is_forward=False, has_sites=False)]
         self.is_training = torch.is_grad_enabled()
-        if self.is_training:
-            watch(quantization)
+        watch(quantization)  # here, since a copy of a prepared model may be the one that is trained
         self._rounded: dict[tuple[str, str, int], Tensor] = {}
         self._readers: dict[int, list[Reader]] = {}
         self._noticed: list[Tensor] = []  # so that no id is used again

@@ -25,7 +25,7 @@ from ..transforms.pipeline import replay_on
 from .nearest import Nearest
 from .quantization import Quantization, find_quantization
 from .scopes import install
-from .training import gains, row_norms
+from .training import gains, row_norms, watch
 
 
 def prepare(
@@ -62,6 +62,7 @@ def prepare(
     for quantizer, stored in quantization.stored_weights().items():
         quantizer.adopt(nearest.round(quantizer, read(stored.parameter)), read(stored.parameter))
     install(quantization)
+    watch(quantization)
     return prepared
 
 

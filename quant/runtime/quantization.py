@@ -139,7 +139,7 @@ class Quantization(nn.Module):
             labels.carry(old, new)
 
     def keep_samples(self, batches: Iterable[Arguments]) -> None:
-        self.samples = list(islice(batches, _KEPT_BATCHES if self.target.has_wide_inputs else 0))
+        self.samples = list(islice(batches, _KEPT_BATCHES)) if self.target.pairs_every_operator else []
 
     def uncalibrated(self) -> list[str]:
         return [tap.name for tap in self.taps() if tap.quantizer and not tap.quantizer.is_ready]

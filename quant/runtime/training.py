@@ -5,9 +5,9 @@ times as much under Adam, and a hundred times as much under SGD.
 """
 
 import weakref
-from collections.abc import Mapping
-from functools import cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 if TYPE_CHECKING:
     from .quantization import Quantization
 
-_trained: "weakref.WeakSet[Quantization]" = weakref.WeakSet()
+_prepared: "weakref.WeakSet[Quantization]" = weakref.WeakSet()
 _before: "weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor, Tensor]]]" = weakref.WeakKeyDictionary()
 
 
@@ -33,9 +33,9 @@ def gains(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> dict[str
 
 
 def watch(quantization: "Quantization") -> None:
-    """For a model that runs with gradients. The optimizer is the user's, so all optimizers are hooked."""
+    """The optimizer is the user's, so all optimizers are hooked."""
     if quantization.gains:
-        _trained.add(quantization)
+        _prepared.add(quantization)
         _hook()
 
 
@@ -45,17 +45,30 @@ def _hook() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@torch.no_grad()
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    """The optimizer sees the original's gradient."""
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The optimizer sees the original's gradient, also if it has a closure work that out."""
     own = {weight for group in optimizer.param_groups for weight in group["params"]}
-    _before[optimizer] = []
-    for model, rescaled in ((each.model, each.gains) for each in _trained):
-        for name, gain in rescaled.items():
-            if (weight := model.get_parameter(name)) in own:
-                _before[optimizer].append((weight, weight.clone(), gain := gain.to(weight)))
-                if weight.grad is not None:
-                    weight.grad = weight.grad * gain
+    rescaled = [
+        (weight, each.gains[name])
+        for each in _prepared
+        for name, weight in each.model.named_parameters()
+        if name in each.gains
+    ]
+    _before[optimizer] = [
+        (weight, weight.detach().clone(), gain.to(weight)) for weight, gain in rescaled if weight in own
+    ]
+
+    def then_rescaled(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        for weight, _, gain in _before.get(optimizer, ()):
+            weight.grad = None if weight.grad is None else weight.grad * gain
+        return loss
+
+    closure = kwargs.get("closure", args[1] if args[1:] else None)  # the first is the optimizer
+    if not (closure and _before[optimizer]):
+        then_rescaled(lambda: None)
+        return args, kwargs
+    return args[:1], kwargs | {"closure": partial(then_rescaled, closure)}
 
 
 @torch.no_grad()

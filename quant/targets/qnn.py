@@ -14,7 +14,7 @@ class Qnn(Accelerator):
     name = "qnn"
     title = "Qualcomm's back end"
     takes = "symmetric int8 or int4 weights with static inputs of 8 or 16 bits"
-    fixes_shapes = has_wide_inputs = True
+    fixes_shapes = has_wide_inputs = pairs_every_operator = True
     weight_bits, input_bits = (4, 8), (8, WIDE_BITS)
 
     def settle_plan(self, plan: Plan) -> None:

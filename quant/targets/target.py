@@ -22,6 +22,7 @@ class Target:
     file_format = "quantplan"  # the writer whose files it loads
     rounds_outputs = False  # its integer kernels write integers, and the prepared model does the same
     has_wide_inputs = False  # a fragile layer gets 16-bit inputs, where other targets leave it in float
+    pairs_every_operator = False  # so export measures the ranges that the plan has no step for
     has_fp8_cache = True  # its files can ask for one
     allowed_findings: tuple[str, ...] = ()  # what `check` would flag in other plans, but is usual here
 

@@ -12,7 +12,7 @@ from ..progress import Tell
 from .goals import Goal
 
 _TRIES = 4
-_CLOSE_ENOUGH = 0.9  # of the limit
+_CLOSE_ENOUGH, _WORTH_A_TRY = 0.9, 10**6  # a share of the estimate, and the bytes that are left over
 
 
 def within_size(goal: Goal, best_for: Callable[[Goal], Plan], size_of: Callable[[Plan], int], tell: Tell) -> Plan:
@@ -26,7 +26,7 @@ def within_size(goal: Goal, best_for: Callable[[Goal], Plan], size_of: Callable[
         size = size_of(plan)
         if size <= goal.value:
             fitting = plan
-            if size >= _CLOSE_ENOUGH * min(goal.value, estimate(plan)):
+            if size >= _CLOSE_ENOUGH * estimate(plan) or goal.value - size < _WORTH_A_TRY:
                 break
         elif fitting:
             break

@@ -176,3 +176,9 @@ def test_the_check_runs_on_the_back_end_and_names_what_it_leaves_to_the_cpu(tmp_
     assert "not known to take the file" in quant.evaluate(model, outcome.path, batches).warnings[0]
     with pytest.raises(QuantplanError, match="only fixed sizes"):
         quant.quantize(model, batches, tmp_path / "other.onnx", "onnx-qnn", dynamic_axes={"*": [0]})
+
+
+def test_16_bit_inputs_stay_in_float_in_another_toolkit():
+    plan = quant.make_plan(nn.Sequential(nn.Linear(4, 4)), torch.randn(1, 4), {"skip": [], "activations": {"bits": 16}})
+    [gap] = quant.export_plan(plan, "fms-mo").gaps
+    assert (gap.exported, gap.why) == ("int8 / channel, input float", "it has no 16-bit integers")

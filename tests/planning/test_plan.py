@@ -23,7 +23,7 @@ def within(stored, loaded):
     return stored == loaded
 
 
-@pytest.mark.parametrize("path", [SAMPLE, SAMPLE.with_name("plan-1-tuned.yaml")], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SAMPLE.parent.glob("plan-1*.yaml")), ids=lambda path: path.stem)
 def test_a_plan_of_format_1_opens_whole(path):
     assert within(yaml.safe_load(path.read_text()), yaml.safe_load(quant.load_plan(path).to_yaml()))
 

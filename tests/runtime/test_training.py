@@ -30,17 +30,22 @@ def with_large_weights():
     return model.eval()
 
 
-def trained(model, make_optimizer, images, labels):
-    optimizer = make_optimizer(model.parameters())
-    for _ in range(4):
+def trained(model, make_optimizer, images, labels, in_closure=False):
+    def work_out_gradients():
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.step()
+
+    optimizer = make_optimizer(model.parameters())
+    for _ in range(4):
+        if not in_closure:
+            work_out_gradients()
+        optimizer.step(work_out_gradients if in_closure else None)
     return model
 
 
+@pytest.mark.parametrize("in_closure", [False, True])
 @pytest.mark.parametrize("make", [partial(torch.optim.SGD, lr=0.01, momentum=0.9), partial(torch.optim.Adam, lr=0.003)])
-def test_folded_weights_move_as_the_originals_would(make):
+def test_folded_weights_move_as_the_originals_would(make, in_closure):
     model, images, labels = with_large_weights(), torch.randn(32, 3, 8, 8), torch.randint(10, (32,))
     prepared = copy.deepcopy(calibrated(model, images, "onnx-cnn")).train()
     start = prepared[3].weight.detach().clone()
@@ -50,7 +55,9 @@ def test_folded_weights_move_as_the_originals_would(make):
     original = trained(copy.deepcopy(model), make, images, labels)
     expected = (original[3].weight - model[3].weight) * gain
     assert gain.max() < 0.2
-    assert error(trained(prepared, make, images, labels)[3].weight.detach() - start, expected.detach()) < 0.35
+    assert (
+        error(trained(prepared, make, images, labels, in_closure)[3].weight.detach() - start, expected.detach()) < 0.35
+    )
 
 
 def test_a_small_step_changes_no_code_that_gptq_chose():

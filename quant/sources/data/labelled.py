@@ -60,9 +60,10 @@ def read_labelled(
 
 
 def _in_subfolders(folder: Path, suffixes: set[str], columns: Sequence[str]) -> list[tuple[Row, str]]:
-    """Nothing if the files lie side by side, as they do where a table names them."""
+    """Nothing if a table lies above the files or among them, as it then has their labels."""
     files = [] if columns else [path for path in files_in(folder, suffixes) if path.parent != folder]
-    if len({path.parent.name for path in files}) < 2 or any(path.parent == folder for path in files_in(folder, TABLES)):
+    places = {folder, *(path.parent for path in files)}
+    if any(path.parent in places for path in files_in(folder, TABLES)):
         return []
     return [(Row({_FILE: str(path.relative_to(folder))}, folder), path.parent.name) for path in files]
 

@@ -47,6 +47,8 @@ def _not_held(layer: LayerPlan) -> str | None:
         return "it has no form for an input that is quantized alone"
     if layer.weight.format not in HELD_FORMATS:
         return f"it has no {layer.weight.format}"
+    if layer.is_wide:
+        return "its loaders have no 16-bit inputs"
     if layer.size.width % layer.weight.width_step:
         return f"groups of {layer.weight.width_step} do not divide width {layer.size.width}"
     if layer.input and layer.size.width % (layer.input.group_size or 1):

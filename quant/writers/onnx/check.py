@@ -13,20 +13,22 @@ from analyzer.capture.inputs import Arguments
 from analyzer.errors import listed
 
 from ...evaluation import Evaluation, MetricChoice, outputs_of
-from ...evaluation.whole_models import compare_models, facts_for, in_float32
+from ...evaluation.whole_models import compare_models, facts_for, float_run
 from ...execution.batches import evaluating, run_batch, succeeds
 from ...execution.division import count
 from ...extras import require
+from ...targets.qnn import Qnn
 from ..worker import CannotRun
 from ..writer import FileCheck
 from . import npu
-from .feeding import Opened, calls_for, first_session, fixed_length, opened, outputs_for
+from .feeding import Opened, calls_for, first_rows, first_session, fixed_length, opened, outputs_for
 from .growth import find_growth
 from .session import files_of, planned_layers, time_by_operator
 from .signature import Selection
 from .speed import Stopwatch, why_slower
 
 _NOISE = 0.02  # of a time
+_FOLLOWED_ROWS = 4  # every layer's input is in memory for them
 _MOST_EMULATED_MACS = 6e10  # about a minute
 
 
@@ -44,7 +46,7 @@ def check_export(
     evaluation = _compared(runner, model, calls, metric)
     method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
     check = FileCheck(replace(evaluation.in_doubt(), choices=None) if refusals else evaluation, method, refusals)
-    if rises := find_growth(path, model, calls[0]):
+    if rises := find_growth(path, model, first_rows(runner, calls[0], _FOLLOWED_ROWS)):
         check.rows["error grows at"] = "; ".join(map(str, rises))
     check.figures["error_grows_at"] = [rise._asdict() for rise in rises]
     if not session.is_ours:
@@ -54,7 +56,7 @@ def check_export(
     kernels = f"{len(layers) - len(in_float)} of {len(layers)} planned layers"
     if not session.settings.is_for_an_accelerator:
         check = _timed(check, path, runner, calls, stopwatch(runner), in_float if layers else None)
-    elif session.settings.target.fixes_shapes:
+    elif isinstance(session.settings.target, Qnn):
         check = _on_npu(check, path, model, calls, metric)
     else:
         check = replace(check, method=f"{method}, as {session.settings.target.title} itself was not run")
@@ -78,7 +80,7 @@ def _compared(runner: Opened, model: nn.Module, calls: Sequence[Arguments], metr
     run, chosen = partial(outputs_for, runner, model), first_session(runner).settings.outputs
     reference = Selection(model, chosen) if chosen else model
     with evaluating(reference):
-        expected, found = outputs_of(in_float32(reference)(calls[0])), run_batch(run, calls[0])
+        expected, found = outputs_of(float_run(reference)(calls[0])), run_batch(run, calls[0])
     # Other tools keep fewer outputs or more, under any names.
     shared = [name for name in expected if name in found]
     is_by_name = shared and (len(found) != len(expected) or len(shared) == len(found))
@@ -111,7 +113,7 @@ def _timed(
         check.figures["seconds_per_token"] = seconds / watch.tokens
         check.rows["time"] += f", at {1000 * seconds / watch.tokens:.1f} ms per generated token"
     if in_float is not None and time > 1 + _NOISE:
-        operators = {} if watch.tokens else time_by_operator(files_of(path)[0], partial(watch.run, calls[0]))
+        operators = {} if watch.tokens else time_by_operator(files_of(path)[0], watch.job(runner, calls[0]))
         check.warnings.append(why_slower(time, in_float, operators))
     return replace(check, float_size=watch.float_size)
 

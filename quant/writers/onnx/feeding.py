@@ -52,13 +52,31 @@ def outputs_for(runner: Opened, model: nn.Module, *args: Any, **kwargs: Any) -> 
     if isinstance(runner, Decoder):
         return runner(**kwargs)
     call = Arguments(args, kwargs)
-    inputs, rows, size = _inputs(runner, dict(call.named_tensors(model))), sample_count(call), _batch_size(runner)
-    is_short = size is not None and rows < size and all(each.shape[:1] == (rows,) for each in inputs.values())
-    if size and is_short:
+    rows, size = sample_count(call), _filled_batch(runner, model, call)
+    outputs = runner.run(feed_for(runner, model, call))
+    return {name: each[:rows] if each.shape[:1] == (size,) else each for name, each in outputs.items()}
+
+
+def feed_for(session: Session, model: nn.Module, call: Arguments) -> Outputs:
+    inputs = _inputs(session, dict(call.named_tensors(model)))
+    if size := _filled_batch(session, model, call):
         inputs = {name: resized(tensor, 0, size) for name, tensor in inputs.items()}
-    _check_sizes(runner, inputs)
-    outputs = runner.run(inputs)
-    return {name: each[:rows] if is_short and each.shape[:1] == (size,) else each for name, each in outputs.items()}
+    _check_sizes(session, inputs)
+    return inputs
+
+
+def first_rows(runner: Opened, call: Arguments, rows: int) -> Arguments:
+    """Or the whole call, if the file may not take so few."""
+    session = first_session(runner)
+    may_cut = sample_count(call) > rows and not (_batch_size(session) or session.limits)
+    return call.map(lambda tensor: tensor[:rows]) if may_cut else call
+
+
+def _filled_batch(session: Session, model: nn.Module, call: Arguments) -> int | None:
+    """The file's batch size, if the call has too few rows for it."""
+    rows, size = sample_count(call), _batch_size(session)
+    has_rows = all(each.shape[:1] == (rows,) for _, each in call.named_tensors(model))
+    return size if size and rows < size and has_rows else None
 
 
 def fixed_length(runner: Opened) -> int | None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from analyzer.capture.inputs import Arguments, tensors_in
 
-from ...evaluation.whole_models import in_float32
+from ...evaluation.whole_models import float_run
 from ...execution.batches import evaluating
 from .decoding import Decoder
 from .feeding import opened, outputs_for
@@ -99,7 +99,7 @@ def _float_steps(model: nn.Module, call: Arguments) -> list[tuple[list[str], _Sk
         for name, module in model.named_modules():
             if any(each.dim() > 1 for each in module.parameters(recurse=False)) and (name or not module._modules):
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
-        note(next(iter(tensors_in(in_float32(model)(call))), None))
+        note(next(iter(tensors_in(float_run(model)(call))), None))
     return steps
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from analyzer.errors import listed
 
 from ...outputs.scratch import scratch_folder
 from .decoding import Decoder
-from .feeding import Opened, calls_for, first_session, opened, outputs_for
+from .feeding import Opened, calls_for, feed_for, first_session, opened
 from .files import export_float, size_of
 from .timing import shares, timed_rounds
 
@@ -36,17 +36,17 @@ class Stopwatch:
     def time(self, runner: Opened, batches: Sequence[Any]) -> tuple[float, float]:
         """As a share of the float model's, and in seconds."""
         calls = calls_for(runner, self._model, batches)[:_TIMED_BATCHES]
-        jobs: list[Callable[[Any], object]] = [partial(self.run, call) for call in calls]
+        jobs = [self.job(runner, call) for call in calls]
         rounds = timed_rounds([self._float, runner], jobs, _TIMED_RUNS)
         return shares(rounds)[1], statistics.median(each[1] for each in rounds)
 
-    def run(self, call: Arguments, runner: Opened) -> None:
-        """A model with a cache generates for one sample, from the encoder's run to the last token."""
+    def job(self, runner: Opened, call: Arguments) -> Callable[[Any], object]:
+        """What is timed, of this runner or one like it. One with a cache generates for a sample, with its encoder."""
         if not isinstance(runner, Decoder):
-            return call(partial(outputs_for, runner, self._model))  # type: ignore[no-any-return]
+            return methodcaller("run", feed_for(runner, self._model, call))
         inputs = {name: tensor[:1] for name, tensor in call.kwargs.items() if runner.encoder or name == "input_ids"}
-        runner.generate(self.tokens, **inputs | {runner.prompt_name: inputs[runner.prompt_name][:, :_PROMPT_TOKENS]})
-        return None
+        inputs[runner.prompt_name] = inputs[runner.prompt_name][:, :_PROMPT_TOKENS]
+        return methodcaller("generate", self.tokens, **inputs)
 
 
 def _tokens_to_generate(model: nn.Module) -> int:
