@@ -26,7 +26,6 @@ from .integer_outputs import after_layer, between_layers
 from .labels import Labels
 from .quantization import PreparedLayer, Quantization, Tap, holder_of
 from .runners import Float, runner_for
-from .training import watch
 
 PRODUCTS = frozenset({*ops.PRODUCTS, "einsum", ops.ATTENTION})
 
@@ -56,7 +55,6 @@ class Interception(Interceptor):
         self.quantization, self.runner = quantization, runner_for(quantization)
         self.frames = [Frame("", is_forward=False, has_sites=False)]
         self.is_training = torch.is_grad_enabled()
-        watch(quantization)  # here, since a copy of a prepared model may be the one that is trained
         self._rounded: dict[tuple[str, str, int], Tensor] = {}
         self._readers: dict[int, list[Reader]] = {}
         self._noticed: list[Tensor] = []  # so that no id is used again

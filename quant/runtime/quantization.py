@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from .labels import Labels
 from .layer_reads import LayerPlace, layer_place
 from .observers import Observer
 from .quantizers import ActivationQuantizer, Quantizer, WeightQuantizer
+from .training import watch
 
 _KEPT_BATCHES = 32
 
@@ -102,6 +103,10 @@ class Quantization(nn.Module):
         self._first_names = {slot.name: value.name for value, slots in facts.graph.parameters.items() for slot in slots}
         self.holders = {name: holder_of(model, name) for each in self.layers.values() for name in each.place.weights}
         self.configure(plan)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        watch(self)  # a copy of a prepared model may be the one that is trained
 
     def parameter_of(self, name: str) -> Tensor:
         """The float weight. It may be replaced, so it is looked up each time."""
