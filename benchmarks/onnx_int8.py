@@ -17,8 +17,8 @@ from onnxruntime import quantization as theirs
 
 import quant
 from analyzer.capture.inputs import read_example
-from quant.writers.onnx.files import export_float, size_of
-from quant.writers.onnx.session import Session, integer_layers
+from quant.writers.onnx.files import export_float
+from quant.writers.onnx.session import Session, planned_layers, size_of
 from quant.writers.onnx.timing import relative_times
 
 from .protocol import Task, load_task, mean_kl
@@ -97,7 +97,7 @@ def measure(name: str, data: Path, folder: Path, compare: bool, limit: int | Non
         f"and {simulated.agreement(scores[recipe]):.1f}% of its predictions are the runtime's"
     )
     planned = {name for name, layer in plan.layers.items() if layer.quantized}
-    missed = sorted(planned - integer_layers(paths[recipe]))
+    missed = sorted(planned - {name for name, is_integer in planned_layers(paths[recipe]).items() if is_integer})
     print(f"on integer kernels: {len(planned) - len(missed)} of {len(planned)} planned layers", *missed, flush=True)
 
 

@@ -21,7 +21,8 @@ from torch import Tensor
 
 import quant
 from quant.writers.onnx.decoding import Decoder
-from quant.writers.onnx.files import export_float, size_of
+from quant.writers.onnx.files import export_float
+from quant.writers.onnx.session import size_of
 from quant.writers.onnx.settings import Settings
 from quant.writers.onnx.timing import relative_times
 

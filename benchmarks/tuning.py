@@ -99,7 +99,8 @@ def four_bit_inputs(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def on_onnx_runtime(bench: Bench, options: argparse.Namespace) -> None:
-    from quant.writers.onnx.files import export_float, size_of
+    from quant.writers.onnx.files import export_float
+    from quant.writers.onnx.session import size_of
     from quant.writers.onnx.timing import relative_times
 
     paths = [bench.scratch / "float.onnx"]

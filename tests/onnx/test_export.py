@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import quant
 from quant import QuantplanError
 from quant.runtime.quantization import quantization_of
-from quant.writers.onnx.session import Session, integer_layers
+from quant.writers.onnx.session import Session, planned_layers
 from tests import zoo
 from tests.marks import needs_sound_exporter
 from tests.runtime.support import calibrated, error, everything, run
@@ -33,7 +33,7 @@ class Exported:
 
     def in_float(self):
         planned = {name for name, layer in quantization_of(self.prepared).plan.layers.items() if layer.quantized}
-        return planned - integer_layers(self.path)
+        return planned - {name for name, is_integer in planned_layers(self.path).items() if is_integer}
 
     def kernels(self):
         return Counter(node.op_type for node in self.optimized().node)
@@ -79,7 +79,7 @@ def test_a_cnn_stays_in_integers_and_is_simulated(tmp_path):
 def test_the_default_recipe_keeps_skipped_layers_in_float(tmp_path):
     model, images = Cnn().eval(), torch.randn(8, 3, 12, 12)
     made = Exported(tmp_path, model, images[:1], "int8", [images])
-    assert integer_layers(made.path) == {"block.2", "tail"}
+    assert planned_layers(made.path) == {"block.2": True, "tail": True}
     assert error(run(made.session, images), run(model, images)) < 0.02
     stored = [onnx.numpy_helper.to_array(each) for each in made.file.graph.initializer]
     assert any(np.array_equal(each, model.head.weight.detach()) for each in stored)

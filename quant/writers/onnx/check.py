@@ -46,21 +46,20 @@ def check_export(
     evaluation = _compared(runner, model, calls, metric)
     method = f"running the file on ONNX Runtime {require('onnxruntime', 'onnx').__version__}"
     check = FileCheck(replace(evaluation.in_doubt(), choices=None) if refusals else evaluation, method, refusals)
+    if session.is_ours:
+        layers = planned_layers(path)
+        in_float = [name for name, is_integer in layers.items() if not is_integer]
+        if not session.settings.is_for_an_accelerator:
+            check = _timed(check, path, runner, calls, stopwatch(runner), in_float if layers else None)
+        elif isinstance(session.settings.target, Qnn):
+            check = _on_npu(check, path, model, calls, metric)
+        else:
+            check = replace(check, method=f"{method}, as {session.settings.target.title} itself was not run")
+        kernels = f"{len(layers) - len(in_float)} of {len(layers)} planned layers"
+        check.rows["integer kernels"] = f"{kernels}; in float: {', '.join(in_float)}" if in_float else kernels
     if rises := find_growth(path, model, first_rows(runner, calls[0], _FOLLOWED_ROWS)):
         check.rows["error grows at"] = "; ".join(map(str, rises))
     check.figures["error_grows_at"] = [rise._asdict() for rise in rises]
-    if not session.is_ours:
-        return check
-    layers = planned_layers(path)
-    in_float = [name for name, is_integer in layers.items() if not is_integer]
-    kernels = f"{len(layers) - len(in_float)} of {len(layers)} planned layers"
-    if not session.settings.is_for_an_accelerator:
-        check = _timed(check, path, runner, calls, stopwatch(runner), in_float if layers else None)
-    elif isinstance(session.settings.target, Qnn):
-        check = _on_npu(check, path, model, calls, metric)
-    else:
-        check = replace(check, method=f"{method}, as {session.settings.target.title} itself was not run")
-    check.rows["integer kernels"] = f"{kernels}; in float: {', '.join(in_float)}" if in_float else kernels
     return check
 
 

@@ -22,7 +22,7 @@ from .generation import NoCache, signatures_of
 from .lowering import lower
 from .lowering.respelling import pool_globally, reshape_whole_gathers
 from .names import LIMITS_KEY, MODEL, SETTINGS_KEY
-from .session import Session, files_of
+from .session import Session
 from .settings import Settings
 from .signature import SUBMODULE, Signature, signature_of
 from .tapping import extremes
@@ -59,12 +59,6 @@ def write_model(
 
 def export_float(model: nn.Module, example: Any, path: PathLike, settings: Settings | None = None) -> None:
     write_model(model, read_example(example), Path(path), settings or Settings())
-
-
-def size_of(path: PathLike) -> int:
-    """With the weights that a large model keeps beside it."""
-    files = [Path(f"{file}{ending}") for file in files_of(path) for ending in ("", ".data", "_data")]
-    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def _write_with_cache(model: nn.Module, call: Arguments, file: Path, settings: Settings, weights: Weights) -> list[str]:

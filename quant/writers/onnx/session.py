@@ -96,6 +96,12 @@ def files_of(path: PathLike) -> list[Path]:
     return [file for name in FILES if (file := Path(path, name)).exists()] if Path(path).is_dir() else [Path(path)]
 
 
+def size_of(path: PathLike) -> int:
+    """With the weights that a large model keeps beside it."""
+    files = [Path(f"{file}{ending}") for file in files_of(path) for ending in ("", ".data", "_data")]
+    return sum(file.stat().st_size for file in files if file.exists())
+
+
 def outline_of(file: PathLike) -> Any:
     """Without the weights that lie beside it."""
     return require("onnx", "onnx").load(file, format="protobuf", load_external_data=False)
@@ -118,10 +124,6 @@ def planned_layers(path: PathLike) -> dict[str, bool]:
         for layer, names in json.loads(session.metadata.get(WEIGHTS_KEY, "{}")).items():
             integer[layer] = integer.get(layer, True) and all(name in read for name in names)
     return integer
-
-
-def integer_layers(path: PathLike) -> set[str]:
-    return {layer for layer, is_integer in planned_layers(path).items() if is_integer}
 
 
 def time_by_operator(path: PathLike, call: Callable[[Session], object]) -> dict[str, float]:

@@ -27,9 +27,7 @@ class Signature:
     inputs: dict[str, Tensor]  # the example
     declared: dict[str, Axes]  # these inputs have these free axes and no others
     lone_images: frozenset[str] = frozenset()  # inputs without a batch axis
-    sums: Mapping[str, Sequence[str]] = field(
-        default_factory=dict
-    )  # by name: an axis that is as long as these together
+    sums: Mapping[str, Sequence[str]] = field(default_factory=dict)  # an axis that is as long as these together
 
     def free_axes(self, name: str) -> list[int]:
         """Unless it is declared otherwise, an image keeps its size."""

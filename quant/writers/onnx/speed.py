@@ -14,7 +14,8 @@ from analyzer.errors import listed
 from ...outputs.scratch import scratch_folder
 from .decoding import Decoder
 from .feeding import Opened, calls_for, feed_for, first_session, opened
-from .files import export_float, size_of
+from .files import export_float
+from .session import size_of
 from .timing import shares, timed_rounds
 
 _TIMED_BATCHES = 8

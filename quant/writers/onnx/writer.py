@@ -121,7 +121,7 @@ class OnnxWriter(Writer):
 
     @classmethod
     def written_size(cls, path: Path) -> int:
-        from .files import size_of
+        from .session import size_of
 
         return size_of(path)
 
