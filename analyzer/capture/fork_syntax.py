@@ -56,7 +56,8 @@ def read_function(code: CodeType, file: str) -> FunctionSyntax:
     found = FunctionSyntax()
     tree = _parsed("".join(linecache.getlines(file)))
     functions = list(_definitions(tree, code)) if tree else []
-    for fork in [fork for each in functions for fork in _forks(each)] if tree else _without_source(code):
+    forks = [fork for each in functions for fork in _forks(each)] if tree else list(_without_source(code))
+    for fork in forks:
         for line in fork.lines:
             found.forks.setdefault(line, []).append(fork)
     if not found.forks:
@@ -83,7 +84,8 @@ def _without_source(code: CodeType) -> Iterator[ForkSyntax]:
     branches = any("JUMP" in each.opname and "IF" in each.opname for each in dis.get_instructions(code))
     if (branches or "range" in code.co_names) and code.co_name != "__init__":  # as dataclasses generate
         variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-        touches = {(variable, *name) for variable in variables for name in ((), *zip(code.co_names))}
+        touches: set[Path] = {(variable,) for variable in variables}
+        touches |= {(variable, name) for variable in variables for name in code.co_names}
         for line in {line for *_, line in code.co_lines() if line}:
             yield ForkSyntax(range(line, line + 1), frozenset([SIZE]), frozenset(touches), skips=frozenset())
 

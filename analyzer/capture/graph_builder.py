@@ -64,9 +64,10 @@ class GraphBuilder:
         if viewed:
             self.share(outputs, viewed)
         if signature.op == ops.ESCAPE and args["how"] in ("memory", "unseen"):
-            self._last_export = self.nodes[-1] if args["how"] == "memory" else self._last_export
+            if is_exported := args["how"] == "memory":
+                self._last_export = self.nodes[-1]
             self.forget(args["self"], place)
-            self._memory(args["self"]).is_public |= args["how"] == "memory"
+            self._memory(args["self"]).is_public |= is_exported
         for position, target in enumerate(targets):
             if len(outputs) == len(targets):
                 self._write(target, outputs[position], whole=not self.uncertain)

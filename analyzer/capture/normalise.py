@@ -66,8 +66,8 @@ def _changes_nothing(node: Node, source: Value) -> bool:
     if node.op in ops.DROPOUTS:
         return node.args["train"] is False or node.args["p"] == 0
     if node.op in ops.COPIES:
-        return node.op != "to" or source.dtype == node.output.dtype is not None
-    return node.op == "slice" and source.shape == node.output.shape is not None
+        return node.op != "to" or (source.dtype is not None and source.dtype == node.output.dtype)
+    return node.op == "slice" and source.shape is not None and source.shape == node.output.shape
 
 
 def _needed(nodes: list[Node], outputs: Iterable[Value], layer_results: set[Value]) -> list[Node]:

@@ -94,7 +94,8 @@ class Watcher(TorchFunctionMode):
             return self._set_item
         if name.startswith("_foreach_") and name.endswith("_"):
             return self._write_each
-        writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        is_in_place_operator = name.startswith("__i") and name != "__invert__"
+        writes = is_in_place_operator or (name.endswith("_") and not name.endswith("__"))
         return self._write if writes or func in _RENORMALISING else None
 
     def _escape(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -184,6 +184,11 @@ def first_operand(node: Node) -> Value | None:
     return operand if isinstance(operand, Value) else None
 
 
+def bias_of(node: Node) -> Value | None:
+    bias = node.args.get("self" if node.op == "addmm" else "bias")
+    return bias if isinstance(bias, Value) else None
+
+
 def moved_from(node: Node) -> Value | None:
     """For `upstream`: steps back over ops that only move elements."""
     return first_operand(node) if node.op in MOVES else None

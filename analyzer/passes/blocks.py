@@ -114,7 +114,7 @@ class _CallTree:
             self.children[graph.calls[call].parent].append(call)
 
     def pieces(self, call: int, is_root: bool = False) -> list[int]:
-        """The blocks that a call is cut into, which may be itself alone. None if it cannot even be a block."""
+        """The blocks that a call is cut into, which may be itself alone. Empty if it cannot even be a block."""
         if self._should_open(call, is_root):
             parts = [self.pieces(child) for child in self.children[call]]
             if parts and all(parts):

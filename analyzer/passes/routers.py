@@ -135,7 +135,7 @@ def _neighbours(router: Node, depth: int, flow: Flow, by_node: dict[Node, Layer]
     near = (
         by_node[node]
         for node, calls in flow.calls.items()
-        if depth - 2 <= flow.depth.get(calls[0].data, -9) <= depth and node is not router
+        if node is not router and calls[0].data in flow.depth and depth - 2 <= flow.depth[calls[0].data] <= depth
     )
     return list(dict.fromkeys(near))
 

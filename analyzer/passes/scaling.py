@@ -98,7 +98,7 @@ class _Finder:
                 heappush(queue, user.index)
 
         for node, axis in producer.outputs.items():
-            if isinstance(bias := node.args.get("self" if node.op == "addmm" else "bias"), Value):
+            if bias := ops.bias_of(node):
                 if not (parameter := self._bias(bias, producer, width)):
                     return None
                 biases[parameter].add(node)

@@ -12,7 +12,7 @@ from ..files import PathLike
 from ..outputs.staging import write_text
 from ..plans.document import dump
 from ..plans.plan import LayerPlan, Plan, load_plan
-from .fallbacks import changed, in_float, quantized, reweighted
+from .fallbacks import changed, in_float, reweighted
 from .toolkits import llm_compressor, toolkit_named
 
 
@@ -42,8 +42,8 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
     toolkit = toolkit_named(to)
     plan = plan if isinstance(plan, Plan) else load_plan(plan)
     if any(record.name == "merge_linears" and record.edits for record in plan.transforms):
-        raise QuantplanError(f"{to} will not know the layers that merge_linears makes. Make the plan without it.")
-    wanted = quantized(plan)
+        raise QuantplanError(f"{to} cannot quantize linears that merge_linears has joined. Make the plan without it.")
+    wanted = plan.quantized_layers
     possible = toolkit.adapt({name: _portable(layer) for name, layer in wanted.items()}, plan)
     adapted = plan.model_copy(update={"layers": plan.layers | possible})
     notes = list(_left_out(plan, has_cache=toolkit is llm_compressor))
@@ -58,7 +58,7 @@ def export_plan(plan: Plan | PathLike, to: str, path: PathLike | None = None) ->
         for name, got in possible.items()
         if got.why
     ]
-    return Export(text, list(quantized(adapted)), gaps, notes)
+    return Export(text, list(adapted.quantized_layers), gaps, notes)
 
 
 def _as_text(data: dict[str, object], usual_format: str, suffix: str) -> str:

@@ -68,13 +68,9 @@ def unpacked_size(layers: Iterable[LayerPlan]) -> str | None:
     return f"the weights of under 8 bits will take over {in_bytes(taken)} instead of the planned {in_bytes(planned)}"
 
 
-def quantized(plan: Plan) -> dict[str, LayerPlan]:
-    return {name: layer for name, layer in plan.layers.items() if layer.quantized}
-
-
 def skip_list(plan: Plan) -> list[str]:
     """All that stays in float, so that the file says so. A parameter goes by its module's name where that is safe."""
-    busy = {name[:end] for name in quantized(plan) for end, char in enumerate(f"{name}.") if char == "."}
+    busy = {name[:end] for name in plan.quantized_layers for end, char in enumerate(f"{name}.") if char == "."}
     names = []
     for name, layer in plan.layers.items():
         if not layer.quantized:

@@ -9,7 +9,7 @@ from ..plans.plan import Plan
 from ..plans.recipe import Recipe, combined
 from ..targets import TARGETS
 from .patterns import EXACT, Syntax, glob, in_full
-from .replay import CheckedModel, Finding, Location, Mapping, Replay, Scheme
+from .replay import CheckedModel, Finding, Location, Replay, Scheme, SmoothingMapping
 
 _SYNTAX = Syntax(lambda text: in_full(text[3:]) if text.startswith("re:") else glob(text), "re:")
 
@@ -24,7 +24,7 @@ def replay_plan(document: Document, plan: Plan, subject: CheckedModel) -> Replay
         if missing := [name for name in (pair.producer, *pair.consumers) if name not in subject.parts]:
             found.report("no-match", at, f"The model has no {missing[0]}.", "Make the plan again for this model.")
         else:
-            found.mappings.append(Mapping(at, pair.producer, pair.consumers))
+            found.mappings.append(SmoothingMapping(at, pair.producer, pair.consumers))
     for name, product in plan.matmuls.items():
         at = ("matmuls", name)
         if name not in subject.facts.products:

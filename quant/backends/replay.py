@@ -97,7 +97,7 @@ class Entry(NamedTuple):
     seems: list[str]  # the ones that a person would expect it to take
 
 
-class Mapping(NamedTuple):
+class SmoothingMapping(NamedTuple):
     """One resolved smoothing mapping."""
 
     at: Location
@@ -114,7 +114,7 @@ class Replay:
     entries: list[Entry] = field(default_factory=list)
     schemes: dict[str, Scheme] = field(default_factory=dict)  # by part; the rest stay in float
     spared: set[str] = field(default_factory=set)  # in float on purpose, though no entry says so
-    mappings: list[Mapping] = field(default_factory=list)
+    mappings: list[SmoothingMapping] = field(default_factory=list)
     unsigned: dict[str, Location] = field(default_factory=dict)  # by layer
     findings: list[Finding] = field(default_factory=list)  # that only this kind of file can have
     allowed: tuple[str, ...] = ()  # kinds of finding that are this file's purpose

@@ -10,6 +10,7 @@ from typer import Option
 from analyzer import QuantplanError
 
 from ..plans.recipe import Recipe
+from ..plans.summary import labelled_lines
 from ..writers import FILE_FORMATS
 from .console import note, say, warn
 from .options import DataOptions, ModelOptions
@@ -161,7 +162,7 @@ def run_quantize(
             say(f"\n{outcome.path}", "bold")
         if plan is None:
             show_summary(outcome.plan)
-        say("\n".join(f"{label:17}{text}" for label, text in outcome.rows().items()))
+        say("\n".join(labelled_lines(outcome.rows())))
         for warning in outcome.warnings:
             warn(warning)
     figures = [outcome.to_dict() for outcome in outcomes]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from math import isfinite
 from typing import NamedTuple
 
+from ..plans.summary import labelled_lines
 from .judge import Verdict
 
 _DO_NOT_DEPLOY = "QUALITY HAS COLLAPSED. This model no longer computes what the float model does: do not deploy it."
@@ -61,16 +62,11 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, object]:
         """Plain data for JSON, which has no NaN: a figure that is not finite is None."""
-        tables = {"figures": self.figures, "errors": self.errors}
         plain = {key: getattr(self, key) for key in ("metric", "why", "damage", "verdict")}
-        return (
-            plain
-            | {"warnings": list(self.warnings)}
-            | {
-                key: {name: value if isfinite(value) else None for name, value in table.items()}
-                for key, table in tables.items()
-            }
-        )
+        plain["warnings"] = list(self.warnings)
+        for key, table in (("figures", self.figures), ("errors", self.errors)):
+            plain[key] = {name: value if isfinite(value) else None for name, value in table.items()}
+        return plain
 
     def rows(self) -> dict[str, str]:
         """The figures in words, by label."""
@@ -89,4 +85,4 @@ class Evaluation:
         return rows
 
     def __str__(self) -> str:
-        return "\n".join([*(f"{label:17}{text}" for label, text in self.rows().items()), *self.warnings])
+        return "\n".join([*labelled_lines(self.rows()), *self.warnings])

@@ -58,7 +58,7 @@ class Task:
             return [Numbers(list(self.floats))], "the outputs are not logits, embeddings or boxes"
         judge, why = reading
         others = self._other_heads(judge)
-        return [judge, Numbers(others)] if others else [judge], why
+        return ([judge, Numbers(others)] if others else [judge]), why
 
     def _asked_for(self, metric: str) -> Judge:
         rows = [name for name, tensor in self.floats.items() if has_classes(tensor)]

@@ -81,7 +81,7 @@ def _described(root: object, known: set[int]) -> Iterator[Tensor | str]:
 def _opened(item: object) -> tuple[Tensor | str, list[object]]:
     """What an object is by itself, and its parts."""
     if isinstance(item, Tensor):
-        return repr(item.shape) if item.is_meta else item, []
+        return (repr(item.shape) if item.is_meta else item), []
     if isinstance(item, np.ndarray):
         return f"{item.dtype} {item.shape}", [item.tolist() if item.dtype.hasobject else _hash(item.tobytes())]
     if isinstance(item, CodeType):  # code in a notebook has no file

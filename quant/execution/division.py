@@ -71,7 +71,7 @@ def _unseen_rows(batch: Arguments, model: nn.Module, seen: set[int]) -> Iterator
 
 
 def _in_pieces(batches: Sequence[Arguments], takes: Takes) -> list[Arguments]:
-    """None if the batches cannot be cut."""
+    """Empty if the batches cannot be cut."""
     size, pieces = max(count(batches) // _PIECES, 1), []
     for batch in batches:
         if sample_count(batch) <= size:

@@ -310,7 +310,9 @@ class Driver:
                 kept[tensor] = self.shelf.keep(tensor)
                 self._carry(tensor, kept[tensor])
         visit.known[visit.block.index] = map_tensors(visit.result, kept.__getitem__)
-        for block in () if lane.keeps_all else self.blocks[: visit.block.index + 1]:
+        if lane.keeps_all:
+            return
+        for block in self.blocks[: visit.block.index + 1]:
             if visit.block.index in block.needed_until:
                 visit.known[block.index] = _without_the_spent(visit.known[block.index], block, visit.block.index)
 

@@ -39,9 +39,13 @@ def fill(model: nn.Module, read: Read) -> None:
     _replace(model, lambda name, tensor: read(name).clone() if tensor.is_meta else tensor)
 
 
+def holder_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path), key
+
+
 def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)
+    setattr(*holder_of(model, name), tensor)
 
 
 def usable_device(device: str | torch.device) -> torch.device:

@@ -40,14 +40,11 @@ class Integer(NumberFormat):
 
     def fit_groups(self, groups: Tensor, importance: Tensor | None, peak: Tensor) -> Scales:
         least, most = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-        is_searched = importance is not None and self.spec.bits <= _MAX_CLIPPED_BITS
+        if importance is None or self.spec.bits > _MAX_CLIPPED_BITS:
+            return self._covering(least, most) if self.spec.asymmetric else self._symmetric(least, most, False)[0]
         if self.spec.asymmetric:
-            candidates = [
-                self._covering(least * clip, most * clip) for clip in self._clips[: None if is_searched else 1]
-            ]
-        else:
-            candidates = self._symmetric(least, most, is_searched)
-        return self.best(candidates, groups, importance) if importance is not None and is_searched else candidates[0]
+            return self.best([self._covering(least * clip, most * clip) for clip in self._clips], groups, importance)
+        return self.best(self._symmetric(least, most, True), groups, importance)
 
     def grid(self, scales: Scales) -> Grid:
         return Grid(scales["scale"].float(), scales["zero"].float() if "zero" in scales else None)

@@ -20,7 +20,7 @@ from ..plans.summary import in_bytes
 from ..sources.models.lineage import HUB, Lineage, lineage_of
 from ..writers.writer import Usage, Writer
 from .card_chart import draw_damage
-from .outcome import Outcome
+from .outcome import NO_DATA, Outcome
 
 _MARKUP = re.compile(r"[\\`*\[\]|#!~$]|(?<![^\W_])_|_(?![^\W_])")
 _METHOD = ("checked by", "checked on", "judged by")
@@ -121,7 +121,8 @@ def _companions(outcomes: Sequence[Outcome], home: Path) -> Iterator[str]:
 
 
 def _method(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    yield f"It was calibrated on {_text(outcomes[0].calibrated_on)}."
+    data = outcomes[0].calibrated_on
+    yield "It needed no calibration." if data == NO_DATA else f"It was calibrated on {_text(data)}."
     methods = defaultdict(list)
     for outcome in outcomes:
         if outcome.evaluation:

@@ -85,7 +85,18 @@ def evaluate(
             return answers.scored(_of_models(model, quantized, calls, metric, opaque))
         batches, to_inputs = list(calls), None
     samples = samples or (LABELLED_SAMPLES if answers.are_wanted else USUAL_SAMPLES)
-    settings = Settings(batches, samples, length, columns, to_inputs, metric, device, True, opaque, tell, normalize)
+    settings = Settings(
+        batches,
+        samples,
+        length,
+        columns,
+        to_inputs=to_inputs,
+        metric=metric,
+        device=device,
+        opaque=opaque,
+        tell=tell,
+        normalize=normalize,
+    )
     if not callable(quantized):
         return _of_a_result(model, Path(quantized), example, settings, answers, {"converter": converter, "base": base})
     with scratch_folder() as folder, Job(model, example, settings, folder, lazy=False) as job:

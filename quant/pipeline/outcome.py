@@ -5,7 +5,9 @@ from pathlib import Path
 
 from ..evaluation import Evaluation
 from ..plans.plan import Plan
-from ..plans.summary import in_bytes
+from ..plans.summary import in_bytes, labelled_lines
+
+NO_DATA = "no data"  # what a result that needed none was calibrated on
 
 
 @dataclass
@@ -57,5 +59,5 @@ class Outcome:
         }
 
     def __str__(self) -> str:
-        rows = (f"{label:17}{text}" for label, text in self.rows().items())
+        rows = labelled_lines(self.rows())
         return "\n".join([*rows, *dict.fromkeys([*self.plan.warnings, *self.warnings])])

@@ -94,7 +94,19 @@ def quantize(
     options = kind.own_options(base=base, converter=converter, dynamic_axes=dynamic_axes, outputs=outputs)
     samples = Settings.samples_for(samples, quick)
     settings = Settings(
-        data, samples, length, columns, to_inputs, metric, device, cache, opaque, tell, normalize, quick, own_text
+        data,
+        samples,
+        length,
+        columns,
+        to_inputs=to_inputs,
+        metric=metric,
+        device=device,
+        opaque=opaque,
+        tell=tell,
+        normalize=normalize,
+        cache=cache,
+        quick=quick,
+        own_text=own_text,
     )
     inputs = _input_paths(model=model, data=data, base=base, plan=plan, recipe=recipe)
 

@@ -34,6 +34,7 @@ from ..writers.writer import Writer
 from .default_recipe import default_recipe
 from .forecast import Forecast
 from .job import MIN_SAMPLES_TO_SET_SOME_ASIDE, Job
+from .outcome import NO_DATA
 
 _EXAMPLE_ALONE = "the example alone; add --data for figures that mean more"
 
@@ -136,7 +137,7 @@ def _fitted(job: Job, writer: Writer, plan: Plan, facts: Facts, is_given: bool) 
 def _described(job: Job, batches: list[Arguments], own_text: int) -> str:
     """It names neither a file nor anything that the data holds."""
     if not batches:
-        return "no data"
+        return NO_DATA
     tokens = sum(_tokens_in(dict(batch.named_tensors(job.source.model))) for batch in batches)
     amount = f"{count(batches):,} samples" + (f" ({tokens:,} tokens)" if tokens else "")
     if job.settings.data is None:

@@ -225,7 +225,10 @@ def _bounds(proved: Interval) -> Bounds:
     """Rounded outwards to four decimals, so that they stay true."""
     low, high = (round(bound * 1e4, 6) for bound in (proved.low, proved.high))
     low = floor(low) / 1e4 if isfinite(low) else proved.low
-    return min(low, -1e-4) if proved.low < 0 else low, ceil(high) / 1e4 if isfinite(high) else proved.high
+    high = ceil(high) / 1e4 if isfinite(high) else proved.high
+    if proved.low < 0:  # a tiny negative bound must not be rounded up to zero
+        low = min(low, -1e-4)
+    return low, high
 
 
 def _class_name(facts: Facts, module: str) -> str:

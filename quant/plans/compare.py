@@ -85,16 +85,9 @@ def _product(product: MatmulPlan) -> dict[str, Any]:
 
 def _text(value: Any) -> str:
     if isinstance(value, TransformRecord):
-        return " ".join(
-            [
-                value.name,
-                *(
-                    f"{key}={len(item) if isinstance(item, list) else item}"
-                    for key, item in value
-                    if item and key != "name"
-                ),
-            ]
-        )
+        given = {key: item for key, item in value if item and key != "name"}
+        options = (f"{key}={len(item) if isinstance(item, list) else item}" for key, item in given.items())
+        return " ".join([value.name, *options])
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(str, value))}]"
     if isinstance(value, InputSpec):  # its short form leaves out how it is calibrated

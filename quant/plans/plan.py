@@ -220,9 +220,13 @@ class Plan(Schema):
         products = {name: product.model_copy(update=skip) for name, product in self.matmuls.items()}
         return self.model_copy(update={"layers": layers, "matmuls": products})
 
+    @property
+    def quantized_layers(self) -> dict[str, LayerPlan]:
+        return {name: layer for name, layer in self.layers.items() if layer.quantized}
+
     def in_need_of_data(self) -> list[str]:
         """The layers, products and transforms that cannot be carried out without calibration."""
-        layers = {name: layer for name, layer in self.layers.items() if layer.quantized}
+        layers = self.quantized_layers
         products = {name: product for name, product in self.matmuls.items() if product.quantized}
         inputs = [(name, layer.input) for name, layer in layers.items() if layer.kind != "embedding"]
         inputs += [(name, side.input) for name, product in products.items() for side in (product.left, product.right)]

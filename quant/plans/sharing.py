@@ -11,13 +11,13 @@ class OwnBytes(NamedTuple):
     after: int
 
 
-def sharing_groups(plan: Plan, groups: Iterable[list[str]] | None = None) -> list[list[str]]:
-    """Every layer, with those that share its weight or one of the groups. By default those are the shared inputs."""
+def sharing_groups(plan: Plan, groups: Iterable[list[str]]) -> list[list[str]]:
+    """Every layer, with those that share its weight or one of the groups."""
     from scipy.cluster.hierarchy import DisjointSet
 
     sets = DisjointSet(plan.layers)
     ties = [[name, *layer.tied_to] for name, layer in plan.layers.items()]
-    for linked in (*(plan.shared_inputs if groups is None else groups), *ties):
+    for linked in (*groups, *ties):
         known = [name for name in linked if name in plan.layers]
         for name in known[1:]:
             sets.merge(known[0], name)

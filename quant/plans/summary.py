@@ -81,3 +81,7 @@ def in_units(count: int) -> str:
 def _cells(layer: _Layer) -> tuple[str, ...]:
     settings = (str(spec) if layer.quantized and spec else "-" for spec in (layer.weight, layer.input))
     return layer.kind, layer.action, *settings, layer.why
+
+
+def labelled_lines(rows: Mapping[str, str]) -> list[str]:
+    return [f"{label:17}{text}" for label, text in rows.items()]

@@ -8,6 +8,7 @@ from analyzer import Facts
 from analyzer.draw.boxes import Box, Style
 from analyzer.draw.links import Taps
 
+from ..targets.integer_runs import output_of
 from .labels import range_text
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def with_own_quantizers(box: Box, quantization: "Quantization", detail: str) -> 
     spec = next(iter(layer.weights.values())).spec
     scales = sum(format_of(spec).grid(each.scales).scale.numel() for each in layer.weights.values())
     lines = [f"w {spec}, {scales} scale{'s' * (scales > 1)}"]
-    output = quantization.outputs.get(f"{layer.name}/output")
+    output = quantization.outputs.get(output_of(layer.name))
     if quantization.target.rounds_outputs and output and output.quantizer:
         lines.append(f"out {output.quantizer.spec} {_state(output.quantizer)}")
     shown = {"names": (), "normal": (*lines, *box.lines[1:]), "full": (*box.lines, *lines)}[detail]

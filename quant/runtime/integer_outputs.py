@@ -44,7 +44,10 @@ def between_layers(runner: Runner, op: Op, call: Call) -> Any:
     else:
         result = _rounded(runner, step, op, call, operands)
     for each in tensors_among(result):
-        labels.drop(each) if step.ends_run else labels.set(each, step.result)
+        if step.ends_run:
+            labels.drop(each)
+        else:
+            labels.set(each, step.result)
     return result
 
 

@@ -21,10 +21,11 @@ from torch import Tensor, nn
 from analyzer.ir import ops
 
 from ..execution.interceptor import Call, Interceptor, Op, tensors_among
+from ..execution.weight_store import holder_of
 from .attention import open_attention, with_keys_and_values
 from .integer_outputs import after_layer, between_layers
 from .labels import Labels
-from .quantization import PreparedLayer, Quantization, Tap, holder_of
+from .quantization import PreparedLayer, Quantization, Tap
 from .runners import Float, runner_for
 
 PRODUCTS = frozenset({*ops.PRODUCTS, "einsum", ops.ATTENTION})

@@ -15,13 +15,14 @@ from analyzer.capture.isolation import unwrap
 from analyzer.errors import listed
 from analyzer.ir.search import search
 
+from ..execution.weight_store import holder_of
 from ..formats.catalogue import GGML_FORMATS
 from ..formats.layout import Layout
 from ..plans.plan import UNBOUNDED, Bounds, LayerPlan, Plan
 from ..plans.specs import InputSpec, WeightSpec
 from ..targets import TARGETS
 from .labels import Labels
-from .layer_reads import LayerPlace, layer_place
+from .layer_place import LayerPlace, layer_place
 from .observers import Observer
 from .quantizers import ActivationQuantizer, Quantizer, WeightQuantizer
 from .training import watch
@@ -146,11 +147,8 @@ class Quantization(nn.Module):
     def keep_samples(self, batches: Iterable[Arguments]) -> None:
         self.samples = list(islice(batches, _KEPT_BATCHES)) if self.target.pairs_every_operator else []
 
-    def uncalibrated(self) -> list[str]:
-        return [tap.name for tap in self.taps() if tap.quantizer and not tap.quantizer.is_ready]
-
     def check_calibrated(self) -> None:
-        if names := self.uncalibrated():
+        if names := [tap.name for tap in self.taps() if tap.quantizer and not tap.quantizer.is_ready]:
             raise QuantplanError(
                 f"These quantizers are not calibrated: {listed(names)}. Call `quant.calibrate(prepared, batches)` "
                 "with data that reaches them (--data), or make them dynamic or skip them in the plan."
@@ -222,11 +220,6 @@ class _Quantizers:
         if (key := (tap.point, spec, bounds)) not in self._activations:
             self._activations[key] = ActivationQuantizer(spec, bounds, self.device)
         return self._activations[key]
-
-
-def holder_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    path, _, key = name.rpartition(".")
-    return model.get_submodule(path), key
 
 
 def _check_width(name: str, spec: WeightSpec, layout: Layout) -> None:

@@ -11,6 +11,7 @@ from analyzer import QuantplanError
 
 from ..execution.interceptor import Call
 from ..formats.tensor import QuantizedTensor
+from ..targets.integer_runs import output_of
 from .kernels import integer_convolution
 from .quantization import PreparedLayer, Quantization, Tap
 from .quantizers import WeightQuantizer
@@ -65,7 +66,7 @@ class Runner:
 
     def _kernel_scales(self, layer: PreparedLayer, weight: Tensor) -> list[Tensor] | None:
         """Of input, weight and output, if the layer is one integer convolution of its weight as it is stored."""
-        name, stored = f"{layer.name}/output", list(layer.weights.values())
+        name, stored = output_of(layer.name), list(layer.weights.values())
         output = name in self.quantization.outputs and self.quantization.outputs[name].quantizer
         if not (
             layer.place.kind == "conv" and output and output.is_ready and layer.input.quantizer and len(stored) == 1

@@ -1,4 +1,4 @@
-"""One file for each runtime, with what it can run. No module outside this package tests for a runtime's name."""
+"""One file for each runtime, with what it can run."""
 
 from .llama_cpp import LlamaCpp
 from .mlx import Mlx

@@ -95,7 +95,7 @@ class IntegerRuns:
 
 
 def integer_convolutions(plan: Plan) -> list[str]:
-    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    layers = plan.quantized_layers
     return [name for name, layer in layers.items() if _writes_integers(layer.kind, layer.weight, layer.input)]
 
 

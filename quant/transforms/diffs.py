@@ -72,7 +72,7 @@ class GraphDiffer(_Differ):
         return diff_graphs(before, after)
 
 
-class Ranges(NamedTuple):
+class Extremes(NamedTuple):
     """Of one tensor: the extremes of each output channel, or each element of a vector."""
 
     low: Tensor
@@ -91,7 +91,7 @@ class Ranges(NamedTuple):
 class ConstantDiff:
     removed: tuple[str, ...]
     added: tuple[str, ...]
-    changed: dict[str, tuple[Ranges, Ranges]]  # by name in the state dict: before and after
+    changed: dict[str, tuple[Extremes, Extremes]]  # by name in the state dict: before and after
 
     def __bool__(self) -> bool:
         return bool(self.removed or self.added or self.changed)
@@ -122,7 +122,7 @@ class ConstantDiff:
 class ConstantDiffer(_Differ):
     """`diffs` gets a (name, ConstantDiff) for each transform. No weight is copied."""
 
-    def _look(self, subject: Subject) -> dict[str, Ranges | None]:
+    def _look(self, subject: Subject) -> dict[str, Extremes | None]:
         layers = subject.facts.layers.values()
         summed = {weight.name: layer.summed_axes for layer in layers for weight in layer.weights.values()}
         tensors = chain(subject.model.named_parameters(), subject.model.named_buffers())
@@ -139,10 +139,10 @@ class ConstantDiffer(_Differ):
         )
 
 
-def _ranges(tensor: Tensor, summed: tuple[int, ...] | None) -> Ranges | None:
+def _ranges(tensor: Tensor, summed: tuple[int, ...] | None) -> Extremes | None:
     if tensor.is_meta or not tensor.numel() or tensor.layout != torch.strided:
         return None
     content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     numbers = (tensor.abs() if tensor.is_complex() else tensor).float().unsqueeze(-1)
     axes = (*summed, -1) if summed else tuple(range(min(1, tensor.dim()), numbers.dim()))
-    return Ranges(numbers.amin(axes).flatten().cpu(), numbers.amax(axes).flatten().cpu(), zlib.crc32(content.data))
+    return Extremes(numbers.amin(axes).flatten().cpu(), numbers.amax(axes).flatten().cpu(), zlib.crc32(content.data))

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from analyzer.ir import ops
+
 from ..execution.interceptor import Forward
 from .core import Declined, Edit, Subject
-from .surgery import bias_of, linear_obstacle, nodes_by_scope, on_one_device, set_parameter
+from .surgery import linear_obstacle, nodes_by_scope, on_one_device, set_parameter
 
 
 def propose(subject: Subject) -> Iterator[Edit | Declined]:
     model, scopes = subject.model, nodes_by_scope(subject.graph)
     for name, layer in subject.facts.layers.items():
         seen = subject.facts.layers[subject.facts.inferred.get(name, name)]
-        if layer.kind != "linear" or not any(bias_of(call.node) for call in seen.calls):
+        if layer.kind != "linear" or not any(ops.bias_of(call.node) for call in seen.calls):
             continue
         if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
             yield Declined([name], "torch's fused encoder kernel reads its bias directly")

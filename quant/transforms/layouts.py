@@ -87,7 +87,8 @@ class _Layouts(TorchFunctionMode):
 
 def _changes_the_view(name: str) -> bool:
     """Such a call concerns the view itself, so from then on the data has to pass through it."""
-    return name in ("retain_grad", "register_hook", "__set__", "__setitem__") or (name[-1:] == "_" != name[-2:-1])
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return is_in_place or name in ("retain_grad", "register_hook", "__set__", "__setitem__")
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

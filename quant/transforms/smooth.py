@@ -19,10 +19,11 @@ from analyzer.passes.scaling import Scaling, find_scalings
 
 from ..execution.batches import Batches
 from ..execution.sites import Site, intercept, sites_of
+from ..execution.weight_store import holder_of
 from .core import Declined, Edit, Subject
 from .smoothing_scales import smoothing_scales
 from .surgery import UNSEEN, is_unseen
-from .verifier import Baseline, VerificationError, explaining_failure
+from .verifier import Baseline, explaining_failure
 
 _WAITING = "_quantplan_smoothing"  # the model's attribute for pairs whose scales come later
 
@@ -94,7 +95,7 @@ def update_smoothing(model: nn.Module, batches: Iterable[Any]) -> bool:
         applied = [(pair, _smooth(model, pair, ranges)) for pair in pairs]
         try:
             baseline.check("smooth")
-        except VerificationError:
+        except QuantplanError:
             for pair, scales in reversed(applied):
                 _rescale(model, pair, 1 / scales)
             raise
@@ -196,12 +197,11 @@ def _rescale(model: nn.Module, pair: _Pair, scales: Tensor) -> Tensor:
 
 
 def _exists(model: nn.Module, name: str) -> bool:
-    path, _, key = name.rpartition(".")
-    return isinstance(getattr(model.get_submodule(path), key, None), Tensor)
+    return isinstance(getattr(*holder_of(model, name), None), Tensor)
 
 
 def _stored(model: nn.Module, name: str) -> Tensor:
-    """The parameter itself, also once a quantizer has been put in front of it."""
+    """The parameter itself, also if the model has put a parametrization in front of it."""
     path, _, key = name.rpartition(".")
     module: Any = model.get_submodule(path)
     return (

@@ -38,7 +38,7 @@ def weight_obstacle(subject: Subject, layer: Layer) -> str | None:
         return "the layer's weight is tied to another"
     if "weight" not in module._parameters or any(weight not in node.inputs for node in nodes):
         return "the layer's weight is computed before it is used"
-    biases = {bias_of(node) for node in nodes}
+    biases = {ops.bias_of(node) for node in nodes}
     own = f"{layer.module}.bias".lstrip(".") if module._parameters.get("bias") is not None else None
     if any((bias and bias.name) != own or (bias and len(graph.parameters[bias]) > 1) for bias in biases):
         return "the layer's bias is not a parameter of its own"
@@ -78,11 +78,6 @@ def module_input(call: Call) -> Value:
 
 def is_affine(node: Node) -> bool:
     return node.op == "linear" or (node.op == "addmm" and node.args["alpha"] == node.args["beta"] == 1)
-
-
-def bias_of(node: Node) -> Value | None:
-    bias = node.args.get("self" if node.op == "addmm" else "bias")
-    return bias if isinstance(bias, Value) else None
 
 
 def set_parameter(module: nn.Module, name: str, value: Tensor, like: Tensor) -> None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments, map_tensors, tensors_in
 from analyzer.capture.isolation import lacks_weights, quiet_and_seeded, scratch
-from analyzer.errors import brief
+from analyzer.errors import brief, raise_if_out_of_memory
 from analyzer.ir import ops
 
 from ..evaluation import outputs_of
@@ -108,6 +108,7 @@ class Baseline:
         try:
             error = max(relative_error(expected, self._outputs(trial)) for trial, expected in self._expected)
         except Exception as fault:
+            raise_if_out_of_memory(fault)
             raise VerificationError(f"After {name} the model fails with {brief(fault)}. Leave it out.") from fault
         if error > self._limit:
             how = f"by {error:.1e} (limit {self._limit:.1e})" if error < math.inf else "in shape, or to NaN or infinity"
@@ -139,6 +140,7 @@ def explaining_failure(batch: Arguments) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise QuantplanError(
             f"The model failed on a batch ({batch.describe()}) with {brief(error)}. "
             "Give batches like the example, or `to_inputs`."

@@ -102,7 +102,7 @@ class Allocator:
         uniform = min(others, key=lambda trial: trial.damage, default=None)
         if uniform is None or uniform.choice in too_slow or None in (uniform.measured, solved.measured):
             return solved, uniform
-        return uniform if uniform.damage < solved.damage else solved, uniform
+        return (uniform if uniform.damage < solved.damage else solved), uniform
 
     def _least_damage_that_fits(self) -> Choice:
         """A file's header depends on the plan in it, so the budget for the weights is found by turns."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from analyzer.capture.inputs import Arguments, tensors_in
-from analyzer.errors import raise_if_out_of_memory
+from analyzer.errors import brief, raise_if_out_of_memory
 from analyzer.passes.blocks import Block
 
 from ..execution.driver import Driver
@@ -92,9 +92,9 @@ class Backward:
         leaves = [runner.anchor, *runner.weights.values(), *visit.leaves.values()]
         try:
             torch.autograd.backward(tensors, gradients, inputs=leaves)
-        except (RuntimeError, NotImplementedError) as error:
+        except RuntimeError as error:
             raise_if_out_of_memory(error)
-            raise NoGradient(str(error)) from error
+            raise NoGradient(brief(error)) from error
         for kept, leaf in visit.leaves.items():
             if leaf.grad is not None:
                 earlier = self._waiting.pop(kept, None)

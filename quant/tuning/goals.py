@@ -51,7 +51,7 @@ class Goal:
             return
         cause = "Weights have the narrowest format that fits them, and the recipe's rules and target hold"
         if self.file_size:
-            wanted, nearest = f"a size of {self.value:,.0f} bytes", f"{self.file_size(cheapest)}"
+            wanted, nearest = f"a size of {self.value:.0f} bytes", f"{self.file_size(cheapest)}"
         elif self.frees_widths:
             wanted = f"{self.value:g} average weight bits"
             nearest = f"{ceil(least / weight_count(cheapest) * 100) / 100:g}"

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from ..plans.specs import WeightSpec
-from ..targets.target import regrouped
+from ..targets.target import WIDTHS, regrouped
 from .scores import LayerScores, input_key, kernel_key, weight_key
 from .units import FLOAT, Setting, Unit
 
 USUAL_BITS = 4
 
-_WIDEST_BITS = 8
+_FLOAT_EXTRAS = 3  # float strays this much further than any quantized setting
 _WIDE_EXTRAS = 10  # 16-bit inputs double a layer's time, which a goal on the weights does not count
 
 
@@ -59,7 +59,8 @@ class Menu:
     def options(self, damage: Mapping[Setting, float]) -> list[Option]:
         options = [Option(setting, damage[setting], extras) for setting, extras in self.extras.items()]
         if self.may_float or not options:
-            options.append(Option(FLOAT, 0.0, 0 if self.unit.skipped else max(self.extras.values(), default=0) + 3))
+            extras = 0 if self.unit.skipped else max(self.extras.values(), default=0) + _FLOAT_EXTRAS
+            options.append(Option(FLOAT, 0.0, extras))
         return options
 
 
@@ -81,19 +82,19 @@ def menu_for(unit: Unit, widths_are_free: bool) -> Menu:
 def _free_widths(unit: Unit) -> Iterator[tuple[Setting, int]]:
     planned = unit.weight()
     for weight in filter(unit.allows, unit.target.weight_choices(unit.lead)):
-        if weight.bits < _WIDEST_BITS and "weights.rounding" not in unit.fixed:
+        if weight.bits < WIDTHS[-1] and "weights.rounding" not in unit.fixed:
             weight = weight.model_copy(update={"rounding": "gptq"})
         is_regrouped = not weight.blocks and weight.group_size != planned.group_size
         departures = is_regrouped + (weight.asymmetric != planned.asymmetric)
         for rank, inputs in enumerate(unit.input_choices()):
-            if inputs != "balanced" or weight.bits == _WIDEST_BITS:  # narrow weights cannot take on more range
+            if inputs != "balanced" or weight.bits == WIDTHS[-1]:  # narrow weights cannot take on more range
                 yield Setting(weight, inputs), departures + (_WIDE_EXTRAS if inputs == "wide" else rank)
 
 
 def _fixed_widths(unit: Unit) -> Iterator[tuple[Setting, int]]:
     planned, best, inputs = unit.weight(), unit.weight(rounding="gptq"), list(unit.input_choices())
     settings = [Setting(planned, "planned"), *(Setting(best, each) for each in inputs)]
-    if planned.bits < _WIDEST_BITS and planned.granularity == "channel":
+    if planned.bits < WIDTHS[-1] and planned.granularity == "channel":
         grouped = next(filter(unit.allows, regrouped(unit.lead, best)), None)
         settings += [Setting(grouped, inputs[-1])] if grouped else []
     return ((setting, rank) for rank, setting in enumerate(dict.fromkeys(settings)))

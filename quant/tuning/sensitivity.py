@@ -1,5 +1,6 @@
 """Scores every setting of every layer: from the kept scores if they have it, or else from one pass each way."""
 
+import warnings
 from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
@@ -115,7 +116,8 @@ class Scorer:
         backward = Backward(self._quantization, self._driver, lane, wanted, with_inputs, self._score_inputs)
         try:
             backward.run(partial(metric.probe, generator=torch.Generator().manual_seed(PROBE_SEED)))
-        except NoGradient:
+        except NoGradient as fault:
+            warnings.warn(f"No gradients ({fault}), so every layer is scored by trials, which is slow.", stacklevel=2)
             return {}
         return backward.curvatures
 

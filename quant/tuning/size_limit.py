@@ -33,7 +33,7 @@ def within_size(goal: Goal, best_for: Callable[[Goal], Plan], size_of: Callable[
         tell(f"The file came to {in_bytes(size)}, so the plan is solved again.")
         aim = replace(goal, file_size=partial(_corrected, estimate, size - estimate(plan)))
     if fitting is None:
-        raise QuantplanError(f"No plan that was tried gives a file of {goal.value:,.0f} bytes. Allow a larger size.")
+        raise QuantplanError(f"No plan that was tried gives a file of {goal.value:.0f} bytes. Allow a larger size.")
     return fitting
 
 

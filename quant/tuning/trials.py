@@ -40,7 +40,7 @@ class Trials:
             return
         turns = [menus[start : start + ranks()] for start in range(0, len(menus), ranks())]
         with self._driver.opened():
-            self._references = list(self._outputs(Float(self._quantization), self._driver.blocks[-1]))
+            self._references = self._outputs(Float(self._quantization), self._driver.blocks[-1])
             for turn in track(turns, "Trying layers one at a time", len(turns)):
                 for part in gathered(partial(self._share_of, turn, flat)):
                     yield from part
@@ -55,7 +55,9 @@ class Trials:
         for weight in menu.trial_weights:
             if own := sum(flat[name].damages[weight_key(weight, 0.0)] for name in names):
                 factors.append(self.damage(dict.fromkeys(names, weight), {}) / own)
-        damages = {name: {key: value * max(factors) for key, value in flat[name].damages.items()} for name in names}
+        damages = {name: dict(flat[name].damages) for name in names}
+        for known in damages.values():  # those of inputs are in the metric's units already
+            known |= {key: value * max(factors) for key, value in known.items() if key.startswith("weight ")}
         for inputs in dict.fromkeys(setting.inputs for setting in menu.settings):
             specs = {name: spec for name in names if (spec := menu.unit.input_of(name, inputs))}
             each = self.damage({}, specs) / len(specs) if specs else 0.0
@@ -70,12 +72,12 @@ class Trials:
         outputs = self._outputs(_Partial(self._quantization, weights, quantizers), first)
         return fmean(self._metric(output, wanted) for output, wanted in zip(outputs, self._references, strict=True))
 
-    def _outputs(self, runner: Runner, first: Block) -> Iterator[object]:
+    def _outputs(self, runner: Runner, first: Block) -> list[object]:
         driver, lane = self._driver, self._lane.fork(first)
         for block in driver.blocks[first.index :]:
             with driver.loaded(block), running(runner):
                 results = [driver.run(block, lane, *numbered) for numbered in driver.each_batch(block)]
-        return iter(results)
+        return results
 
 
 class _Partial(Float):

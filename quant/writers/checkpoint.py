@@ -32,6 +32,7 @@ from ..runtime.preparation import prepare
 from ..runtime.quantization import PreparedLayer, Quantization, quantization_of
 from ..sources.models.shards import Shards
 from ..sources.models.source import Source
+from ..targets.integer_runs import output_of
 from . import file_format
 from .safetensors_file import CHECKSUM, file_checksum, tensor_checksum, write_safetensors
 from .writer import DECODED, FileCheck, FloatModel, Usage, Writer
@@ -54,10 +55,10 @@ class CheckpointWriter(Writer):
         module, layers = self.original.module, plan.layers
         weights = {name: layer for name, layer in layers.items() if layer.quantized and layer.weight}
         inputs = [name for name, layer in layers.items() if layer.quantized and layer.input]
-        inputs += [f"{name}/output" for name in inputs if layers[name].kind == "conv"] * 2  # and a sum for each
+        inputs += [output_of(name) for name in inputs if layers[name].kind == "conv"] * 2  # and a sum for each
         inputs += [f"{name} (right)" for name, product in plan.matmuls.items() if product.quantized] * 2
-        buffers = [name for name, _ in module.named_buffers() if name in module.state_dict(keep_vars=True)]
-        names = [*module.state_dict(keep_vars=True)]
+        saved = module.state_dict(keep_vars=True)
+        buffers, names = [name for name, _ in module.named_buffers() if name in saved], [*saved]
         names += [f"{name}.weight:balance" for name, layer in weights.items() for _ in range(_extra_tensors(layer))]
         names += [f"{name}:activation:balance" for name in inputs for _ in range(3)]
         header = _HEADER_BYTES + sum(len(name.encode()) + _HEADER_BYTES_PER_TENSOR for name in names)
@@ -225,6 +226,8 @@ def _has_an_edited_plan(folder: Path) -> bool:
         _plan_in(folder, metadata)
     except QuantplanError:
         return (folder / PLAN).exists()
+    except (zlib.error, ValueError, KeyError):  # its copy of the plan is damaged
+        return False
     return False
 
 

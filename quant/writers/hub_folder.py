@@ -18,6 +18,7 @@ from ..sources.models.saved_layout import SavedLayout, is_from_transformers
 from ..sources.models.saved_names import Conversion
 from .safetensors_file import safetensors_size, write_outlined
 from .side_files import SideFiles
+from .splitting import in_parts
 from .writer import FloatModel, Writer
 
 if TYPE_CHECKING:
@@ -103,15 +104,8 @@ class HubFolderWriter(Writer):
         return self.layout.tensors(conversion, model.read).items()
 
     def _shards(self, plan: Plan) -> dict[str, list[TensorSet]]:
-        shards: list[list[TensorSet]] = [[]]
-        filled = 0
-        for entry in (self.in_float | self.own_tensors(plan)).values():
-            size = sum(tensor.nbytes for tensor in entry.outline.values())
-            if shards[-1] and filled + size > SHARD_BYTES:
-                shards.append([])
-                filled = 0
-            shards[-1].append(entry)
-            filled += size
+        entries = (self.in_float | self.own_tensors(plan)).values()
+        shards = in_parts(entries, lambda entry: sum(each.nbytes for each in entry.outline.values()), SHARD_BYTES)
         if len(shards) == 1:
             return {"model.safetensors": shards[0]}
         return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}

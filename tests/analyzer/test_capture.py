@@ -117,6 +117,12 @@ def test_a_large_cache_is_state_too(frontend):
     assert not model.cache["keys"].any()
 
 
+def test_inverting_a_mask_is_no_write(frontend):
+    mask = nn.Parameter(torch.tensor([True, False]), requires_grad=False)
+    model = Lambda(lambda s, x: s.linear(x * ~s.mask), mask=mask, linear=nn.Linear(2, 2))
+    assert not capture(model, torch.ones(2), frontend).writes_parameters
+
+
 def test_an_offloaded_layer_is_found(frontend):
     accelerate = pytest.importorskip("accelerate")
     model, x = zoo.residual()

@@ -232,14 +232,14 @@ def test_labels_of_text_go_by_the_models_names_and_a_collapse_gives_the_status_1
     texts = [line.partition("\t")[0] for line in Path("plain.tsv").read_text().splitlines()[1:]]
     labels = [f"label_{choice if at else 1 - choice}" for at, choice in enumerate(choices)]
     Path("data.jsonl").write_text(
-        "\n".join(json.dumps({"text": a, "label": b}) for a, b in zip(texts, labels, strict=True))
+        "\n".join(json.dumps({"label": b, "text": a, "note": "x"}) for a, b in zip(texts, labels, strict=True))
     )
     for number, (text, label) in enumerate(zip(texts, labels, strict=True)):
         Path("data", label).mkdir(parents=True, exist_ok=True)
         Path("data", label, f"{number}.txt").write_text(text)
     cli("quantize", "model", "--data", "plain.tsv", "-r", "vllm-w8a16", "-o", "out")
-    for data in ("data.jsonl", "data"):
-        assert "(float: 93.8%)" in cli("evaluate", "model", "out", "--data", data, "--labels").out
+    for data in (["data.jsonl"], ["data.jsonl", "--column", "2"], ["data"]):
+        assert "(float: 93.8%)" in cli("evaluate", "model", "out", "--data", *data, "--labels").out
 
     Path("data.jsonl").write_text('{"text": "aa bb", "label": "good"}')
     assert (

@@ -78,7 +78,7 @@ def test_the_command_converts_once_and_makes_the_folder(command):
         ("--size 1MB --size 2MB -o out.gguf", "Put {size} in -o"),
         ("--size 1MB --size 1MB -o out/{size}.gguf", "1MB is given twice"),
         ("-o out/{size}.gguf", "Add --size"),
-        ("--size 1MB --size 1kB -o out/{size}.gguf", "No plan reaches a size of 1,000 bytes"),
+        ("--size 1MB --size 1kB -o out/{size}.gguf", "No plan reaches a size of 1000 bytes"),
         ("--size 1MB --size big -o out/{size}.gguf", "Cannot read the size 'big'"),
         ("--weight-bits 5 --weight-bits 6 -o out.gguf", "--weight-bits is given twice"),
         ("--card out.gguf -o out.gguf", "both name"),

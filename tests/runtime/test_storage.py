@@ -123,6 +123,16 @@ def test_one_damaged_bit_is_noticed(tmp_path, from_the_end):
         quant.load(tmp_path, model, x)
 
 
+def test_a_result_whose_copy_of_the_plan_is_damaged_can_be_replaced(tmp_path):
+    model, x = zoo.residual()
+    quant.save(prepared := calibrated(model, x, "int8"), tmp_path)
+    (tmp_path / WEIGHTS).write_bytes((tmp_path / WEIGHTS).read_bytes().replace(b'"eJ', b'"AA', 1))
+    with pytest.raises(QuantplanError, match="is damaged"):
+        quant.load(tmp_path, model, x)
+    quant.save(prepared, tmp_path)
+    assert run(quant.load(tmp_path, model, x), x).equal(run(prepared, x))
+
+
 @pytest.mark.parametrize("renames", [0, 1])
 def test_a_save_that_is_killed_leaves_a_whole_model(tmp_path, monkeypatch, renames):
     model, x = zoo.residual()

@@ -22,10 +22,6 @@ class Interval:
     def single_sided(self) -> bool:
         return self.low >= 0
 
-    @property
-    def bounded(self) -> bool:
-        return isfinite(self.low) and isfinite(self.high)
-
     def __or__(self, other: Interval) -> Interval:
         return Interval(min(self.low, other.low), max(self.high, other.high))
 

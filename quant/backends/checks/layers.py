@@ -40,7 +40,7 @@ def fragile_layers(found: Replay, facts: Facts) -> Iterator[Finding]:
         ties = facts.ties.get(name, [])
         if "router" in roles:
             members["router", "A small error in a router sends tokens to other experts."].append(name)
-        elif any("embedding" in facts.roles[n] or schemes[n] != schemes[name] for n in ties + [name] * bool(ties)):
+        elif ties and any("embedding" in facts.roles[n] or schemes[n] != schemes[name] for n in (name, *ties)):
             why = f"The weight is tied to {named(ties)}: either both change, or it is stored twice."
             members["tied", why].append(name)
         elif "last" in roles and _is_head(name, facts):
@@ -74,12 +74,10 @@ def silent_floats(found: Replay, facts: Facts) -> Iterator[Finding]:
         return
     causes = defaultdict(list)
     for name, part in left.items():
-        what = (
-            "fused experts" if facts.layers[str(part.layer)].kind == "experts" else (*part.classes, "bare weights")[0]
-        )
-        causes["the file does not select" if name in found.reachable else f"the toolkit passes over {what}:"].append(
-            name
-        )
+        is_stack = facts.layers[str(part.layer)].kind == "experts"
+        what = "fused experts" if is_stack else (*part.classes, "bare weights")[0]
+        cause = "the file does not select" if name in found.reachable else f"the toolkit passes over {what}:"
+        causes[cause].append(name)
     message = f"{size / total:.0%} of the weights worth quantizing ({in_bytes(size)}) would silently stay in float: "
     message += "; ".join(f"{cause} {named(names)}" for cause, names in causes.items())
     cure = "Select them" if found.reachable.issuperset(left) else "Use a toolkit that reaches them"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...plans.name_patterns import named
-from ..replay import CheckedModel, Finding, Mapping, Replay
+from ..replay import CheckedModel, Finding, Replay, SmoothingMapping
 
 
 def judge_mappings(found: Replay, subject: CheckedModel) -> Iterator[Finding]:
@@ -28,7 +28,9 @@ def judge_mappings(found: Replay, subject: CheckedModel) -> Iterator[Finding]:
         yield Finding("smoothing", found.document.place(at), message, fix, tuple(layers))
 
 
-def _fault(mapping: Mapping, consumers: dict[str, list[str]], feeder: dict[str, str]) -> tuple[str, str] | None:
+def _fault(
+    mapping: SmoothingMapping, consumers: dict[str, list[str]], feeder: dict[str, str]
+) -> tuple[str, str] | None:
     producer, given = mapping.producer, mapping.consumers
     if wrong := [name for name in given if feeder.get(name, producer) != producer]:
         right = named(feeder[name] for name in wrong)

@@ -7,7 +7,7 @@ from typing import Any
 from ...plans.document import Document
 from ...plans.plan import LayerPlan, Plan
 from ...plans.specs import InputSpec, WeightSpec
-from ..fallbacks import changed, in_float, obstacle, quantized, skip_list
+from ..fallbacks import changed, in_float, obstacle, skip_list
 from ..replay import CheckedModel, Foreign, Replay, Scheme
 from ..transformers_skips import skipped_by, skips
 
@@ -50,7 +50,7 @@ def _bits(layer: LayerPlan) -> int:
 
 
 def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
-    layers = quantized(plan)
+    layers = plan.quantized_layers
     four = any(_bits(layer) == 4 for layer in layers.values())
     # Other readers of this list know only plain names, so a name is anchored only where it would take another.
     entries = [

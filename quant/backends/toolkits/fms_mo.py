@@ -11,7 +11,6 @@ from ..fallbacks import (
     in_float,
     in_formats,
     obstacle,
-    quantized,
     reweighted,
     rounded_to_nearest,
     skip_list,
@@ -66,7 +65,7 @@ def _widened(spec: Spec | None) -> Spec | None:
 
 
 def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
-    layers = quantized(plan)
+    layers = plan.quantized_layers
     settings = {name: _settings(layer) for name, layer in layers.items()}
     commonest = Counter(tuple(each.items()) for each in settings.values()).most_common(1)
     usual = dict(commonest[0][0]) if commonest else {}

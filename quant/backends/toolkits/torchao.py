@@ -14,7 +14,6 @@ from ..fallbacks import (
     in_float,
     in_formats,
     obstacle,
-    quantized,
     rounded_to_nearest,
     skip_list,
     unpacked_size,
@@ -66,8 +65,8 @@ def _is_intx(layer: LayerPlan) -> bool:
 
 
 def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
-    configs = {name: _config(layer) for name, layer in quantized(plan).items()}
-    if size := unpacked_size(quantized(plan).values()):
+    configs = {name: _config(layer) for name, layer in plan.quantized_layers.items()}
+    if size := unpacked_size(plan.quantized_layers.values()):
         notes.append(f"torchao's portable configs keep a byte for each weight, so {size}.")
     return _object("FqnToConfig", 1, fqn_to_config=configs | dict.fromkeys(skip_list(plan)))
 
@@ -134,18 +133,18 @@ def replay(document: Document, subject: CheckedModel) -> Replay:
         # It tests parameters' names, so the end of a module's name matches nothing.
         skipped = skips(found, subject, "modules_to_not_convert", outer.modules_to_not_convert, ".weight")
         if outer.include_input_output_embeddings:
-            usual |= {name for name, part in parts.items() if "Embedding" in part.classes}
+            found.reachable |= {name for name, part in parts.items() if "Embedding" in part.classes}
             skipped -= {name for name in found.spared if {"embedding", "last"} & {*subject.facts.roles.get(name, ())}}
 
     config = inside(document, *at).validate(_Object)
-    chosen: dict[str, Scheme | None] = dict.fromkeys(usual, _scheme(config))
+    chosen: dict[str, Scheme | None] = dict.fromkeys(found.reachable, _scheme(config))
     if config.type.endswith("FqnToConfig"):
         table = inside(document, *at, "_data").validate(_Table)
         key = "fqn_to_config" if table.fqn_to_config else "module_fqn_to_config"
         configs = dict(getattr(table, key))
         for slots in subject.facts.graph.parameters.values():  # an entry may name a parameter too
-            parts |= {slot.name: Part(()) for slot in slots if slot.name not in parts}
-        chosen = dict.fromkeys(usual, _scheme(configs.pop("_default", None)))
+            found.parts |= {slot.name: Part(()) for slot in slots if slot.name not in parts}
+        chosen = dict.fromkeys(found.reachable, _scheme(configs.pop("_default", None)))
         # Exact names win, and then the first pattern.
         for text in sorted(configs, key=lambda text: text.startswith("re:"))[::-1]:
             scheme = _scheme(configs[text])

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from analyzer import QuantplanError
 
+from ...plans.summary import labelled_lines
 from ..console import note, say, warn
 from ..options import DataOptions, ModelOptions, takes_model
 from ..results import Result
@@ -49,7 +50,7 @@ def command(
         tell=note,
     )
     assert isinstance(found, FileEvaluation)
-    say("\n".join(f"{label:17}{text}" for label, text in found.rows().items()))
+    say("\n".join(labelled_lines(found.rows())))
     for warning in found.warnings:
         warn(warning)
     keys = ("path", "format", "size", "float_size", "checked_by", "checked_on", "warnings")

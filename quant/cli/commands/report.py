@@ -6,7 +6,7 @@ from typer import Option
 from ..console import note, warn
 from ..options import DataOptions, FrontendOption, ModelOptions, NoWeightsOption, takes_model
 from ..results import Result
-from .draw import InsteadOption, ModuleOption, PlanOption, SamplesOption, load_choice
+from ..shown_plan import InsteadOption, ModuleOption, PlanOption, SamplesOption, load_choice
 
 
 @takes_model

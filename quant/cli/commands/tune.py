@@ -46,7 +46,7 @@ def command(
         metric=run.metric,
         device=run.own_device,
         cache=run.cache or True,
-        tell=note,
+        tell=lambda text: None if rank() else note(text),
         normalize=data.normalize,
         quick=run.quick,
         own_text=run.own_text,

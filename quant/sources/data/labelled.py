@@ -13,7 +13,7 @@ from ...files import read_text
 from ...progress import Tell, silent
 from ..models.source import Source
 from . import pictures, sounds
-from .columns import describe_choice
+from .columns import describe_choice, named_columns
 from .folders import files_in
 from .hub_data import is_hub_name
 from .images import read_images
@@ -22,7 +22,7 @@ from .reading import is_ready
 from .records import records_of
 from .rows import TABLES, Row, data_files, rows_of, rows_on_hub
 from .samples import Sample, batches_like, example_tensors, spread
-from .streams import MAX_ROW
+from .streams import MAX_ROW, suffix_of
 from .texts import TextReader
 from .tokens import check_tokens
 
@@ -73,7 +73,7 @@ def _in_a_table(data: str, count: int, columns: Sequence[str], tell: Tell) -> li
         rows = rows_on_hub(data, count, tell)
     else:
         paths = data_files(Path(data), TABLES, tell) if os.path.isdir(data) else [Path(data)]
-        is_table = paths and not {".txt", ".md"} & set(paths[0].suffixes)
+        is_table = paths and suffix_of(paths[0]) in TABLES
         rows = rows_of(paths, count, columns, tell) if is_table else []
     if not rows:
         raise QuantplanError(f"--labels finds no labels in {data}. {_WHERE}")
@@ -83,13 +83,9 @@ def _in_a_table(data: str, count: int, columns: Sequence[str], tell: Tell) -> li
             f"None of the columns of {data} ({listed(keys.values())}) is named label. Rename that one."
         )
     tell(f"The labels are in column {column!r:.60} of {data}.")
-    pairs = [
-        (
-            Row({key: each for key, each in row.values.items() if key != column}, row.folder),
-            _word(row.values.get(column)),
-        )
-        for row in rows
-    ]
+    hidden = None if columns else column  # so that it is not taken for the text. Named columns keep their numbers.
+    samples = (Row({key: each for key, each in row.values.items() if key != hidden}, row.folder) for row in rows)
+    pairs = list(zip(samples, (_word(row.values.get(column)) for row in rows), strict=True))
     if unlabelled := sum(label in _UNLABELLED for _, label in pairs):
         tell(f"{unlabelled:,} of the rows have no label, and were passed over.")
     return [pair for pair in pairs if pair[1] not in _UNLABELLED]
@@ -134,7 +130,8 @@ def _media(
     tell: Tell,
 ) -> tuple[list[Sample], list[str]]:
     found = (media_column(row, suffixes) for row, _ in pairs)
-    column = columns[0] if columns else next(filter(None, found), None)
+    keys = list(pairs[0][0].values) if pairs else []
+    column = keys[named_columns(keys, columns)[0]] if columns and keys else next(filter(None, found), None)
     labels = {media: label for row, label in pairs for media in media_of(row, column)[:1]}
     if not labels:
         return [], []

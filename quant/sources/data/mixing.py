@@ -13,7 +13,7 @@ from ...execution.division import count
 from ..models.source import Source
 from .own_text import can_write_text
 from .samples import spread
-from .tokens import are_text_alone
+from .tokens import are_text_alone, tokens_of
 
 USUAL_SHARE = 1 / 3
 
@@ -41,7 +41,7 @@ def mixed(
     kept = spread(given, room)
     if (wanted := min(ceil(count(kept) * share / (1 - share)), samples - count(kept))) < 1:
         return list(given), 0
-    length = median_low(dict(batch.named_tensors(source.model))["input_ids"].shape[-1] for batch in kept)
+    length = median_low(tokens_of(source.model, batch).shape[-1] for batch in kept)
     own = list(Batches(write(wanted, max(length, _SHORTEST))))
     placed = [((at + 0.5) / len(each), batch) for each in (kept, own) for at, batch in enumerate(each)]
     return [batch for _, batch in sorted(placed, key=lambda each: each[0])], count(own)

@@ -91,7 +91,7 @@ def _load_base(adapter: Repository, base: Repository, settings: Mapping[str, Any
             raise QuantplanError("It is an adapter too: merge that one with peft's merge_and_unload(), and save it.")
         with base.loading("transformers"):
             own = adapter.find("config.json")
-            as_trained = _as_trained(read_json(own), hub.read_config(base.name, base.revision)) if own else None
+            as_trained = _as_trained(read_json(own), hub.read_config(base)) if own else None
             config = hub.config_of(base, trained_as, as_trained)
         if with_weights:
             return hub.with_weights(base, lazy=True, config=config)

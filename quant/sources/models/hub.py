@@ -31,20 +31,19 @@ Report = Mapping[str, set[str]]  # what `from_pretrained` says of the keys
 _MASK_AXES = 4  # old checkpoints hold attention masks as bytes
 
 
-def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
-    repository = Repository(name, revision)
+def read_config(repository: Repository) -> dict[str, Any]:
     for filename in CONFIGS:
         if path := repository.find(filename):
             return read_json(path)
     repository.check_reachable("config.json")
-    raise QuantplanError(f"{name} has no config.json. {NAMES}")
+    raise QuantplanError(f"{repository.name} has no config.json. {NAMES}")
 
 
 def with_weights(repository: Repository, lazy: bool = False, config: "PreTrainedConfig | None" = None) -> Source:
     """With `lazy`, parameters that are in safetensors files stay there until they are read."""
     with repository.loading("transformers"):
         config = config or config_of(repository)
-        is_saved_class = config.architectures == read_config(repository.name, repository.revision).get("architectures")
+        is_saved_class = config.architectures == read_config(repository).get("architectures")
         saved = _saved_tensors(repository, config)
         on_disk = isinstance(saved, Shards)
         quantization = vars(config).pop("quantization_config", None) or {}
@@ -170,7 +169,7 @@ def model_class(config: "PreTrainedConfig") -> Any:
 def _config(repository: Repository, given: Mapping[str, Any] | None = None) -> "PreTrainedConfig":
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    name, settings = repository.name, given or read_config(repository.name, repository.revision)
+    name, settings = repository.name, given or read_config(repository)
     if settings.get("model_type") in CONFIG_MAPPING and not repository.trust_remote_code:
         # From our own reading of the file, which takes any encoding.
         text = json.dumps(settings).replace('{"__float__": "Infinity"}', "Infinity")
@@ -255,7 +254,7 @@ def _read_generation_config(repository: Repository, model: "PreTrainedModel") ->
         if path := repository.find("generation_config.json"):
             model.generation_config = GenerationConfig.from_dict(read_json(path))
         else:
-            settings = read_config(repository.name, repository.revision)
+            settings = read_config(repository)
             model.generation_config = GenerationConfig.from_dict(settings, _from_model_config=True)
 
 

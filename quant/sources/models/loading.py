@@ -182,7 +182,7 @@ def _hub(repository: Repository, weights: Weights, lazy: bool) -> Source:
         if weights == "random":
             raise QuantplanError(f"{name} has an adapter, which is for its base's own weights. Drop --checkpoint.")
         return load_adapter(repository, weights == "trained", lazy)
-    settings = hub.read_config(name, repository.revision)
+    settings = hub.read_config(repository)
     if is_diffusion(settings):
         source = load_diffusion(repository, settings, weights)
     elif "model_type" not in settings and "architecture" in settings:

@@ -136,7 +136,7 @@ class Repository:
     def _why_not(self, error: Exception) -> str:
         from huggingface_hub import errors
 
-        cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+        cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = _status(error)
         log_in = "log in with `hf auth login`, or set HF_TOKEN"
         if isinstance(cause, errors.GatedRepoError):

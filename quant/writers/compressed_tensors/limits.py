@@ -19,7 +19,7 @@ def refuse_what_is_not_held(plan: Plan) -> None:
     def refuse(what: str, cure: str = _CURE) -> QuantplanError:
         return QuantplanError(f"Cannot write compressed-tensors: {what}. {cure}")
 
-    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    layers = plan.quantized_layers
     if not layers:
         raise refuse("the plan quantizes no layer", "It holds Linear, Embedding and experts. Choose another --format.")
     if changes := [each.name for each in plan.transforms if each.edits and each.name not in WEIGHT_ONLY_TRANSFORMS]:

@@ -34,7 +34,7 @@ class TransformersLoading:
     @property
     def dtype(self) -> str:
         """It unpacks 4-bit floats to bfloat16, and to nothing else."""
-        has_fp4 = any(layer.weight and layer.weight.blocks for layer in self._quantized.values())
+        has_fp4 = any(layer.weight and layer.weight.blocks for layer in self.plan.quantized_layers.values())
         return "bfloat16" if has_fp4 else self._own_dtype
 
     @property
@@ -82,7 +82,9 @@ class TransformersLoading:
             yield f"Do not load this folder in transformers 5.27, as it {self.fault}. vLLM has no such limit."
         if self.is_for_sentence_transformers and not self.must_dequantize:
             yield "sentence-transformers runs such a folder only if its quantized layers have one scheme. These do not."
-        weights = [layer.weight for layer in self._quantized.values() if layer.weight and not layer.weight.blocks]
+        weights = [
+            layer.weight for layer in self.plan.quantized_layers.values() if layer.weight and not layer.weight.blocks
+        ]
         if self.dtype != self._own_dtype:
             yield f"transformers runs 4-bit floats only in bfloat16, so the config has that, not {self._own_dtype}."
         elif self.dtype != "float32" and any(weight.scale_type != self.dtype for weight in weights):
@@ -96,18 +98,14 @@ class TransformersLoading:
         return str(self.model.dtype).removeprefix("torch.")
 
     @cached_property
-    def _quantized(self) -> dict[str, LayerPlan]:
-        return {name: layer for name, layer in self.plan.layers.items() if layer.quantized}
-
-    @cached_property
     def _modules(self) -> dict[str, LayerPlan]:
-        return {name: layer for name, layer in self._quantized.items() if layer.kind != "experts"}
+        return {name: layer for name, layer in self.plan.quantized_layers.items() if layer.kind != "experts"}
 
     @cached_property
     def _stacks(self) -> dict[str, LayerPlan]:
         """The experts that it unpacks as it stacks them, by less general code than it has for a Linear."""
-        experts = self._quantized.keys() - self._modules.keys()
-        return {name: self._quantized[name] for name in experts if self.layout.conversions[name].converter}
+        experts = self.plan.quantized_layers.keys() - self._modules.keys()
+        return {name: self.plan.quantized_layers[name] for name in experts if self.layout.conversions[name].converter}
 
     def _unread_experts(self) -> str | None:
         schemes = {weights for layer in self._stacks.values() if (weights := scheme_of(layer).weights)}

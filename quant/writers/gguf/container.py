@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ...outputs.declarations import part_name, signature
 from ...outputs.scratch import scratch_folder
+from ..splitting import in_parts
 from .base_file import BaseFile, BaseTensor
 
 Types = Mapping[str, Type]  # by tensor name
@@ -69,16 +70,8 @@ class Container:
     def _parts(self, types: Types) -> list[list[BaseTensor]]:
         if self._header_bytes + self._bytes(self.base.tensors, types) <= MAX_FILE_BYTES:
             return [self.base.tensors]
-        parts: list[list[BaseTensor]] = [[]]
-        room, filled = MAX_FILE_BYTES - self._header_bytes - self._part_header_bytes, 0
-        for tensor in self.base.tensors:
-            size = self._bytes([tensor], types)
-            if parts[-1] and filled + size > room:
-                parts.append([])
-                filled = 0
-            parts[-1].append(tensor)
-            filled += size
-        return parts
+        room = MAX_FILE_BYTES - self._header_bytes - self._part_header_bytes
+        return in_parts(self.base.tensors, lambda tensor: self._bytes([tensor], types), room)
 
     def _bytes(self, tensors: list[BaseTensor], types: Types) -> int:
         return sum(self._padded(bytes_of(each, types[each.name])) for each in tensors)

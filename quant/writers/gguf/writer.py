@@ -116,9 +116,8 @@ class GgufWriter(Writer):
         check_head(self.base, self._found, self.original.module)
         matrices = (each.name for each in self.base.tensors if len(each.shape) > 1 and not self.base.is_draft(each))
         # A matrix that was not found may be a missing layer in another form.
-        if all(self.pieces.get(name) or name in vectors.pieces for name in matrices) and not has_towers(
-            self.original.source
-        ):
+        are_all_found = all(self.pieces.get(name) or name in vectors.pieces for name in matrices)
+        if are_all_found and not has_towers(self.original.source):
             check_layers(self._found, model.facts)
         self._tensors_read = list(tensors_read(model.facts.graph, self.original))
 

@@ -20,7 +20,7 @@ from ...plans.specs import WeightSpec
 from ...rounding.rounded import QuantizedModel
 from ...rounding.side_by_side import SideBySide
 from ...rounding.working_copy import WorkingCopy
-from ...runtime.layer_reads import layer_place
+from ...runtime.layer_place import layer_place
 from ...sources.data.tokens import are_text_alone, tokens_of
 from ...sources.models.saved_layout import SavedLayout
 from ...sources.models.shards import Shards

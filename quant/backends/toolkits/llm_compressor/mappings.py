@@ -13,7 +13,7 @@ from ....plans.edits import Smoothing
 from ....plans.name_patterns import named
 from ....plans.plan import Plan
 from ...patterns import matching
-from ...replay import CheckedModel, Foreign, Location, Mapping, Replay, inside
+from ...replay import CheckedModel, Foreign, Location, Replay, SmoothingMapping, inside
 from .names import SYNTAX, expert_projections, spelled
 
 SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModifier")
@@ -29,7 +29,7 @@ _USUAL = ("re:.*post_attention_layernorm", ["re:.*gate_proj", "re:.*up_proj"])
 
 def smoothing_modifier(plan: Plan, notes: list[str]) -> dict[str, Any]:
     """SmoothQuant where inputs are quantized, and AWQ where only weights are."""
-    layers = {name: layer for name, layer in plan.layers.items() if layer.quantized}
+    layers = plan.quantized_layers
     useful = [pair for pair in plan.smoothing if not layers.keys().isdisjoint(pair.consumers)]
     if unfit := [pair.producer for pair in useful if not _fits(pair, plan)]:
         notes.append(f"These are not smoothed, since llm-compressor cannot rescale them: {named(unfit)}.")
@@ -91,7 +91,7 @@ def replay_mappings(found: Replay, subject: CheckedModel, at: tuple[str, ...]) -
         for index, text in enumerate([] if is_awq else smoother.ignore or [])
         for name in found.match(text, (*at, "ignore", index), SYNTAX, judged=False)
     }
-    resolved: list[Mapping] = []
+    resolved: list[SmoothingMapping] = []
     for index, mapping in enumerate(smoother.mappings or []):
         place: Location = (*at, "mappings", index)
         texts = [mapping.smooth_layer, *mapping.balance_layers]
@@ -101,7 +101,7 @@ def replay_mappings(found: Replay, subject: CheckedModel, at: tuple[str, ...]) -
     if smoother.mappings is None and not is_awq and not subject.facts.with_role("router"):
         takes = [matching(text[3:], found.parts) for text in (_USUAL[0], *_USUAL[1])]
         sets = [each for each in _sets(takes, found) if all(each) and len(each[0]) == 1]
-        resolved += [Mapping(at, each[0][0], [*each[1], *each[2]], implied=True) for each in sets]
+        resolved += [SmoothingMapping(at, each[0][0], [*each[1], *each[2]], implied=True) for each in sets]
 
     for each in resolved:
         names = {each.producer, *each.consumers}
@@ -116,14 +116,14 @@ def replay_mappings(found: Replay, subject: CheckedModel, at: tuple[str, ...]) -
             found.report("smoothing", each.at, message, "Remove the mapping.")
 
 
-def _resolve(found: Replay, at: Location, takes: list[list[str]]) -> Iterator[Mapping]:
+def _resolve(found: Replay, at: Location, takes: list[list[str]]) -> Iterator[SmoothingMapping]:
     for producers, *consumers in _sets(takes, found):
         if len(producers) != 1 or not all(consumers):
             held = listed([*producers, *(name for names in consumers for name in names)], 4)
             message = f"The mapping does not come to one producer and its consumers in each block. It groups {held}."
             found.report("refused", at, message, "Write one mapping for each kind of block, with the blocks' numbers.")
             return
-        yield Mapping(at, producers[0], [name for names in consumers for name in names])
+        yield SmoothingMapping(at, producers[0], [name for names in consumers for name in names])
 
 
 def _sets(takes: list[list[str]], found: Replay) -> Iterator[list[list[str]]]:

@@ -15,7 +15,7 @@ SYNTAX = Syntax(lambda text: from_start(text[3:]) if text.startswith("re:") else
 
 
 def expert_projections(name: str, kind: str) -> tuple[str, ...]:
-    """The Linears that each expert of this layer becomes. None, if it is no stack that llm-compressor can split."""
+    """The Linears that each expert of this layer becomes. Empty if it is no stack that llm-compressor can split."""
     return _PROJECTIONS.get(name.rpartition(".")[2], ()) if kind == "experts" else ()
 
 

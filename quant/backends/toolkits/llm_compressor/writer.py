@@ -13,7 +13,6 @@ from ...fallbacks import (
     in_float,
     in_formats,
     obstacle,
-    quantized,
     rounded_to_nearest,
     skip_list,
     unpacked_size,
@@ -40,7 +39,7 @@ def _nearest(name: str, layer: LayerPlan) -> LayerPlan:
 
 def write(plan: Plan, notes: list[str]) -> dict[str, Any]:
     alike: dict[Hashable, dict[str, LayerPlan]] = defaultdict(dict)
-    for name, layer in quantized(plan).items():
+    for name, layer in plan.quantized_layers.items():
         alike[layer.weight, layer.input][name] = layer
     stacks = {name: layer for name, layer in plan.layers.items() if expert_projections(name, layer.kind)}
     ignore = skip_list(plan.model_copy(update={"layers": {n: x for n, x in plan.layers.items() if n not in stacks}}))
@@ -74,9 +73,9 @@ def _settings(layer: LayerPlan) -> dict[str, Any]:
 
 
 def _serving_notes(plan: Plan) -> Iterator[str]:
-    if size := unpacked_size(layer for layer in quantized(plan).values() if layer.input):
+    if size := unpacked_size(layer for layer in plan.quantized_layers.values() if layer.input):
         yield f"llm-compressor saves a byte for each weight beside quantized inputs, so {size}."
-    stacks = [name for name, layer in quantized(plan).items() if layer.kind == "experts"]
+    stacks = [name for name, layer in plan.quantized_layers.items() if layer.kind == "experts"]
     if stacks and not plan.model.dtype:  # nor does such a plan have `saved_as`
         yield "The plan does not say how its experts are saved, so vLLM may not find them. Make the plan again."
     for warning in Vllm().warnings(plan):
