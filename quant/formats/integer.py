@@ -60,7 +60,7 @@ class Integer(NumberFormat):
         return self._unpacked(packed["codes"], layout.height, layout.width), scales
 
     def _symmetric(self, least: Tensor, most: Tensor, is_searched: bool) -> list[Scales]:
-        reach = most.maximum(-least)
+        reach = most.maximum(-least).abs()  # of minus zero
         if is_searched and self.spec.bits <= _MAX_MIRRORED_BITS:
             reach = torch.where(most > -least, -reach, reach)  # there is one more code below zero
         scales = [reach / self.high]

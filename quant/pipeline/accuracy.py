@@ -1,15 +1,16 @@
 """Scores a classifier's choices against the labels of the data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from analyzer import QuantplanError
 from analyzer.capture.inputs import Arguments
+from analyzer.errors import listed
 
 from ..evaluation import Evaluation
 from ..execution.batches import Batches
 from ..sources.data.labelled import Labelled, read_labelled
-from ..sources.models.classes import class_numbers
+from ..sources.models.classes import is_evident, readings
 from .job import Job
 
 _LEAST_TO_TELL, _NEAR_CHANCE = 20, 1.2  # samples, and times the accuracy of guessing the commonest label
@@ -19,7 +20,10 @@ _UNFIT = "The float model does no better than guessing, so the labels may not st
 class Answers:
     def __init__(self, labels: bool | Iterable[int]) -> None:
         self.are_wanted = labels is not False
-        self._given = None if isinstance(labels, bool) else list(map(int, labels))
+        try:
+            self._given = None if isinstance(labels, bool) else list(map(int, labels))
+        except (TypeError, ValueError) as error:
+            raise QuantplanError("`labels` must be true, or list one class number for each sample.") from error
         self._read: Labelled | None = None
 
     def read(self, job: Job) -> list[Arguments]:
@@ -43,8 +47,7 @@ class Answers:
             )
         labels, (found, expected, classes) = self._given, evaluation.choices
         if self._read and job:
-            numbers = class_numbers(self._read.classes, job.source, classes, job.tell)
-            labels = [numbers[label] for label in self._read.labels]
+            labels = _numbered(self._read, expected, classes, job)
         if labels is None or len(labels) < len(found) or (self._given and len(labels) != len(found)):
             raise QuantplanError(f"`labels` must list the class of each of the {len(found):,} samples.")
         labels = labels[: len(found)]  # a slow runtime may have been given only the first
@@ -55,3 +58,15 @@ class Answers:
         return replace(
             evaluation, figures=figures | evaluation.figures, warnings=evaluation.warnings + [_UNFIT] * is_unfit
         )
+
+
+def _numbered(read: Labelled, choices: Sequence[int], classes: int, job: Job) -> list[int]:
+    """By the reading that best fits the float model's choices."""
+
+    def hits(reading: dict[str, int]) -> int:
+        return sum(reading[label] == choice for label, choice in zip(read.labels, choices, strict=False))
+
+    best = max(readings(read.classes, job.source, classes), key=hits)
+    if not is_evident(best, job.source):
+        job.tell(f"The model does not name these labels, so they stand for its classes in this order: {listed(best)}.")
+    return [best[label] for label in read.labels]

@@ -79,6 +79,7 @@ def evaluate(
     if batches is None:
         raise QuantplanError("There is no data to evaluate on. Add --data.")
     answers = Answers(labels)
+    metric = "kl" if answers.are_wanted and metric == "auto" else metric  # only a classifier has labels
     if not isinstance(batches, str | os.PathLike):
         calls = Batches(batches, to_inputs)
         if callable(quantized) and isinstance(model, nn.Module):

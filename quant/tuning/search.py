@@ -28,7 +28,7 @@ from .menus import USUAL_BITS, Menu, damages_of, menu_for
 from .reasons import explained
 from .scores import FORMAT, Scores
 from .sensitivity import Scorer
-from .size_limit import within_size
+from .size_limit import check_weights_fit, within_size
 from .time_limit import within_time
 from .units import find_units, opened, plan_with
 from .whole_runs import WholeRuns
@@ -76,7 +76,10 @@ class Tuning:
             self.menus = [Menu(menu.unit, True, {}) if menu.unit.skipped else menu for menu in self.menus]
         least, cheapest = self._cheapest(self.menus)
         for goal in self._goals:
-            goal.check(least, cheapest)
+            if writer and kind == "size" and not writer.knows_size:
+                check_weights_fit(goal, cheapest)
+            else:
+                goal.check(least, cheapest)
         if quick and kind != "max_kl":  # lattices take as long to score as all else, and gain little from 4 bits on
             usual = self._cheapest([menu.keeping(lambda weight: weight.bits >= USUAL_BITS) for menu in self.menus])
             if all(goal.allows(*usual) for goal in self._goals):
@@ -146,7 +149,7 @@ class Tuning:
                 plan = within_time(goal.value, widest, options, best_for, as_the_recipe, time_of, tell)
             elif writer and goal.kind == "size" and not writer.knows_size:
                 solve = partial(best_for, check_follows=check_follows)
-                plan = within_size(goal, solve, partial(runs.size, writer), tell)
+                plan = within_size(goal, self._cheapest(menus)[1], solve, partial(runs.size, writer), tell)
             else:
                 plan = best_for(goal, check_follows)
             plan.warnings += TARGETS[plan.target].warnings(plan)

@@ -86,6 +86,23 @@ def test_it_names_the_layer_that_spoils_a_file_of_the_runtimes_own_quantizer(tmp
 
 
 @needs_sound_exporter
+def test_an_early_shortcut_is_blamed_and_an_added_label_and_softmax_are_not(tmp_path):
+    def forward(m, x):
+        return m.head(m.shortcut(x) + m.second(m.first(x).relu()))
+
+    layers = {name: nn.Linear(16, 16) for name in ("shortcut", "first", "second", "head")}
+    model, rows, path = zoo.Lambda(forward, **layers), torch.randn(32, 16), tmp_path / "model.onnx"
+    theirs = zoo.Lambda(lambda m, x: ((y := m.model(x)).argmax(1), y.softmax(1)), model=copy.deepcopy(model)).eval()
+    torch.onnx.export(theirs, (rows,), path, verbose=False)
+    found = quant.evaluate(model, path, [rows])
+    assert (found.verdict, found.runtime_figures["error_grows_at"]) == ("kept", []) and found.damage < 1e-6
+    theirs.model.shortcut.weight.data.round_(decimals=1)
+    torch.onnx.export(theirs, (rows,), path, verbose=False)
+    rises = quant.evaluate(model, path, [rows]).runtime_figures["error_grows_at"]
+    assert rises[0]["layers"] == ["shortcut", "second"]
+
+
+@needs_sound_exporter
 def test_a_file_with_a_fixed_length_fewer_outputs_and_narrow_integers_is_fed_as_it_wants(tmp_path):
     model, _ = zoo.language("BertModel", num_hidden_layers=1)
 
@@ -202,14 +219,14 @@ def build():
 """
 
 
-@pytest.mark.parametrize("names", ["012", "123", ["a", "b", "c"]])
-@pytest.mark.parametrize("layout", ["folders", "table"])
+@pytest.mark.parametrize("names", ["012", "123", ["a", "b", "c"], ["1", "10", "2"]])
+@pytest.mark.parametrize("layout", ["folders", "nested", "table"])
 def test_labels_give_the_accuracy(cli, names, layout):
     Path("colours.py").write_text(FACTORY)
     rows = ["file,Label"]
     for number in range(12):
         label = names[number % 3 if number < 9 else (number + 1) % 3]  # the last three are wrong
-        path = Path("data", label if layout == "folders" else "all", f"{number}.png")
+        path = Path("data", {"folders": label, "nested": f"{label}/images", "table": "all"}[layout], f"{number}.png")
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8), ["red", "lime", "blue"][number % 3]).save(path)
         rows.append(f"{path.relative_to('data')},{label}")

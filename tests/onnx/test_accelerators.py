@@ -44,6 +44,7 @@ def exported(folder, model, recipe):
 @pytest.mark.parametrize("transforms", [["fold_batchnorm"], []])
 def test_a_file_for_tensorrt_keeps_to_its_rules_and_is_simulated(tmp_path, transforms):
     model = residual_blocks()
+    model[3].bn2.weight.data[:4] = 0  # as pruning leaves it
     path, prepared, images = exported(tmp_path, model, {"extends": "onnx-tensorrt", "transforms": transforms})
     graph = onnx.load(path).graph
     constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
@@ -54,7 +55,7 @@ def test_a_file_for_tensorrt_keeps_to_its_rules_and_is_simulated(tmp_path, trans
 
     for node in (node for node in graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")):
         scale, zero = (constants[name] for name in node.input[1:])
-        assert zero.dtype == np.int8 and not zero.any() and (scale > 0).all()
+        assert zero.dtype == np.int8 and not zero.any() and (scale > 1e-6).all()
         assert scale.ndim == (node.input[0] in constants)  # per channel for weights, and only for them
     layers = [node for node in graph.node if node.op_type in WEIGHTED]
     for node in layers:

@@ -43,6 +43,8 @@ def doubled_if(test):
         (doubled_if(lambda length: length % 2), range(1, 40, 2)),
         (doubled_if(lambda length: length == 37), set(range(1, 40)) - {37}),
         (lambda m, x: m.fc(x if x.shape[1] > 1 else x.clone()), range(1, 40)),
+        (lambda m, x: F.pad(m.fc(x), (0, 0, 0, -(-x.shape[1] // 5) * 5 - x.shape[1])), range(1, 40)),
+        (lambda m, x: m.fc(x) + (x.shape[1] - 8) // 3 + x.shape[1] // 2.5, range(1, 40)),
         (lambda m, x: m.fc(sum(each.sum(1) for each in x.split(4, 1))), range(5, 9)),  # a test inside torch
     ],
 )
@@ -51,6 +53,33 @@ def test_each_length_is_served_rightly_or_refused(tmp_path, forward, lengths):
     export_float(model, torch.randn(2, 5, 4), tmp_path / "model.onnx")
     taken = served(tmp_path / "model.onnx", model, [[torch.randn(3, length, 4)] for length in range(1, 40)])
     assert [position + 1 for position in taken] == sorted(lengths)
+
+
+@pytest.mark.parametrize(
+    ("test", "rows", "taken"),
+    [
+        (lambda rows, length: rows == 1 and length > 300, 2, [0, 1, 3, 4, 5]),
+        (lambda rows, length: rows == 1 and length == 1, 2, [1, 2, 3, 4, 5]),
+        (lambda rows, length: rows == 1, 1, [0, 1, 2]),
+    ],
+)
+def test_a_path_for_one_row_is_followed_or_refused(tmp_path, test, rows, taken):
+    model = Lambda(lambda m, x: m.fc(x) * (2 if test(*x.shape[:2]) else 1), fc=nn.Linear(4, 4))
+    export_float(model, torch.randn(rows, 5, 4), tmp_path / "model.onnx")
+    inputs = [[torch.randn(count, length, 4)] for count in (1, 3) for length in (1, 5, 400)]
+    assert served(tmp_path / "model.onnx", model, inputs) == taken
+
+
+@pytest.mark.parametrize(
+    ("forward", "cure"),
+    [
+        (lambda m, x: m.fc(x).chunk(3, 0)[0], "--dynamic-axes none"),
+        (lambda m, x: found[:3] if len(found := m.fc(x)[x[:, 0] > 0]) > 3 else found, "without the test"),
+    ],
+)
+def test_code_that_cannot_be_followed_gets_a_cure(tmp_path, forward, cure):
+    with pytest.raises(quant.QuantplanError, match=cure):
+        export_float(Lambda(forward, fc=nn.Linear(4, 4)), torch.rand(10, 4), tmp_path / "model.onnx")
 
 
 def test_sizes_that_were_equal_in_the_example_must_stay_so(tmp_path):

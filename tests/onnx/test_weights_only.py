@@ -71,6 +71,14 @@ def test_a_size_holds_where_the_file_has_more_than_the_estimate_knows(tmp_path):
         quant.tune(model, batches, "onnx-w4", size=140_000, cache=False)
 
 
+def test_a_size_below_the_estimate_is_met_if_the_real_file_meets_it(tmp_path):
+    model, batches = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))), [torch.randn(48, 64)]
+    size = quant.quantize(model, batches, tmp_path / "model.onnx", "onnx-w4", check=False).size
+    assert quant.quantize(model, batches, tmp_path / "model.onnx", "onnx-w4", size=size, cache=False).size <= size
+    with pytest.raises(quant.QuantplanError, match="the graph adds to that"):
+        quant.tune(model, batches, "onnx-w4", size=5000)
+
+
 def test_a_time_that_only_the_plain_recipe_meets_is_not_refused(monkeypatch):
     def time(self, model, batches):
         return 0.5 if all(layer.weight.rounding == "nearest" for layer in model.plan.layers.values()) else 0.6

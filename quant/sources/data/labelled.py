@@ -27,7 +27,7 @@ from .texts import TextReader
 from .tokens import check_tokens
 
 _COLUMNS = ("label", "labels", "class", "target", "category", "sentiment", "y")
-_UNLABELLED = ("", "-1", "None", "nan")  # as a test split has them
+_UNLABELLED = {"", "-1", "None", "nan"}  # as a test split has them
 _WHERE = "Give a subfolder for each class, or a table with a column named label."
 _TEXT, _FILE = "text", "file"
 
@@ -65,7 +65,9 @@ def _in_subfolders(folder: Path, suffixes: set[str], columns: Sequence[str]) -> 
     places = {folder, *(path.parent for path in files)}
     if any(path.parent in places for path in files_in(folder, TABLES)):
         return []
-    return [(Row({_FILE: str(path.relative_to(folder))}, folder), path.parent.name) for path in files]
+    # Each class may keep its files in a folder of one name, as in cat/images.
+    level = int(len({path.parent.name for path in files}) < min(len(places) - 1, 2))
+    return [(Row({_FILE: str(path.relative_to(folder))}, folder), path.parents[level].name) for path in files]
 
 
 def _in_a_table(data: str, count: int, columns: Sequence[str], tell: Tell) -> list[tuple[Row, str]]:
@@ -86,9 +88,11 @@ def _in_a_table(data: str, count: int, columns: Sequence[str], tell: Tell) -> li
     hidden = None if columns else column  # so that it is not taken for the text. Named columns keep their numbers.
     samples = (Row({key: each for key, each in row.values.items() if key != hidden}, row.folder) for row in rows)
     pairs = list(zip(samples, (_word(row.values.get(column)) for row in rows), strict=True))
-    if unlabelled := sum(label in _UNLABELLED for _, label in pairs):
+    words = {label for _, label in pairs} - _UNLABELLED
+    no_labels = _UNLABELLED - {"-1"} if words == {"1"} else _UNLABELLED  # two classes are often -1 and 1
+    if unlabelled := sum(label in no_labels for _, label in pairs):
         tell(f"{unlabelled:,} of the rows have no label, and were passed over.")
-    return [pair for pair in pairs if pair[1] not in _UNLABELLED]
+    return [pair for pair in pairs if pair[1] not in no_labels]
 
 
 def _word(label: object) -> str:

@@ -6,28 +6,34 @@ from analyzer import QuantplanError
 from analyzer.errors import listed
 
 from ...extras import require
-from ...progress import Tell
 from .source import Source
 
 
-def class_numbers(labels: Collection[str], source: Source, count: int, tell: Tell) -> dict[str, int]:
-    """The model has `count` classes. Its own names come first, then numbers, and then the order of a folder's names."""
+def readings(labels: Collection[str], source: Source, count: int) -> list[dict[str, int]]:
+    """Each way in which the labels may stand for the model's `count` classes, the likeliest first."""
     known = _names_of(source)
     if all(_plain(label) in known for label in labels):
-        return {label: known[_plain(label)] for label in labels}
-    are_numbers = all(label.isdecimal() for label in labels)
+        return [{label: known[_plain(label)] for label in labels}]
+    are_numbers, found = all(label.isdecimal() for label in labels), []
     if are_numbers and max(map(int, labels)) < count:
-        return {label: int(label) for label in labels}
-    if len(labels) == count:
-        in_order = sorted(labels, key=int) if are_numbers else sorted(labels)
-        tell(f"The model does not name these labels, so they stand for its classes in this order: {listed(in_order)}.")
-        return {label: number for number, label in enumerate(in_order)}
+        found.append({label: int(label) for label in labels})
+    if len(labels) == count:  # torchvision's ImageFolder sorts numbers as text
+        orders = [sorted(labels, key=int), sorted(labels)] if are_numbers else [sorted(labels)]
+        found += [{label: number for number, label in enumerate(order)} for order in orders]
+    if found:
+        return found
     unknown = sorted(label[:40] for label in labels if _plain(label) not in known)
     own = f", or the model's own names, such as {listed(known, 2)}" if known else ""
     raise QuantplanError(
         f"Cannot tell which of the model's {count:,} classes is meant by {listed(unknown, 3)}. "
         f"Label the samples with numbers from 0 to {count - 1}{own}."
     )
+
+
+def is_evident(reading: dict[str, int], source: Source) -> bool:
+    """Whether each label names or numbers its class."""
+    known = _names_of(source)
+    return all(label == str(number) or known.get(_plain(label)) == number for label, number in reading.items())
 
 
 def _names_of(source: Source) -> dict[str, int]:

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from analyzer import QuantplanError, analyze, capture
 from analyzer.capture.inputs import Arguments
@@ -81,6 +82,8 @@ def _compared(runner: Opened, model: nn.Module, calls: Sequence[Arguments], metr
     with evaluating(reference):
         expected, found = outputs_of(float_run(reference)(calls[0])), run_batch(run, calls[0])
     # Other tools keep fewer outputs or more, under any names.
+    if all(map(torch.is_floating_point, expected.values())):
+        found = {name: each for name, each in found.items() if each.is_floating_point()} or found
     shared = [name for name in expected if name in found]
     is_by_name = shared and (len(found) != len(expected) or len(shared) == len(found))
     sources = {name: name for name in shared} if is_by_name else dict(zip(expected, found, strict=False))
@@ -92,6 +95,9 @@ def _compared(runner: Opened, model: nn.Module, calls: Sequence[Arguments], metr
             )
     if len(sources) < len(expected):
         reference = Selection(reference, list(sources))
+    is_foreign = len(sources) == 1 and not first_session(runner).is_ours
+    if is_foreign and all(_are_shares(found[b]) and not _are_shares(expected[a]) for a, b in sources.items()):
+        reference = _WithSoftmax(reference)
     if reference is not model:  # its outputs are not those that the model's graph ends in
         metric = replace(metric, facts=facts_for(reference, calls[0], metric.wanted))
 
@@ -100,6 +106,21 @@ def _compared(runner: Opened, model: nn.Module, calls: Sequence[Arguments], metr
         return [outputs[source] for source in sources.values()]
 
     return compare_models(reference, as_the_model, calls, metric, keeps_padding=fixed_length(runner) is not None)
+
+
+def _are_shares(rows: Tensor) -> bool:
+    return rows.dim() == 2 and rows.shape[1] > 1 and bool(rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.05)
+
+
+class _WithSoftmax(nn.Module):
+    """As other tools often export a classifier."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return next(iter(outputs_of(self.model(*args, **kwargs)).values())).softmax(1)
 
 
 def _timed(

@@ -159,6 +159,11 @@ def _save(
     try:
         results = Session(file)(*signature.inputs.values())
     except Exception as error:
+        if traced.limits and traced.limits in str(error):
+            raise QuantplanError(
+                f"The file would refuse its own example, as export follows the code only for {traced.limits}. Write "
+                "that code without the test, as in `boxes[:100]`, or choose earlier outputs (--outputs)."
+            ) from error
         raise QuantplanError(
             f"ONNX Runtime cannot run the exported model on its example ({brief(error)}), so nothing was written. "
             f"{_CURE}"

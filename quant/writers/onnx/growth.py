@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from analyzer.capture.inputs import Arguments, tensors_in
 
@@ -30,7 +32,7 @@ _NOTABLE_GROWTH, _MOST_NAMED = 1.5, 3
 
 
 class Growth(NamedTuple):
-    layers: list[str]  # that ran between two measured tensors
+    layers: list[str]  # between two measured tensors
     before: float  # relative errors
     after: float
 
@@ -79,28 +81,53 @@ def _steepest(steps: list[tuple[list[str], float]]) -> list[Growth]:
 
 
 def _float_steps(model: nn.Module, call: Arguments) -> list[tuple[list[str], _Sketch]]:
-    """Each new tensor that a layer reads, and then the first output, with the layers that ran since the one before."""
+    """Each new tensor that a layer reads, and then the first output, with the layers that are first seen in it."""
     steps: list[tuple[list[str], _Sketch]] = []
-    ran: list[str] = []
+    ran: list[str] = []  # and have not been seen yet
+    origins = _Origins()
 
     def note(tensor: Tensor | None) -> None:
         sketch = _sketch(tensor) if tensor is not None and tensor.is_floating_point() else None
         if sketch and not any(
             own.elements == sketch.elements and own.direction.equal(sketch.direction) for _, own in steps
         ):
-            steps.append((ran.copy(), sketch))
-            ran.clear()
+            steps.append(([name for name in ran if name in origins.of(tensor)], sketch))
+            ran[:] = [name for name in ran if name not in origins.of(tensor)]
 
-    def before(name: str, module: nn.Module, args: object, kwargs: object) -> None:
+    def before(module: nn.Module, args: object, kwargs: object) -> None:
         note(next(iter(tensors_in((args, kwargs))), None))
-        ran.append(name or "the model")
 
-    with ExitStack() as hooks, evaluating(model):
+    def after(name: str, module: nn.Module, args: object, result: object) -> None:
+        ran.append(name)
+        origins.add(result, {name})
+
+    with ExitStack() as hooks, evaluating(model), origins:
         for name, module in model.named_modules():
             if any(each.dim() > 1 for each in module.parameters(recurse=False)) and (name or not module._modules):
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(after, name or "the model")))
         note(next(iter(tensors_in(float_run(model)(call))), None))
     return steps
+
+
+class _Origins(TorchFunctionMode):
+    """Follows which layers each tensor was made from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._layers = WeakIdKeyDictionary()
+
+    def of(self, tensors: object) -> set[str]:
+        return set().union(*(self._layers.get(each, ()) for each in tensors_in(tensors)))
+
+    def add(self, tensors: object, layers: set[str]) -> None:
+        for each in tensors_in(tensors):
+            self._layers[each] = self.of(each) | layers
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.add(args[0] if func is Tensor.__setitem__ else result, self.of((args, kwargs)))
+        return result
 
 
 def _before_layers(graph: Any) -> set[str]:
@@ -112,6 +139,7 @@ def _before_layers(graph: Any) -> set[str]:
             makers |= dict.fromkeys(node.output, node)
     found: set[str] = set()
     names = {node.input[0] for node in graph.node if _LAYER.search(node.op_type)}
+    names |= {each.name for each in graph.output}  # a tool may have put a softmax after the scores
     for _ in range(_STEPS_BACK):
         found |= (names := names & makers.keys())
         names = {makers[name].input[0] for name in names if not _LAYER.search(makers[name].op_type)}

@@ -17,9 +17,11 @@ from .finding import Results
 
 _NEAR = 16  # sizes on each side of the example's, among which a condition is tried
 _FARTHEST = 1100  # a size that it is still cheap to run
+_LARGER = 8  # times the example's size
 _HUGE = 1_000_003  # a prime, which only a bound or a test for a divisor objects to
 
 Values = dict[sympy.Symbol, int]
+Group = tuple[sympy.Symbol, ...]
 
 
 class Limits:
@@ -45,6 +47,7 @@ class Limits:
             if size.is_Symbol:
                 groups[axis, self._values[size]][size] = None
         self._groups = list(dict.fromkeys(map(tuple, groups.values())))
+        self._batches = {tuple(group) for (axis, _), group in groups.items() if axis == 0}
         self._is_right_at = cache(self._is_right_at)  # type: ignore[method-assign]
 
     def find(self, own: Sequence[Condition], assumed: Sequence[Condition]) -> list[Condition]:
@@ -53,8 +56,7 @@ class Limits:
         on_sizes = [each for each in on_sizes if not self._excludes_a_served_size(each)]
         limits = [*on_sizes, *self._on_counts([each for each in own if not each.free_symbols.isdisjoint(self._counts)])]
         for group in self._groups:
-            is_allowed = all(holds(self.relaxed(each), self._values | dict.fromkeys(group, 1)) for each in on_sizes)
-            limits += [group[0] >= LEAST_TRACED] if is_allowed and not self._is_right_at(group, 1) else []
+            limits += self._on_one(group, own, on_sizes)
         for each in dict.fromkeys(assumed):
             if each.free_symbols <= self._values.keys() and not always_holds(each):
                 limits += [] if self._is_harmless(each, on_sizes) else [each]
@@ -64,11 +66,33 @@ class Limits:
         """For the file to test. A size of one has been tried, and has a limit of its own if it needs one."""
         return limit if always_holds(limit) else if_not_small(limit, limit.free_symbols & self._values.keys())
 
+    def _on_one(self, group: Group, own: Sequence[Condition], limits: list[Condition]) -> Iterator[Condition]:
+        """The trace stands for larger sizes only. The model's own path for one may test other sizes, unseen."""
+
+        def fails_at(*sizes: tuple[Group, int]) -> bool:
+            values = self._with(*sizes)
+            return all(holds(self.relaxed(each), values) for each in limits) and not self._is_right_at(*sizes)
+
+        is_traced, one = group[0] >= LEAST_TRACED, (group, 1)
+        if fails_at(one):
+            yield is_traced
+        elif any(each.free_symbols <= self._values.keys() and not holds(each, self._with(one)) for each in own):
+            for other in (each for each in self._groups if set(each).isdisjoint(group)):
+                size = self._values[other[0]]
+                if fails_at(one, (other, 1)):
+                    yield is_traced | (other[0] >= LEAST_TRACED)
+                larger = [min(_LARGER * size, _FARTHEST)] + [_FARTHEST] * (other not in self._batches)
+                if any(fails_at(one, (other, each)) for each in larger if each > size):
+                    yield is_traced | (other[0] <= size)
+
+    def _with(self, *sizes: tuple[Group, int]) -> Values:
+        return self._values | {symbol: size for group, size in sizes for symbol in group}
+
     def _excludes_a_served_size(self, test: Condition) -> bool:
         """As code does that keeps a grid for its latest shape."""
         if not (isinstance(test, sympy.Ne) and test.rhs.is_Integer and test.rhs < _FARTHEST):
             return False
-        return any(test.lhs in group and self._is_right_at(group, int(test.rhs)) for group in self._groups)
+        return any(test.lhs in group and self._is_right_at((group, int(test.rhs))) for group in self._groups)
 
     def _on_counts(self, tests: list[Condition]) -> Iterator[Condition]:
         @cache
@@ -91,15 +115,15 @@ class Limits:
         groups = [group for group in self._groups if not assumption.free_symbols.isdisjoint(group)]
         for group in groups:
             for size in _sizes_to_try(self._values[group[0]], assumption):
-                values = self._values | dict.fromkeys(group, size)
+                values = self._with((group, size))
                 if not holds(assumption, values) and all(holds(each, values) for each in tests):
-                    return self._is_right_at(group, size)
-        huge = (self._values | dict.fromkeys(group, _HUGE) for group in groups)
+                    return self._is_right_at((group, size))
+        huge = (self._with((group, _HUGE)) for group in groups)
         return all(holds(assumption, values) or not all(holds(each, values) for each in tests) for values in huge)
 
-    def _is_right_at(self, group: tuple[sympy.Symbol, ...], size: int) -> bool:
+    def _is_right_at(self, *sizes: tuple[Group, int]) -> bool:
         """A size that the model itself refuses needs no limit."""
-        values, inputs = self._values | dict.fromkeys(group, size), list(self._example)
+        values, inputs = self._with(*sizes), list(self._example)
         for (at, axis), expression in self._shapes.items():
             if expression.free_symbols <= values.keys():
                 inputs[at] = resized(inputs[at], axis, int(expression.xreplace(values)))

@@ -67,7 +67,7 @@ def enforce_limits(
     limits = Limits(model, traced, example, shapes, counts, lambda most: finding(most, model, exported, example))
     needs = limits.find([*map(current, tests.made)], [*map(current, torchs_own(nodes[0].shape_env))])
     words = {symbol: sympy.Symbol(name) for name, symbol in symbols.items()} | dict.fromkeys(counts, _COUNT)
-    text = " and ".join(dict.fromkeys(PythonPrinter().doprint(each.xreplace(words)) for each in needs))
+    text = " and ".join(dict.fromkeys(_in_words(each.xreplace(words)) for each in needs))
     sources: dict[sympy.Symbol, Place | ir.Value] = {symbol: graph.outputs.pop() for symbol in reversed(counts)}
     sources |= {node._expr: place for place, node in free.items()}
     # The file's shapes show these by one name for two axes, but no runtime holds an input to that.
@@ -76,6 +76,12 @@ def enforce_limits(
         _refuse_unless(graph, sympy.And(*conditions), sources, text or "one size for axes of one name")
     RemoveUnusedNodesPass()(exported)
     return text
+
+
+def _in_words(limit: Condition) -> str:
+    if isinstance(limit, sympy.Or):
+        return f"({' or '.join(map(_in_words, limit.args))})"
+    return str(PythonPrinter().doprint(limit))
 
 
 def _refuse_unless(graph: ir.Graph, limit: Condition, sources: Sources, text: str) -> None:

@@ -24,7 +24,7 @@ from ...evaluation.outputs import Outputs
 from ...execution.copies import copy_model
 from ...execution.interceptor import Call, Interceptor, Op
 from ...runtime.attention import open_attention
-from .axes import attempt, fixed_sizes, name_axes, resized
+from .axes import agree, attempt, fixed_sizes, name_axes, resized
 from .conditions import Tests
 from .counts import FewAreFound, SymbolicLengths, may_stop_early
 from .marks import Mark, marking
@@ -133,6 +133,10 @@ def trace(model: nn.Module, signature: Signature) -> Traced:
             for at, axis in fixed:
                 wider[at] = resized(wider[at], axis, 1)
             exported, program = _export(flat, wider, outputs)
+        if any(one.shape != other.shape for one, other in zip(wider, example, strict=True)):
+            found = attempt(program.module().forward, example)
+            if not agree(found and found[: len(outputs)], tuple(outputs.values())):  # a size of one has its own path
+                exported, program = _export(flat, wider := example, outputs)
         try:
             limits = enforce_limits(exported, program, flat, wider, flat.tests, signature.sums)
         except Untestable as error:
@@ -166,12 +170,12 @@ def _export(flat: _Flat, tensors: list[Tensor], outputs: Outputs) -> tuple[ir.Mo
             optimize=False,
             verbose=False,
         )
+        assert program is not None and program.exported_program is not None
+        simplify(program.model)
     except Exception as error:
         if len(flat.lengths.askers) > askers:  # stopped on purpose, to give one more module its `len`
             return _export(flat, tensors, outputs)
         raise ExportError(flat.signature, brief(_root(error))) from error
-    assert program is not None and program.exported_program is not None
-    simplify(program.model)
     name_axes(program.model, flat.signature, program.exported_program.range_constraints)
     return program.model, program.exported_program
 

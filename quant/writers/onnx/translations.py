@@ -1,5 +1,6 @@
 """ONNX spellings for the ops that torch's exporter lacks, or spells in a way that a runtime cannot take."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,19 @@ from onnxscript.function_libs.torch_lib.ops import core
 from .marks import mark_in_onnx
 
 _END = 2**63 - 1
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 def _all_true(flags: ir.Value) -> ir.Value:
     """transformers checks its inputs with this op."""
     return op.Cast(op.ReduceMin(op.Cast(flags, to=ir.DataType.INT32), keepdims=0), to=ir.DataType.BOOL)
+
+
+def _floor_divide(self: Any, other: Any) -> ir.Value:
+    """Of sizes. ONNX's division rounds towards zero, which is wrong for `-(-length // 8)`."""
+    if any(isinstance(each, float) or getattr(each, "dtype", None) in _FLOATS for each in (self, other)):
+        return op.Floor(core.operator_truediv(self, other))
+    return op.Div(op.Sub(self, op.Mod(self, other)), other)
 
 
 def _slice_scatter(
@@ -39,6 +48,7 @@ def _select_scatter(self: ir.Value, src: ir.Value, dim: int, index: Any) -> Any:
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.quantplan.mark.default: mark_in_onnx,
+    operator.floordiv: _floor_divide,
     torch.ops.aten._is_all_true.default: _all_true,
     torch.ops.aten.slice_scatter.default: _slice_scatter,
     torch.ops.aten.select_scatter.default: _select_scatter,

@@ -41,7 +41,9 @@ class ForTensorRt(_ForAccelerator):
         if matrix_of(node, weight):
             axis = 0 if node.attributes.get_int("transB") else 1
         if weight and axis is not None and (scales := weight.scales_along(axis)) is not None:
-            node.replace_input_with(1, self.per_channel(weight, scales, axis))
+            # A channel of zeros has next to no scale, and a runtime may divide the bias by that.
+            is_used = np.moveaxis(weight.codes, axis, 0).reshape(len(scales), -1).any(1)
+            node.replace_input_with(1, self.per_channel(weight, np.where(is_used, scales, abs(scales).max()), axis))
 
 
 class ForQnn(_ForAccelerator):
