@@ -40,7 +40,8 @@ test-torch: $(BIN)/python
 	done
 	rm -r .venv-torch
 
-# The whole suite on the lowest versions that setup.cfg declares. The test tools are then added around those.
+# The whole suite on the lowest versions that setup.cfg declares. The test tools are then added around those, the
+# last two in versions that take so old a numpy.
 WORKERS ?= 2
 LOWEST = $(BIN)/uv pip install -q --python .venv-lowest
 test-lowest: $(BIN)/python
@@ -48,7 +49,7 @@ test-lowest: $(BIN)/python
 	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-lowest
 	$(LOWEST) --resolution lowest-direct -e '.[torchvision,timm,diffusers,onnx,gguf]'
 	$(BIN)/uv pip freeze -q --python .venv-lowest --exclude-editable > .venv-lowest/lowest.txt
-	$(LOWEST) --override .venv-lowest/lowest.txt -e '.[test]'
+	$(LOWEST) --override .venv-lowest/lowest.txt -e '.[test]' 'pandas<3' 'scikit-learn<1.8'
 	.venv-lowest/bin/python -c 'import torchao' || $(BIN)/uv pip uninstall --python .venv-lowest torchao
 	.venv-lowest/bin/pytest -n $(WORKERS)
 	rm -r .venv-lowest
