@@ -116,11 +116,12 @@ def _units(nanoseconds: float) -> int:
 
 def _cheapest_side(costs: Counter[tuple[str, str]]) -> set[str]:
     """What is in 8 bits under a minimum cut. A tie goes to 8 bits, which are smaller."""
+    import numpy as np
     from scipy.sparse import csgraph, csr_array
 
     names = list(dict.fromkeys([_INTEGER, _FLOAT, *(name for pair in costs for name in pair)]))
     number = {name: index for index, name in enumerate(names)}
-    rows, columns = ([number[pair[end]] for pair in costs] for end in (0, 1))
+    rows, columns = np.array([[number[pair[end]] for pair in costs] for end in (0, 1)], np.int32)  # as csgraph needs
     amounts = [min(cost, _NEVER) for cost in costs.values()]
     capacity = csr_array((amounts, (rows, columns)), shape=(len(names), len(names)), dtype="int32")
     spare = (capacity - csgraph.maximum_flow(capacity, 0, 1).flow) > 0

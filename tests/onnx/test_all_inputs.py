@@ -14,6 +14,7 @@ from quant.sources.data.reading import read_batches
 from quant.sources.models.loading import load_model
 from tests import zoo
 from tests.backends.cases import relative_error
+from tests.marks import needs_sound_exporter
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(a + b for a in "abcdefghi" for b in "abcdefghi")]
 
@@ -33,6 +34,7 @@ def reranker(tmp_path):
     return str(tmp_path / "model"), tmp_path / "pairs.json", rows
 
 
+@needs_sound_exporter
 @pytest.mark.parametrize("given", ["by name", "in memory", "without data"])
 def test_a_rerankers_folder_scores_pairs_as_the_model_does(given, reranker, tmp_path):
     name, data, rows = reranker
