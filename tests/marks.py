@@ -17,3 +17,6 @@ needs_current_matcher = pytest.mark.skipif(
 needs_current_loader = pytest.mark.skipif(
     Version(version("transformers")) < Version("5.27"), reason="we write compressed-tensors for transformers 5.27"
 )
+needs_plain_shared_keys = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="this Gemma 4 is run as one block, with a warning"
+)

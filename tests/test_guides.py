@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from tests.marks import needs_sound_exporter
 from tests.stand_ins import STAND_INS, small_timm_model
 
 GUIDES = sorted((Path(__file__).parents[1] / "docs" / "guides").glob("*.md"))
@@ -35,7 +36,10 @@ def expected_status(arguments, shown):
     return int(arguments[0] == "diff" or bool(re.search(r"^\d+ findings? in ", shown, re.MULTILINE)))
 
 
-@pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "guide",
+    [pytest.param(path, id=path.stem, marks=[needs_sound_exporter] * (path.stem == "training")) for path in GUIDES],
+)
 def test_guide(guide, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

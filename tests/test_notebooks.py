@@ -8,6 +8,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.marks import needs_sound_exporter
+
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PROGRESS_BAR = '<pre style="white-space:pre;'  # how rich's output starts
@@ -46,6 +48,7 @@ def test_explore_a_model(tmp_path):
     assert "inner_blocks" in shown[2]
 
 
+@needs_sound_exporter
 def test_recipe_to_int8(tmp_path):
     use_the_controls = """
 assert controls.result.layers["conv1"].weight.bits == 8 and not controls.result.layers["stem"].quantized

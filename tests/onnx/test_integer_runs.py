@@ -9,6 +9,7 @@ import quant
 from quant.runtime.quantization import quantization_of
 from quant.writers.onnx.speed import why_slower
 from tests import zoo
+from tests.marks import needs_sound_exporter
 from tests.onnx.test_export import Exported
 from tests.runtime.support import calibrated, error, run
 
@@ -28,6 +29,7 @@ class Mobile(nn.Module):
         return self.head(torch.cat([x, coarse], 1))
 
 
+@needs_sound_exporter
 def test_gates_pools_and_joins_stay_in_8_bits_and_are_simulated(tmp_path):
     images = 3 * torch.randn(8, 3, 8, 8)
     made = Exported(tmp_path, Mobile().eval(), images[:1], "onnx-cnn", [images])

@@ -17,6 +17,7 @@ from quant.runtime.runners import _CHOSEN, Float
 from quant.sources.models.shards import Shards
 from quant.transforms.pipeline import replay_on
 from tests import zoo
+from tests.marks import needs_sound_exporter
 from tests.pipeline.formats import language_model, options_for, windows
 
 
@@ -99,6 +100,7 @@ def test_a_second_size_adds_no_float_run_of_a_block(tmp_path, monkeypatch):
     assert float_runs[0] == float_runs[1] > 0
 
 
+@needs_sound_exporter
 def test_onnx_with_a_transform(counted, calls, tmp_path):
     replays, batches = calls(replay_on), list(torch.randn(9, 4, 3, 8, 8))
     outcome = counted(zoo.residual()[0], batches, tmp_path / "model.onnx", size=36_000, cache=False)

@@ -11,6 +11,7 @@ from torch import nn
 import quant
 from quant.execution import shared_state
 from tests import zoo
+from tests.marks import needs_plain_shared_keys
 from tests.pipeline.test_streaming import GPTQ, texts, whole
 from tests.runtime.support import run
 
@@ -176,7 +177,7 @@ SHARED_KEYS = {
         ("DeepseekV32ForCausalLM", SPARSE_ATTENTION),
         ("GlmMoeDsaForCausalLM", SPARSE_ATTENTION),
         ("GlmMoeDsaForCausalLM", SPARSE_ATTENTION | {"indexer_types": ["full", "shared"] * (DEPTH // 2)}),
-        ("Gemma4ForCausalLM", SHARED_KEYS),
+        pytest.param("Gemma4ForCausalLM", SHARED_KEYS, marks=needs_plain_shared_keys),
     ],
     ids=["DeepSeek-V3.2", "GLM-5", "GLM-5 with shared indices", "Gemma 4"],
 )

@@ -34,7 +34,8 @@ def filled(
             rows, places = piece.rows[band], piece.places[band]
             scales = {name: each[rows] for name, each in ours.scales.items()}
             scales, is_lost = _scaled(scales, torch.from_numpy(piece.factors[band, None]), weight.bits)
-            content[places] = _blocks(replace(ours, codes=ours.codes[rows], scales=scales))
+            codes = ours.codes.index_select(0, torch.as_tensor(rows))  # torch 2.6 has no [] for 8-bit floats
+            content[places] = _blocks(replace(ours, codes=codes, scales=scales))
             is_missing[places] = is_lost.numpy()
     if not is_missing.any():
         return content, False
