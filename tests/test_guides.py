@@ -36,10 +36,11 @@ def expected_status(arguments, shown):
     return int(arguments[0] == "diff" or bool(re.search(r"^\d+ findings? in ", shown, re.MULTILINE)))
 
 
-@pytest.mark.parametrize(
-    "guide",
-    [pytest.param(path, id=path.stem, marks=[needs_sound_exporter] * (path.stem == "training")) for path in GUIDES],
-)
+def as_a_case(guide):
+    return pytest.param(guide, id=guide.stem, marks=[needs_sound_exporter] if guide.stem == "training" else [])
+
+
+@pytest.mark.parametrize("guide", [as_a_case(guide) for guide in GUIDES])
 def test_guide(guide, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
