@@ -4,8 +4,10 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import quant
 from quant.writers.onnx.files import export_float
@@ -80,6 +82,16 @@ def test_a_path_for_one_row_is_followed_or_refused(tmp_path, test, rows, taken):
 def test_code_that_cannot_be_followed_gets_a_cure(tmp_path, forward, cure):
     with pytest.raises(quant.QuantplanError, match=cure):
         export_float(Lambda(forward, fc=nn.Linear(4, 4)), torch.rand(10, 4), tmp_path / "model.onnx")
+
+
+def test_a_size_that_the_code_insists_on_is_fixed(tmp_path):
+    sizes = {"d_model": 16, "encoder_ffn_dim": 16, "num_mel_bins": 8, "max_source_positions": 6}
+    config = transformers.WhisperConfig(encoder_layers=1, encoder_attention_heads=2, **sizes)
+    model, sounds = WhisperEncoder(config).eval(), torch.randn(3, 8, 12)
+    export_float(model, sounds[:2], tmp_path / "model.onnx")
+    session = Session(tmp_path / "model.onnx")
+    assert session.shapes == {"input_features": ["batch", 8, 12]} and not session.limits
+    torch.testing.assert_close(session(sounds)[0], model(sounds)[0])
 
 
 def test_sizes_that_were_equal_in_the_example_must_stay_so(tmp_path):

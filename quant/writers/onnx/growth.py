@@ -61,7 +61,7 @@ def find_growth(path: Path, model: nn.Module, call: Arguments) -> list[Growth]:
         pending += layers
         if pending and sketch.elements in found:
             likeness = (torch.stack(found[sketch.elements]) @ sketch.direction).max().clamp(0, 1)
-            steps.append((pending, float((1 - likeness**2).sqrt())))
+            steps.append((list(dict.fromkeys(pending)), float((1 - likeness**2).sqrt())))
             pending = []
     return _steepest(steps)
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 from onnx_ir.passes.common import RemoveUnusedNodesPass
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -56,11 +56,13 @@ def enforce_limits(
     symbols = {str(size): free[at, axis].expr for at, axis, size in axes if (at, axis) in free}
     known = {name: parts for name, parts in sums.items() if {name, *parts} <= symbols.keys()}
     totals = {symbols[name]: sum(map(symbols.__getitem__, parts)) for name, parts in known.items()}
+    traced_sizes = ((tests.shapes[at][axis], size) for at, axis, size in axes if isinstance(size, int))
+    fixed = {own.node._expr: sympy.Integer(size) for own, size in traced_sizes if isinstance(own, SymInt)}
 
     def current(condition: Condition) -> Condition:
         """torch has since found some sizes equal, and fixed others."""
         same = {each: nodes[0].shape_env.replace(each) for each in condition.free_symbols - set(counts)}
-        return condition.xreplace(same).xreplace(totals)
+        return condition.xreplace(same).xreplace(fixed).xreplace(totals)
 
     shapes = {place: current(node.expr) for place, node in free.items()}
     traced = program.module().forward  # the module itself would print the errors that it raises
