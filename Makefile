@@ -8,7 +8,7 @@ demo: $(VENV)/demo-installed
 	$(BIN)/quantplan plan torchvision:resnet50 -o plan.yaml
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/test-installed
 	$(BIN)/ruff check .

@@ -109,7 +109,9 @@ def _compared(runner: Opened, model: nn.Module, calls: Sequence[Arguments], metr
 
 
 def _are_shares(rows: Tensor) -> bool:
-    return rows.dim() == 2 and rows.shape[1] > 1 and bool(rows.min() >= 0 and (rows.sum(1) - 1).abs().max() < 0.05)
+    if rows.dim() != 2 or rows.shape[1] < 2:
+        return False
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.05).all())
 
 
 class _WithSoftmax(nn.Module):
