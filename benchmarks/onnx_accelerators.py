@@ -3,8 +3,6 @@
 python -m benchmarks.onnx_accelerators --data DIR [resnet18] [networks]
 """
 
-import argparse
-import logging
 import tempfile
 import warnings
 from contextlib import nullcontext
@@ -18,7 +16,7 @@ from quant.writers.onnx.npu import on_npu
 from quant.writers.onnx.session import Session
 from quant.writers.onnx.signature import Selection
 
-from .protocol import Task, load_task, mean_kl
+from .protocol import Task, load_task, mean_kl, start
 
 ROUTES = {
     "onnx-tensorrt": ("onnx-tensorrt", None, lambda path: nullcontext(Session(path))),
@@ -74,12 +72,7 @@ def networks(task: Task, folder: Path) -> None:
 
 def main() -> None:
     parts = {"resnet18": resnet18, "networks": networks}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default both")
-    parser.add_argument("--data", type=Path, required=True)
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
+    arguments = start(__doc__)
     warnings.simplefilter("ignore")
     task = load_task("resnet18", arguments.data)
     for name in arguments.parts or parts:

@@ -3,7 +3,9 @@
 `data` is a folder with `images/{eval,calib}/CLASS.jpg`, `sst2/{dev,calib}.tsv` and `wikitext2/{test,calib}.txt`.
 """
 
+import argparse
 import csv
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,6 +88,17 @@ def mean_kl(reference: list[Tensor], logits: list[Tensor]) -> float:
         for a, b in zip(reference, logits, strict=True)
     )
     return total / sum(map(len, reference))
+
+
+def start(description: str | None) -> argparse.Namespace:
+    """Reads the `parts` to run and the folder of `data`, and sets up a quiet run on one thread."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
+    parser.add_argument("--data", type=Path, required=True)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    return arguments
 
 
 def load_task(name: str, data: Path, images: int = CALIBRATION_SAMPLES) -> Task:

@@ -3,9 +3,7 @@
 python -m benchmarks.training --data DIR [safety] [onnx] [int4]
 """
 
-import argparse
 import copy
-import logging
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +17,7 @@ from torchvision.transforms import v2
 import quant
 from quant.writers.onnx.session import Session
 
-from .protocol import CROP, Task, load_task, mean_kl
+from .protocol import CROP, Task, load_task, mean_kl, start
 
 IMAGES, STEPS, BATCH, RATE = 128, 192, 8, 5e-4
 OPTIMIZERS = {
@@ -93,12 +91,7 @@ def step(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
-    parser.add_argument("--data", type=Path, required=True)
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
+    arguments = start(__doc__)
     bench = Bench(load_task("resnet18", arguments.data, IMAGES))
     bench.row("float", bench.reference)
     for name in arguments.parts or ["safety", *FOUR_BITS]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from ..files import PathLike
 from ..outputs.scratch import scratch_folder
 from ..planning.fingerprint import check_made_for
 from ..plans.recipe import load_recipe
-from ..plans.summary import in_bytes
 from ..progress import Tell, silent
 from ..rounding.side_by_side import SideBySide
 from ..runtime.preparation import check_plan
@@ -29,25 +28,9 @@ from ..writers.results import result_at
 from ..writers.writer import Judged
 from .accuracy import Answers
 from .job import Data, Job, Model, Settings
+from .outcome import FileEvaluation
 
 USUAL_SAMPLES, LABELLED_SAMPLES = 32, 1000
-
-
-@dataclass(frozen=True)
-class FileEvaluation(Evaluation):
-    path: Path
-    format: str
-    size: int  # in bytes
-    float_size: int
-    checked_by: str  # how the file was run, in words
-    checked_on: str
-    runtime_figures: dict[str, object] = field(default_factory=dict)  # such as the share of float's time
-    runtime_rows: dict[str, str] = field(default_factory=dict)  # the same in words
-
-    def rows(self) -> dict[str, str]:
-        method = {"checked by": self.checked_by, "checked on": self.checked_on}
-        size = {"size": f"{in_bytes(self.size)} (float: {in_bytes(self.float_size)})"}
-        return method | super().rows() | size | self.runtime_rows | {"verdict": self.verdict}
 
 
 @reporting_memory()

@@ -33,11 +33,9 @@ class Outcome:
 
     def rows(self) -> dict[str, str]:
         """The figures in words, by label."""
-        size = {"size": f"{in_bytes(self.size)} (float: {in_bytes(self.float_size)})"}
         if self.evaluation is None:
-            return size
-        method = {"checked by": self.checked_by, "checked on": self.checked_on}
-        return method | self.evaluation.rows() | size | self.runtime_rows | {"verdict": self.evaluation.verdict}
+            return _size_row(self)
+        return _checked_rows(self, self.evaluation.rows(), self.evaluation.verdict)
 
     def to_dict(self) -> dict[str, object]:
         """Plain data, for JSON."""
@@ -61,3 +59,28 @@ class Outcome:
     def __str__(self) -> str:
         rows = labelled_lines(self.rows())
         return "\n".join([*rows, *dict.fromkeys([*self.plan.warnings, *self.warnings])])
+
+
+@dataclass(frozen=True)
+class FileEvaluation(Evaluation):
+    path: Path
+    format: str
+    size: int  # in bytes
+    float_size: int
+    checked_by: str  # how the file was run, in words
+    checked_on: str
+    runtime_figures: dict[str, object] = field(default_factory=dict)  # such as the share of float's time
+    runtime_rows: dict[str, str] = field(default_factory=dict)  # the same in words
+
+    def rows(self) -> dict[str, str]:
+        return _checked_rows(self, super().rows(), self.verdict)
+
+
+def _checked_rows(file: Outcome | FileEvaluation, figures: dict[str, str], verdict: str) -> dict[str, str]:
+    """As `quantize` and `evaluate` show a check."""
+    method = {"checked by": file.checked_by, "checked on": file.checked_on}
+    return method | figures | _size_row(file) | file.runtime_rows | {"verdict": verdict}
+
+
+def _size_row(file: Outcome | FileEvaluation) -> dict[str, str]:
+    return {"size": f"{in_bytes(file.size)} (float: {in_bytes(file.float_size)})"}

@@ -58,15 +58,18 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         (weight, weight.detach().clone(), gain.to(weight)) for weight, gain in rescaled if weight in own
     ]
 
-    def then_rescaled(closure: Callable[[], Any]) -> Any:
-        loss = closure()
+    def rescale_gradients() -> None:
         for weight, _, gain in _before.get(optimizer, ()):
             weight.grad = None if weight.grad is None else weight.grad * gain
+
+    def then_rescaled(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        rescale_gradients()
         return loss
 
     closure = kwargs.get("closure", args[1] if args[1:] else None)  # the first is the optimizer
     if not (closure and _before[optimizer]):
-        then_rescaled(lambda: None)
+        rescale_gradients()
         return args, kwargs
     return args[:1], kwargs | {"closure": partial(then_rescaled, closure)}
 

@@ -32,7 +32,8 @@ def command(
     if not data:
         raise QuantplanError("There is no data to evaluate on. Add --data.")
 
-    from ...pipeline.evaluate import FileEvaluation, evaluate
+    from ...pipeline.evaluate import evaluate
+    from ...pipeline.outcome import FileEvaluation
 
     found = evaluate(
         model.named,

@@ -104,8 +104,9 @@ class TransformersLoading:
     @cached_property
     def _stacks(self) -> dict[str, LayerPlan]:
         """The experts that it unpacks as it stacks them, by less general code than it has for a Linear."""
-        experts = self.plan.quantized_layers.keys() - self._modules.keys()
-        return {name: self.plan.quantized_layers[name] for name in experts if self.layout.conversions[name].converter}
+        layers = self.plan.quantized_layers
+        experts = layers.keys() - self._modules.keys()
+        return {name: layers[name] for name in experts if self.layout.conversions[name].converter}
 
     def _unread_experts(self) -> str | None:
         schemes = {weights for layer in self._stacks.values() if (weights := scheme_of(layer).weights)}

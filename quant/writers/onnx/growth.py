@@ -91,8 +91,9 @@ def _float_steps(model: nn.Module, call: Arguments) -> list[tuple[list[str], _Sk
         if sketch and not any(
             own.elements == sketch.elements and own.direction.equal(sketch.direction) for _, own in steps
         ):
-            steps.append(([name for name in ran if name in origins.of(tensor)], sketch))
-            ran[:] = [name for name in ran if name not in origins.of(tensor)]
+            behind = origins.of(tensor)
+            steps.append(([name for name in ran if name in behind], sketch))
+            ran[:] = [name for name in ran if name not in behind]
 
     def before(module: nn.Module, args: object, kwargs: object) -> None:
         note(next(iter(tensors_in((args, kwargs))), None))
